@@ -1,0 +1,85 @@
+"""What the ranks of a trial are given, what they tell their observer, and what they return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from harness.config import Config
+
+
+@dataclass(frozen=True)
+class Job:
+    """One trial to train. It is pickled to every rank."""
+
+    config: Config
+    project: Path
+    """The folder that the entrypoint is imported from, and the working directory."""
+    folder: Path
+    """The run's folder. Training continues from its latest checkpoint, if it has one."""
+    seed: int
+    trial_id: int = 1
+    trial: Callable[..., Any] | None = None
+    """Makes the trial from its context, in place of `config.entrypoint`."""
+    test: bool = False
+    profile: bool = False
+
+
+@dataclass(frozen=True)
+class Started:
+    backend: str
+    ranks: int
+    device: str
+    batches: int
+    """Batches already trained: above zero when the run was resumed."""
+    total_batches: int | None
+    """None when the length is in epochs of a data set that has no length."""
+    batches_per_epoch: int | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Sent a few times a second at most."""
+
+    batches: int
+    epoch: int
+    samples_per_second: float
+    metrics: dict[str, float]
+    """The latest `loss` and `lr`, where there are such."""
+
+
+@dataclass(frozen=True)
+class Validated:
+    """The observer ends the trial early, with a checkpoint, by returning True for this."""
+
+    batches: int
+    epoch: int
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning or a remark for the user, sent once for all ranks."""
+
+    text: str
+
+
+Event = Started | Progress | Validated | Notice
+Observer = Callable[[Event], bool | None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: Literal["completed", "stopped", "interrupted"]
+    """`stopped` is an early end by choice; `interrupted` is by a signal, and can be resumed."""
+    batches: int
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """The last validation's."""
+    checkpoint: str | None = None
+    best_metric: float | None = None
+    best_checkpoint: str | None = None
+    profile: dict[str, float] | None = None
+    """Mean seconds per batch in each part of a step, if the job asked for them."""
