@@ -1,0 +1,97 @@
+"""Horovod's source release: fetching it, checking it, and the edits that make it compile."""
+
+import hashlib
+import tarfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.collectives.horovod_build.pip import run_pip
+from harness.errors import HarnessError, UsageError
+
+VERSION = "0.28.1"
+ARCHIVE = f"horovod-{VERSION}.tar.gz"
+SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+
+
+class Edit(NamedTuple):
+    file: str
+    old: str
+    new: str
+
+
+_EDITS = (
+    # Before C++17, Gloo's `Store::kDefaultTimeout` has no definition to link to.
+    Edit("CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 17"),
+    # torch's headers are C++20.
+    Edit("horovod/torch/CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 20"),
+    # Debugging information costs build time and size.
+    Edit("setup.py", "'RelWithDebInfo'", "'Release'"),
+    # Nothing uses cffi, and setuptools would go to an index for it in the middle of the build.
+    Edit("setup.py", "require_list.append('cffi>=1.4.0')", "pass"),
+)
+# A CUDA build of torch and any nvcc would otherwise pull CUDA in.
+_WITHOUT_CUDA = Edit(
+    "cmake/Modules/FindPytorch.cmake",
+    'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
+    "set(Pytorch_CUDA FALSE)",
+)
+# CUDA 13 has dropped C++11.
+_WITH_CUDA = Edit(
+    "horovod/common/ops/cuda/CMakeLists.txt", "CMAKE_CUDA_STANDARD 11", "CMAKE_CUDA_STANDARD 17"
+)
+
+
+def edits_for(nccl: bool) -> tuple[Edit, ...]:
+    return (*_EDITS, _WITH_CUDA if nccl else _WITHOUT_CUDA)
+
+
+def download(folder: Path, log: Path) -> Path:
+    """Fetches the release into `folder` from the user's package index."""
+    # pip runs the archive's setup.py to read its name, so it must be the one to check the hash.
+    requirement = folder / "requirement.txt"
+    requirement.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
+    options = ["--no-deps", "--no-build-isolation", "--no-binary", ":all:"]
+    run_pip(
+        ["download", *options, "--dest", folder, "--requirement", requirement],
+        log=log,
+        failure=f"Could not fetch {ARCHIVE}. Where no package index can be reached, copy that "
+        "file from PyPI and run `harness install-horovod --source FILE`.",
+    )
+    return folder / ARCHIVE
+
+
+def verify(archive: Path) -> None:
+    """Refuses any file but the release."""
+    try:
+        digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {archive}: {error.strerror}. Give the path of {ARCHIVE}."
+        ) from None
+    if digest != SHA256:
+        raise UsageError(
+            f"{archive} is not Horovod's {VERSION} release: its SHA-256 is {digest}, "
+            f"not {SHA256}. Fetch {ARCHIVE} from PyPI again."
+        )
+
+
+def unpack(archive: Path, folder: Path) -> Path:
+    """Returns the source tree, as released."""
+    verify(archive)
+    with tarfile.open(archive) as release:
+        # The hash vouches for the members; the filter is for Pythons that warn without one.
+        release.extraction_filter = getattr(tarfile, "data_filter", None)
+        release.extractall(folder)
+    return folder / f"horovod-{VERSION}"
+
+
+def apply(edits: Iterable[Edit], tree: Path) -> None:
+    for edit in edits:
+        path = tree / edit.file
+        text = path.read_text(encoding="utf-8")
+        if text.count(edit.old) != 1:
+            raise HarnessError(
+                f"Expected `{edit.old}` once in {path}, but found it {text.count(edit.old)} times."
+            )
+        path.write_text(text.replace(edit.old, edit.new), encoding="utf-8")
