@@ -1,0 +1,190 @@
+"""The checkpoints of one run: written in the background, found again, and pruned."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from harness.errors import HarnessError
+from harness.runs.checkpoints.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    DamagedCheckpoint,
+    write_checkpoint,
+)
+from harness.runs.checkpoints.encoding import Snapshot, encode
+from harness.runs.files import reason, to_strict_json
+from harness.runs.storage import Storage
+
+_FOLDER_NAME = re.compile(r"batch-(\d{9,})")
+
+
+class CheckpointStore:
+    """Any number of processes may read a store, but only one may save to it."""
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        keep_latest: int = 2,
+        keep_best: int = 1,
+        smaller_is_better: bool = True,
+    ) -> None:
+        self._root = Storage(location)
+        self.location = self._root.location
+        self._keep_latest = max(keep_latest, 1)  # A run can always be resumed.
+        self._keep_best = keep_best
+        self._sign = 1 if smaller_is_better else -1
+        self._damaged: set[int] = set()
+        self._writer: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def save(
+        self,
+        batches: int,
+        parts: Mapping[str, Any],
+        *,
+        metric: float | None,
+        info: Mapping[str, Any],
+        on_stored: Callable[[str], None] | None = None,
+    ) -> str:
+        """Copy `parts` in memory, and return where they will be once written.
+
+        The previous write is awaited first, so that there is never more than one copy.
+        `on_stored` is called from the writing thread, before older checkpoints are removed.
+        """
+        self.wait()
+        snapshots = {name: encode(part, name) for name, part in parts.items()}
+        header = {"batches": batches, "metric": metric, "info": to_strict_json(info)}
+        self._writer = threading.Thread(
+            target=self._store, args=(snapshots, header, on_stored), name="checkpoint-writer"
+        )
+        self._writer.start()
+        return self._folder(batches).location
+
+    def wait(self) -> None:
+        """Return once everything saved is stored, or raise what kept it from being."""
+        if self._writer is None or self._writer is threading.current_thread():
+            return
+        self._writer.join()
+        failure, self._writer, self._failure = self._failure, None, None
+        if failure:
+            raise failure
+
+    def latest(self, on_damage: Callable[[str], None] = warnings.warn) -> Checkpoint | None:
+        """The newest whole checkpoint. `on_damage` is told of each newer one that is not."""
+        self.wait()
+        problems: list[str] = []
+        for batches in reversed(self._committed()):
+            try:
+                checkpoint = Checkpoint(self._folder(batches))
+                checkpoint.verify()
+            except DamagedCheckpoint as damage:
+                self._damaged.add(batches)
+                problems.append(str(damage))
+                continue
+            for problem in problems:
+                on_damage(f"{problem} Using the one at batch {batches} instead.")
+            return checkpoint
+        if problems:
+            advice = f"None is whole. Restore one, or remove {self.location} to start over."
+            raise DamagedCheckpoint("\n".join([*problems, advice]))
+        return None
+
+    def best(self) -> tuple[str, float] | None:
+        """The location and metric of the best checkpoint; of equals, the earliest."""
+        self.wait()
+        ranked = self._ranked(self._readable())
+        return (self._folder(ranked[0][0]).location, ranked[0][1]) if ranked else None
+
+    def _store(
+        self,
+        snapshots: dict[str, Snapshot],
+        header: dict[str, Any],
+        on_stored: Callable[[str], None] | None,
+    ) -> None:
+        try:
+            self._write(snapshots, header)
+            snapshots.clear()
+            if on_stored:
+                on_stored(self._folder(header["batches"]).location)
+            self._prune(newest=header["batches"])
+        except BaseException as failure:
+            self._failure = failure
+
+    def _write(self, snapshots: dict[str, Snapshot], header: dict[str, Any]) -> None:
+        batches = header["batches"]
+        try:
+            self._remove_leftovers()  # They may hold the space that this one needs.
+            if header["metric"] is None and (replaced := self._open(batches)):
+                header["metric"] = replaced.metric  # The same weights are as good as they were.
+            write_checkpoint(self._folder(batches), snapshots, header)
+        except Exception as error:  # Each file system has exceptions of its own.
+            with suppress(Exception):
+                self._remove_leftovers()
+            raise HarnessError(
+                f"Cannot write checkpoint {self._folder(batches).location}: {reason(error)}. "
+                "Earlier checkpoints are intact: mend the storage, then resume the run."
+            ) from None
+        self._damaged.discard(batches)
+
+    def _prune(self, newest: int) -> None:
+        try:
+            # Later ones are those that a resumed run passed over, so they take nobody's place.
+            past = [each for each in self._readable() if each.batches <= newest]
+            keep = {each.batches for each in past[-self._keep_latest :]}
+            keep |= {batches for batches, _ in self._ranked(past)[: self._keep_best]}
+            for batches in self._committed():
+                if batches < newest and batches not in keep:
+                    self._folder(batches).remove(MANIFEST)
+            self._remove_leftovers()
+        except Exception as error:  # The new checkpoint is safe, so training can go on.
+            message = f"Cannot remove old checkpoints from {self.location}: {reason(error)}."
+            warnings.warn(message, stacklevel=1)
+
+    def _remove_leftovers(self) -> None:
+        """Remove the files of writes and removals that were cut short, and of replaced versions."""
+        for batches in self._folders():
+            folder = self._folder(batches)
+            names = folder.names()
+            if MANIFEST not in names:
+                folder.remove_all()
+            elif checkpoint := self._open(batches):
+                for name in checkpoint.superseded(names):
+                    folder.remove(name)
+
+    def _ranked(self, checkpoints: list[Checkpoint]) -> list[tuple[int, float]]:
+        scored = [
+            (each.batches, each.metric)
+            for each in checkpoints
+            if each.metric is not None and not math.isnan(each.metric)
+        ]
+        return sorted(scored, key=lambda pair: self._sign * pair[1])
+
+    def _readable(self) -> list[Checkpoint]:
+        return [each for each in map(self._open, self._folders()) if each]
+
+    def _open(self, batches: int) -> Checkpoint | None:
+        with suppress(DamagedCheckpoint):
+            if batches not in self._damaged:
+                return Checkpoint(self._folder(batches))
+        return None
+
+    def _committed(self) -> list[int]:
+        return [each for each in self._folders() if MANIFEST in self._folder(each).names()]
+
+    def _folders(self) -> list[int]:
+        try:
+            names = self._root.names()
+        except Exception as error:
+            raise HarnessError(f"Cannot list {self.location}: {reason(error)}.") from None
+        return sorted(int(found[1]) for found in map(_FOLDER_NAME.fullmatch, names) if found)
+
+    def _folder(self, batches: int) -> Storage:
+        return self._root / f"batch-{batches:09d}"

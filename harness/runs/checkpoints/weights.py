@@ -1,0 +1,140 @@
+"""Checkpoints as users name them, and plain weights for use without the harness."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import safetensors.torch
+import torch
+
+from harness.errors import UsageError
+from harness.runs.checkpoints.checkpoint import MANIFEST, Checkpoint
+from harness.runs.checkpoints.store import CheckpointStore
+from harness.runs.files import reason, replacing
+from harness.runs.folder import RECORD_FILE, RunFolder
+from harness.runs.storage import Storage
+from harness.runs.summary import SEARCH_FILE, read_search
+
+StateDict = dict[str, Any]
+SAFETENSORS_SUFFIX = ".safetensors"
+TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+
+
+def open_checkpoint(location: str | os.PathLike[str], *, best: bool = False) -> Checkpoint:
+    """Open a checkpoint, a run's latest (or `best`) one, or the best of a search."""
+    storage = Storage(location)
+    try:
+        names = storage.names()
+    except Exception as error:  # Each file system has exceptions of its own.
+        raise UsageError(f"Cannot open {location}: {reason(error)}.") from None
+    if MANIFEST in names:
+        return Checkpoint(storage)
+    if SEARCH_FILE in names:
+        trial = read_search(Path(storage.location)).best_trial
+        if trial is None:
+            raise UsageError(f"No trial of the search in {location} has been validated yet.")
+        return open_checkpoint(trial.path, best=True)
+    if RECORD_FILE in names:
+        store = RunFolder(storage.location).checkpoints()
+    elif best:
+        raise UsageError(f"{location} is not a run's folder, so it has no best checkpoint.")
+    else:
+        store = CheckpointStore(storage.location)
+    if best and (found := store.best()):
+        return Checkpoint(Storage(found[0]))
+    if checkpoint := store.latest():
+        if best:
+            warnings.warn(
+                f"No checkpoint of {location} has a metric: using the latest.", stacklevel=2
+            )
+        return checkpoint
+    raise UsageError(f"There is no checkpoint in {location}. Give a run's folder or a checkpoint.")
+
+
+def load_weights(location: str | os.PathLike[str]) -> list[StateDict]:
+    """Each model's state dict, from whatever `open_checkpoint` opens or from a file of weights."""
+    folder, _, name = Storage(location).location.rpartition("/")
+    if not name.endswith((SAFETENSORS_SUFFIX, *TORCH_SUFFIXES)) or os.path.isdir(location):
+        return _evaluation_weights(open_checkpoint(location))
+    try:
+        with Storage(folder or "/").open(name) as file:
+            is_safetensors = name.endswith(SAFETENSORS_SUFFIX)
+            return _read_safetensors(file.read()) if is_safetensors else _read_torch(file)
+    except pickle.UnpicklingError:
+        raise UsageError(
+            f"{location} is not plain weights, and loading it could run code. "
+            "Save the model's state_dict() alone."
+        ) from None
+    except Exception as error:  # A broken file fails in any number of ways.
+        raise UsageError(f"Cannot read weights from {location}: {reason(error)}.") from None
+
+
+def export_weights(
+    checkpoint: Checkpoint, output: Path, *, model: int | None = None, averaged: bool = True
+) -> list[StateDict]:
+    """Write the weights of every model, or of one, in the format that `output`'s suffix names."""
+    if output.suffix not in (SAFETENSORS_SUFFIX, *TORCH_SUFFIXES):
+        raise UsageError(f"Cannot tell which format {output} is: end it in .safetensors or .pt.")
+    models = _evaluation_weights(checkpoint) if averaged else checkpoint.load("models")
+    if model is not None:
+        if not 0 <= model < len(models):
+            raise UsageError(
+                f"There is no model {model}: {checkpoint.location} has {len(models)}, "
+                "numbered from 0 in the order of the trial's wrap_model calls."
+            )
+        models = [models[model]]
+    with replacing(output) as file:
+        if output.suffix == SAFETENSORS_SUFFIX:
+            file.write(_as_safetensors(models))
+        else:
+            torch.save(models[0] if len(models) == 1 else models, file)
+    return models
+
+
+def _evaluation_weights(checkpoint: Checkpoint) -> list[StateDict]:
+    averaged = "evaluation_models" in checkpoint.parts
+    return checkpoint.load("evaluation_models" if averaged else "models")
+
+
+def _as_safetensors(models: list[StateDict]) -> bytes:
+    """Several models are named as in a `ModuleList`: `0.weight`, `1.weight`."""
+    tensors, addresses = {}, set()
+    for index, state in enumerate(models):
+        for key, value in state.items():
+            if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+                raise UsageError(f"{key} is not a dense tensor, so export to a .pt file instead.")
+            # A tied weight is written under each of its names, so that strict loading works.
+            tensor = value.clone() if value.data_ptr() in addresses else value
+            addresses.add(value.data_ptr())
+            tensors[key if len(models) == 1 else f"{index}.{key}"] = tensor.contiguous()
+    try:
+        return safetensors.torch.save(tensors, {"format": "pt", "models": str(len(models))})
+    except KeyError as dtype:
+        raise UsageError(f"Safetensors has no {dtype}, so export to a .pt file instead.") from None
+
+
+def _read_safetensors(content: bytes) -> list[StateDict]:
+    tensors = safetensors.torch.load(content)
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    count = (header.get("__metadata__") or {}).get("models", "1")
+    if count == "1" or not count.isdigit():
+        return [tensors]
+    models: list[StateDict] = [{} for _ in range(int(count))]
+    for name, tensor in tensors.items():
+        index, _, key = name.partition(".")
+        models[int(index)][key] = tensor
+    return models
+
+
+def _read_torch(file: BinaryIO) -> list[StateDict]:
+    loaded = torch.load(file, map_location="cpu", weights_only=True)
+    models = loaded if isinstance(loaded, list) else [loaded]
+    if not all(isinstance(state, Mapping) for state in models):
+        raise ValueError("it holds neither a state dict nor a list of them")
+    return models

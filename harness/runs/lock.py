@@ -1,0 +1,107 @@
+"""One command at a time in a folder.
+
+These are POSIX record locks. Unlike `flock`'s, they are not inherited, so a loader's worker that
+outlives a killed run cannot keep its folder locked. Their price is that a process never conflicts
+with itself, and loses its lock by closing any descriptor of the file. Hence `_held`.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.runs.files import reason, writing
+
+LOCK_FILE = ".lock"
+_TAKEN = (errno.EACCES, errno.EAGAIN)
+
+_held: set[str] = set()
+_held_guard = threading.Lock()
+_turn_guard = threading.Lock()
+
+
+def _start_afresh_in_child() -> None:
+    global _held_guard, _turn_guard
+    _held.clear()
+    _held_guard, _turn_guard = threading.Lock(), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_child)
+
+
+@contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Hold `folder`, making it if need be. Raises UsageError if somebody else holds it."""
+    path = os.path.realpath(folder / LOCK_FILE)
+    with _held_guard:
+        if path in _held:
+            raise _in_use(folder, "this process")
+        descriptor = _acquire(folder)
+        _held.add(path)
+    try:
+        yield
+    finally:
+        with _held_guard:
+            _held.discard(path)
+            os.close(descriptor)
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a live process holds `folder`; also True where the file system cannot tell."""
+    path = os.path.realpath(folder / LOCK_FILE)
+    with _held_guard:
+        if path in _held:
+            return True
+        try:
+            with open(path, "rb") as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+    return False
+
+
+@contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Wait until no other thread or process is in this block. `path` is the file to lock."""
+    with _turn_guard, writing(path), path.open("ab") as file:
+        with suppress(OSError):  # `lock_folder` has warned of a file system without locks.
+            os.lockf(file.fileno(), os.F_LOCK, 0)
+        yield
+
+
+def _acquire(folder: Path) -> int:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot use {folder} as a run's folder: {reason(error)}. Choose another --output."
+        ) from None
+    try:
+        os.lockf(descriptor, os.F_TLOCK, 0)
+    except OSError as error:
+        if error.errno in _TAKEN:
+            holder = os.read(descriptor, 200).decode(errors="replace").strip()
+            os.close(descriptor)
+            raise _in_use(folder, holder or "another process") from None
+        warnings.warn(
+            f"{folder} cannot be locked ({reason(error)}), so nothing keeps a second command out.",
+            stacklevel=1,
+        )
+    with suppress(OSError):  # The name only serves the message above.
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+    return descriptor
+
+
+def _in_use(folder: Path, holder: str) -> UsageError:
+    return UsageError(
+        f"{folder} is in use by {holder}. Wait for it to end, or choose another --output."
+    )

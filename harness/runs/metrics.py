@@ -1,0 +1,101 @@
+"""`metrics.jsonl`: one JSON object per line, and the same numbers as TensorBoard events."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from harness.runs.events import EventLog
+from harness.runs.files import NON_FINITE, flatten, from_strict_json, to_strict_json, writing
+
+
+class MetricsLog:
+    """Appends rows. Opening drops those after the first `keep_rows`, to be written again."""
+
+    def __init__(self, path: Path, tensorboard_dir: Path, keep_rows: int) -> None:
+        self.path = path
+        self.tensorboard = True
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.rows, self._last_time = _truncate(path, keep_rows)
+            self._events = EventLog(tensorboard_dir, keep_until=self._last_time)
+            self._file = path.open("ab")
+
+    def append(
+        self,
+        kind: Literal["training", "validation"],
+        batches: int,
+        epoch: int,
+        metrics: Mapping[str, Any],
+    ) -> None:
+        # Times rise strictly, whatever the clock does: they match events to their rows.
+        self._last_time = max(time.time(), math.nextafter(self._last_time, math.inf))
+        values = to_strict_json(metrics)
+        row = {"kind": kind, "batches": batches, "epoch": epoch, "time": self._last_time}
+        with writing(self.path):
+            self._file.write(json.dumps(row | {"metrics": values}).encode() + b"\n")
+            self._file.flush()
+            self.rows += 1
+            if self.tensorboard:
+                tagged = {f"{kind}/{name}": value for name, value in scalars(values).items()}
+                self._events.append(self._last_time, batches, tagged)
+
+    def sync(self) -> None:
+        """Make the rows so far outlast a power cut, as the checkpoint that counts them will."""
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+            self._events.sync()
+
+    def close(self) -> None:
+        with writing(self.path):
+            self._file.close()
+            self._events.close()
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a `metrics.jsonl`, even while it is written. Broken lines are passed over."""
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            if row := parse_row(line):
+                yield row | {"metrics": from_strict_json(row["metrics"])}
+
+
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    is_row = isinstance(row, dict) and row.keys() >= {"kind", "batches", "time", "metrics"}
+    return row if is_row else None
+
+
+def scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """The metrics that are single numbers. Nested names are joined by slashes."""
+    return {
+        name: NON_FINITE[value] if isinstance(value, str) else float(value)
+        for name, value in flatten(metrics, "/").items()
+        if isinstance(value, int | float) or (isinstance(value, str) and value in NON_FINITE)
+    }
+
+
+def _truncate(path: Path, keep_rows: int) -> tuple[int, float]:
+    """Cut the file after `keep_rows` whole lines. Returns how many remain, and the last's time."""
+    rows, size, last = 0, 0, b""
+    with path.open("a+b") as file:
+        file.seek(0)
+        for line in itertools.islice(file, keep_rows):
+            if line.endswith(b"\n"):
+                rows, size, last = rows + 1, size + len(line), line
+        file.truncate(size)
+    if not rows:
+        return 0, 0.0
+    row = parse_row(last)
+    return rows, row["time"] if row else time.time()

@@ -1,0 +1,102 @@
+"""The code, packages and machine that a run used.
+
+Each is gathered once per process, because a search creates hundreds of folders.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+MAX_DIFF_BYTES = 5_000_000
+MAX_UNTRACKED_FILES = 100
+
+
+def provenance(project: Path) -> dict[str, Any]:
+    return {
+        "command": sys.argv,
+        "python": platform.python_version(),
+        "git": _git_state(project),
+        "hardware": _hardware(),
+        "packages": _packages(),
+    }
+
+
+@cache
+def git_diff(project: Path) -> bytes:
+    """Uncommitted changes to tracked files, as a patch for `git apply`."""
+    plain = ["--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/"]
+    diff = _git(project, "diff", *plain, "HEAD", "--")
+    if len(diff) > MAX_DIFF_BYTES:
+        return diff[:MAX_DIFF_BYTES] + f"\n[cut off: the diff has {len(diff)} bytes]\n".encode()
+    return diff
+
+
+@cache
+def _git_state(project: Path) -> dict[str, Any] | None:
+    head = _lines(_git(project, "rev-parse", "HEAD", "--abbrev-ref", "HEAD"))
+    if len(head) != 2:
+        return None
+    untracked = _lines(_git(project, "ls-files", "--others", "--exclude-standard", "--directory"))
+    return {
+        "commit": head[0],
+        "branch": head[1],
+        "dirty": bool(git_diff(project)),
+        "untracked": untracked[:MAX_UNTRACKED_FILES],
+    }
+
+
+@cache
+def _hardware() -> dict[str, Any]:
+    gpus = _output("nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv")
+    return {
+        "host": platform.node(),
+        "system": f"{platform.system()} {platform.release()}",
+        "cpu": _cpu_name(),
+        "cores": os.cpu_count(),
+        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "gpus": _lines(gpus)[1:],
+    }
+
+
+def _cpu_name() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+@cache
+def _packages() -> dict[str, str]:
+    # The folders' names say it all; importlib.metadata would parse every package's README.
+    versions: dict[str, str] = {}
+    for entry in sys.path:
+        for found in Path(entry).glob("*.dist-info"):
+            name, _, version = found.stem.partition("-")
+            versions.setdefault(name.lower().replace("_", "-"), version)
+    return dict(sorted(versions.items()))
+
+
+def _git(project: Path, *arguments: str) -> bytes:
+    return _output("git", "--no-optional-locks", "-C", str(project), *arguments)
+
+
+def _output(*command: str) -> bytes:
+    """What a command prints, or nothing if it is missing or fails."""
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=20, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return b""
+
+
+def _lines(output: bytes) -> list[str]:
+    return output.decode(errors="replace").splitlines()

@@ -1,0 +1,110 @@
+"""A folder on a disk or behind an fsspec URL, with the few operations that checkpoints need."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import BinaryIO
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from harness.errors import UsageError
+from harness.runs.files import reason
+
+# These have no folders to make, and asking for one would create a mistyped bucket.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
+
+
+class Storage:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        location = os.fspath(location)
+        if "://" in location:
+            self.location = location.rstrip("/")
+            self._files, self._path = _connect(self.location)
+        else:
+            self.location = self._path = os.path.abspath(os.path.expanduser(location))
+            self._files = LocalFileSystem()
+        self._is_local = isinstance(self._files, LocalFileSystem)
+
+    def __truediv__(self, name: str) -> Storage:
+        return Storage(f"{self.location}/{name}")
+
+    def names(self) -> list[str]:
+        """What the folder holds now; nothing if there is no such folder."""
+        self._files.invalidate_cache()
+        try:
+            paths = self._files.ls(self._path, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        # Listing a file gives that file.
+        inside = (path.rstrip("/") for path in paths)
+        return sorted(path.rpartition("/")[2] for path in inside if path != self._path)
+
+    def read(self, name: str) -> bytes:
+        return self._files.cat_file(f"{self._path}/{name}")
+
+    def open(self, name: str) -> BinaryIO:
+        self._files.invalidate_cache()
+        return self._files.open(f"{self._path}/{name}", "rb")
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        """Open a new file, whose content is durable once the block ends."""
+        if self.location.partition("://")[0] not in _OBJECT_STORES:
+            self._files.makedirs(self._path, exist_ok=True)
+        with self._files.open(f"{self._path}/{name}", "wb") as file:
+            yield file
+            if self._is_local:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def publish(self, name: str, content: bytes) -> None:
+        """Make `name` appear or change in one step, after every file that was created before."""
+        draft = f"{name}.tmp"
+        with self.create(draft) as file:
+            file.write(content)
+        self._sync_folder(self._path)
+        self._files.mv(f"{self._path}/{draft}", f"{self._path}/{name}")
+        self._sync_folder(self._path)
+        self._sync_folder(os.path.dirname(self._path))
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm_file(f"{self._path}/{name}")
+
+    def remove_all(self) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm(self._path, recursive=True)
+
+    def _sync_folder(self, path: str) -> None:
+        if self._is_local:
+            descriptor = os.open(path, os.O_RDONLY)
+            with suppress(OSError):  # Some network file systems cannot.
+                os.fsync(descriptor)
+            os.close(descriptor)
+
+
+@cache
+def check_writable(location: str) -> None:
+    """Learn of a wrong bucket or key now, and not at the first checkpoint."""
+    storage, probe = Storage(location), f".probe-{secrets.token_hex(4)}"
+    try:
+        with storage.create(probe) as file:
+            file.write(b"trial-harness")
+        storage.remove(probe)
+    except Exception as error:  # Each file system has exceptions of its own.
+        raise UsageError(
+            f"Cannot write to checkpoint_storage {location}: {reason(error)}. "
+            "Check the location, and your permissions or credentials."
+        ) from None
+
+
+def _connect(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    try:
+        return fsspec.url_to_fs(url)
+    except (ImportError, ValueError, OSError) as error:
+        raise UsageError(f"Cannot open {url}: {reason(error)}.") from None

@@ -1,0 +1,201 @@
+"""Runs and searches as `ls`, `show`, `compare` and the report see them. Only reads."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UsageError
+from harness.runs.files import flatten, read_document, to_strict_json
+from harness.runs.folder import RECORD_FILE, RunFolder
+from harness.runs.lock import is_locked
+
+SEARCH_FILE = "search.json"
+SEARCH_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    record: dict[str, Any]
+    state: str
+    """The record's; or `died` if its process is gone, or `unreadable`."""
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.record.get("config", {})
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        return flatten(self.config.get("hyperparameters", {}))
+
+    @property
+    def metric(self) -> str | None:
+        return self.config.get("searcher", {}).get("metric")
+
+    @property
+    def smaller_is_better(self) -> bool:
+        return self.config.get("searcher", {}).get("smaller_is_better", True)
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The last validation's."""
+        return self.record.get("metrics") or {}
+
+    @property
+    def score(self) -> float | None:
+        """The best value of the searcher's metric so far."""
+        for value in self.record.get("best_metric"), self.metrics.get(self.metric or ""):
+            if isinstance(value, int | float) and not math.isnan(value):
+                return value
+        return None
+
+    def as_json(self) -> dict[str, Any]:
+        recorded = ("name", "created", "updated", "seed", "backend", "ranks", "batches")
+        results = ("checkpoint", "best_checkpoint", "error")
+        return {
+            "kind": "run",
+            "path": str(self.path),
+            "state": self.state,
+            **{key: self.record.get(key) for key in recorded},
+            "metric": self.metric,
+            "best_metric": self.score,
+            "metrics": self.metrics,
+            "hyperparameters": self.config.get("hyperparameters", {}),
+            **{key: self.record.get(key) for key in results},
+        }
+
+
+@dataclass(frozen=True)
+class Search:
+    path: Path
+    record: dict[str, Any]
+    state: str
+    trials: list[Run]
+
+    @property
+    def searcher(self) -> str | None:
+        searcher = self.record.get("searcher")
+        return searcher.get("name") if isinstance(searcher, dict) else searcher
+
+    @property
+    def best_trial(self) -> Run | None:
+        return best_of(self.trials)
+
+    def as_json(self) -> dict[str, Any]:
+        best = self.best_trial
+        times = [trial.record["created"] for trial in self.trials if "created" in trial.record]
+        return {
+            "kind": "search",
+            "path": str(self.path),
+            "state": self.state,
+            "name": self.record.get("name"),
+            "created": min(times, default=None),
+            "searcher": self.searcher,
+            "trials": len(self.trials),
+            "batches": sum(trial.record.get("batches") or 0 for trial in self.trials),
+            "metric": self.record.get("metric"),
+            "best_metric": best.score if best else None,
+            "best_trial": str(best.path) if best else None,
+            "error": self.record.get("error"),
+        }
+
+
+def read(path: str | os.PathLike[str]) -> Run | Search:
+    """The run or the search in a folder."""
+    folder = Path(os.path.abspath(path))
+    if (folder / SEARCH_FILE).is_file():
+        return read_search(folder)
+    if (folder / RECORD_FILE).is_file():
+        return _read_run(folder)
+    problem = f"has no {RECORD_FILE} or {SEARCH_FILE}" if folder.exists() else "does not exist"
+    raise UsageError(f"{path} is not a run: it {problem}. `harness ls FOLDER` lists runs.")
+
+
+def read_search(folder: Path) -> Search:
+    record = read_document(folder / SEARCH_FILE, SEARCH_FORMAT)
+    records = (folder / "trials").glob(f"*/{RECORD_FILE}")
+    # By length first, so that 10000 follows 9999.
+    trials = sorted((path.parent for path in records), key=lambda p: (len(p.name), p.name))
+    return Search(folder, record, _state(folder, record), [_read_or_mark(each) for each in trials])
+
+
+def find(folder: Path, depth: int = 3) -> Iterator[Run | Search]:
+    """The runs and searches in or under `folder`. One that cannot be read is marked as such."""
+    if (folder / SEARCH_FILE).is_file():
+        try:
+            yield read(folder)
+        except UsageError as error:
+            yield _unreadable(folder, error)
+    elif (folder / RECORD_FILE).is_file():
+        yield _read_or_mark(folder)
+    elif depth:
+        for child in sorted(folder.glob("[!.]*")):
+            if os.access(child, os.X_OK) and child.is_dir():
+                yield from find(child, depth - 1)
+
+
+def runs_of(entries: Iterable[Run | Search]) -> list[Run]:
+    """Each run once, with searches opened into their trials."""
+    groups = (entry.trials if isinstance(entry, Search) else [entry] for entry in entries)
+    return list({run.path: run for group in groups for run in group}.values())
+
+
+def best_of(runs: Sequence[Run]) -> Run | None:
+    """The run with the best score, unless they are judged by different metrics."""
+    scored = [(run.score, run) for run in runs if run.score is not None]
+    if len({(run.metric, run.smaller_is_better) for _, run in scored}) != 1:
+        return None
+    choose = min if scored[0][1].smaller_is_better else max
+    return choose(scored, key=lambda pair: pair[0])[1]
+
+
+def labels(runs: Sequence[Run]) -> list[str]:
+    """Short, distinct names: each run's path below the folder that they all share."""
+    if not runs:
+        return []
+    shared = os.path.commonpath([run.path.parent for run in runs])
+    return [str(run.path.relative_to(shared)) for run in runs]
+
+
+def differences(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """For each dotted key whose value is not the same in all of `settings`, its values."""
+    flat = [flatten(to_strict_json(each)) for each in settings]
+    keys = dict.fromkeys(key for each in flat for key in each)
+    # An empty section is no setting of its own: the keys that others have in it are listed.
+    columns = {
+        key: [None if each.get(key) == {} else each.get(key) for each in flat] for key in keys
+    }
+    return {key: values for key, values in columns.items() if values.count(values[0]) < len(values)}
+
+
+def _read_run(folder: Path) -> Run:
+    record = RunFolder(folder).record()
+    state = _state(folder, record)
+    if state == "died":  # Or did it finish between our reading its record and trying its lock?
+        record = RunFolder(folder).record()
+        state = _state(folder, record)
+    return Run(folder, record, state)
+
+
+def _read_or_mark(folder: Path) -> Run:
+    try:
+        return _read_run(Path(os.path.abspath(folder)))
+    except UsageError as error:
+        return _unreadable(folder, error)
+
+
+def _unreadable(folder: Path, error: UsageError) -> Run:
+    return Run(Path(os.path.abspath(folder)), {"error": str(error)}, "unreadable")
+
+
+def _state(folder: Path, record: Mapping[str, Any]) -> str:
+    state = str(record.get("state"))
+    if state != "running" or is_locked(folder):
+        return state
+    search = folder.parent.parent
+    return state if (search / SEARCH_FILE).is_file() and is_locked(search) else "died"
