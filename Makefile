@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+# Asked each time rather than stamped, so that an upgrade of torch is noticed.
+HOROVOD_IS_USABLE := $(BIN)/python -c "from harness.collectives.horovod_build import status; \
+	raise SystemExit(not status.horovod_status().usable)"
+
+.PHONY: help demo test lint format bench wheel-check horovod system-packages
+.NOTPARALLEL:
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.* ## /\1:/p' Makefile | awk -F: '{ printf "make %-12s %s\n", $$1, $$2 }'
+
+demo: $(VENV)/.installed-demo ## Train a small network on two ranks
+	@$(HOROVOD_IS_USABLE) || $(BIN)/harness install-horovod --if-possible
+	$(BIN)/harness run experiment.yaml
+
+test: system-packages $(VENV)/.installed-dev horovod ## Run the tests; ARGS go to pytest
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-dev ## Format the code
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.installed-bench horovod ## Time a step against other tools; ARGS go to the benchmark
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+wheel-check: $(VENV)/.installed-demo horovod ## Install from a wheel and a git URL, and train there
+	$(BIN)/python tests/install/check_distribution.py
+
+# The targets that need Horovod install their extra first.
+horovod:
+	@$(HOROVOD_IS_USABLE) || $(BIN)/harness install-horovod
+
+system-packages:
+	@bash .ci/system-packages
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=23"
+
+# One stamp for each extra. `compat` puts the checkout on the path, so new packages show up at once.
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	@echo "Installing trial-harness[$*] into $(VENV). The first time, this takes a few minutes."
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check \
+		--config-settings editable_mode=compat --editable ".[$*]"
+	@touch $@
