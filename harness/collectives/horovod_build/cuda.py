@@ -47,7 +47,9 @@ def gpu_architectures() -> set[int]:
     import torch
 
     count = torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
-    return {10 * major + minor for major, minor in map(torch.cuda.get_device_capability, range(count))}
+    return {
+        10 * major + minor for major, minor in map(torch.cuda.get_device_capability, range(count))
+    }
 
 
 def find_cuda() -> Cuda:

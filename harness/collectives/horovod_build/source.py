@@ -2,6 +2,7 @@
 
 import hashlib
 import tarfile
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -46,25 +47,29 @@ def edits_for(nccl: bool) -> tuple[Edit, ...]:
     return (*_EDITS, _WITH_CUDA if nccl else _WITHOUT_CUDA)
 
 
-def download(folder: Path, log: Path) -> Path:
-    """Fetches the release into `folder` from the user's package index."""
-    # pip runs the archive's setup.py to read its name, so it must be the one to check the hash.
-    requirement = folder / "requirement.txt"
-    requirement.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
-    options = ["--no-deps", "--no-build-isolation", "--no-binary", ":all:"]
-    run_pip(
-        ["download", *options, "--dest", folder, "--requirement", requirement],
-        log=log,
-        failure=f"Could not fetch {ARCHIVE}. Where no package index can be reached, copy that "
-        "file from PyPI and run `harness install-horovod --source FILE`.",
-    )
-    return folder / ARCHIVE
+def fetch(cache: Path, log: Path) -> Path:
+    """The release in `cache`, downloaded from the user's package index unless it is there."""
+    archive = cache / ARCHIVE
+    if archive.is_file() and _digest(archive) == SHA256:
+        return archive
+    with tempfile.TemporaryDirectory(prefix="fetching-", dir=cache) as folder:
+        # pip runs the archive's setup.py to read its name, so pip must check the hash first.
+        requirement = Path(folder, "requirement.txt")
+        requirement.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
+        options = ["--no-deps", "--no-build-isolation", "--no-binary", ":all:"]
+        run_pip(
+            ["download", *options, "--dest", folder, "--requirement", requirement],
+            log=log,
+            failure=f"Could not fetch {ARCHIVE}. Where no package index can be reached, copy "
+            "that file from PyPI and run `harness install-horovod --source FILE`.",
+        )
+        return Path(folder, ARCHIVE).replace(archive)
 
 
 def verify(archive: Path) -> None:
     """Refuses any file but the release."""
     try:
-        digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+        digest = _digest(archive)
     except OSError as error:
         raise UsageError(
             f"Cannot read {archive}: {error.strerror}. Give the path of {ARCHIVE}."
@@ -95,3 +100,7 @@ def apply(edits: Iterable[Edit], tree: Path) -> None:
                 f"Expected `{edit.old}` once in {path}, but found it {text.count(edit.old)} times."
             )
         path.write_text(text.replace(edit.old, edit.new), encoding="utf-8")
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

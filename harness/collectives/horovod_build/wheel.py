@@ -26,6 +26,11 @@ _MEMORY_PER_JOB = 2 * 1024**3
 _MAKE_PROGRESS = re.compile(r"\s*\[\s*(\d+)%\]")
 
 
+def cache_folder() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return caches.absolute() / "trial-harness" / "horovod"
+
+
 @dataclass(frozen=True)
 class Target:
     """What a wheel is built for, beside this Python. Gloo is always built in."""
@@ -36,14 +41,13 @@ class Target:
     @property
     def folder(self) -> Path:
         """Its place in the cache. Machines that share a home folder may differ in any part."""
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
         python = f"{sysconfig.get_config_var('SOABI')}-{''.join(platform.libc_ver())}"
         kind = "gloo"
         if self.cuda:
             kind = "-".join(["nccl", *map(str, self.cuda.architectures)])
         recipe = repr((source.SHA256, source.edits_for(nccl=self.cuda is not None)))
         variant = f"{kind}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
-        return cache / "trial-harness" / "horovod" / f"torch-{self.torch}" / python / variant
+        return cache_folder() / f"torch-{self.torch}" / python / variant
 
     def cached_wheel(self) -> Path | None:
         return next(self.folder.glob("horovod-*.whl"), None)
@@ -59,7 +63,7 @@ def build_wheel(
         scratch = Path(name)
         if archive is None:
             on_progress(f"Fetching {source.ARCHIVE}", None)
-            archive = source.download(scratch, log)
+            archive = source.fetch(cache_folder(), log)
         on_progress("Configuring", None)
         tree = source.unpack(archive, scratch)
         source.apply(source.edits_for(nccl=target.cuda is not None), tree)

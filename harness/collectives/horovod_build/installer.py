@@ -1,0 +1,84 @@
+"""Decides which Horovod this environment should have, and gets it there by the shortest way."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.collectives.horovod_build import source
+from harness.collectives.horovod_build.cuda import (
+    Cuda,
+    NcclUnavailable,
+    find_cuda,
+    gpu_architectures,
+)
+from harness.collectives.horovod_build.status import horovod_status, torch_version
+from harness.collectives.horovod_build.toolchain import toolchain_problem
+from harness.collectives.horovod_build.wheel import OnProgress, Target, build_wheel, install_wheel
+from harness.errors import HarnessError, UsageError
+
+
+class MissingTools(UsageError):
+    """There is no wheel in the cache, and this machine cannot compile one."""
+
+
+def ensure_horovod(
+    *,
+    nccl: bool | None,
+    archive: Path | None,
+    rebuild: bool,
+    jobs: int | None,
+    say: Callable[[str], None],
+    on_progress: OnProgress,
+) -> None:
+    """Keeps a Horovod that fits, or installs one from the cache, or else builds one first.
+
+    `nccl=None` asks for NCCL where a GPU and nvcc exist.
+    """
+    if archive is not None:
+        source.verify(archive)
+    torch = torch_version()
+    if torch is None:
+        raise UsageError("Horovod is built against torch, which is missing: `pip install torch`.")
+
+    status = horovod_status()
+    # Unless asked, NCCL is never taken away: a login node has no GPU, but its jobs do.
+    if status.usable and not rebuild and (nccl == status.nccl or (nccl is None and status.nccl)):
+        say(f"{_describe(torch, status.nccl)} is already installed.")
+        return
+    target = Target(torch, _choose_cuda(True if nccl is None and status.nccl else nccl, say))
+    description = _describe(torch, nccl=target.cuda is not None)
+    if status.usable and not rebuild and status.nccl == (target.cuda is not None):
+        say(f"{description} is already installed.")
+        return
+
+    wheel = None if rebuild else target.cached_wheel()
+    if wheel is None:
+        if problem := toolchain_problem():
+            raise MissingTools(problem)
+        say(f"Building {description}. This takes a few minutes, once.")
+        wheel = build_wheel(target, archive, jobs, on_progress)
+    else:
+        say(f"Found {description} in the cache.")
+    on_progress("Installing", None)
+    install_wheel(wheel)
+    if problem := horovod_status().problem:
+        raise HarnessError(
+            f"Installed {wheel}, but another `horovod` comes first on Python's path; "
+            f"remove that one. {problem}"
+        )
+    say(f"Installed {wheel}")
+
+
+def _choose_cuda(nccl: bool | None, say: Callable[[str], None]) -> Cuda | None:
+    if nccl is not None:
+        return find_cuda() if nccl else None
+    if not gpu_architectures():
+        return None
+    try:
+        return find_cuda()
+    except NcclUnavailable as error:
+        say(f"{error} Going on with Gloo alone.")
+        return None
+
+
+def _describe(torch: str, nccl: bool) -> str:
+    return f"Horovod {source.VERSION} ({'NCCL and Gloo' if nccl else 'Gloo'}) for torch {torch}"
