@@ -1,0 +1,318 @@
+"""The keys of an experiment file. Their descriptions are the manual's and the schema's text."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal, cast
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+from harness.config.fields import Count, Flag, Number, PositiveCount, Section, Text, without_nulls
+from harness.config.problems import Problem, shown
+from harness.config.project import OBJECT_NAME
+from optimizer_registry.spec import Frequency, OptimizerSpec
+
+
+class _Amount(Section):
+    """A number in exactly one unit. Each unit is a field."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_unit(cls, value: Any) -> Any:
+        if isinstance(value, dict | cls):
+            return value
+        number = value if type(value) is int else 10
+        raise ValueError(f"give a unit, as in {{epochs: {number}}} or {{batches: {number}}}")
+
+    @model_validator(mode="after")
+    def _has_one_unit(self) -> _Amount:
+        if len(self._given()) != 1:
+            raise ValueError(f"give exactly one of {', '.join(type(self).model_fields)}")
+        return self
+
+    @model_serializer
+    def _given(self) -> dict[str, Any]:
+        return {unit: value for unit, value in self if value is not None}
+
+    @property
+    def unit(self) -> str:
+        return next(iter(self._given()))
+
+    @property
+    def value(self) -> int:
+        return cast(int, getattr(self, self.unit))
+
+
+class Length(_Amount):
+    """An amount of training, in exactly one unit."""
+
+    batches: PositiveCount | None = Field(
+        None, description="Batches, whatever the accumulation: these are not optimizer steps."
+    )
+    records: PositiveCount | None = Field(None, description="Samples, over all ranks.")
+    epochs: PositiveCount | None = Field(None, description="Passes over the training data.")
+
+
+class Period(_Amount):
+    """How often something is done, in exactly one unit. Zero means never."""
+
+    batches: Count | None = Field(None, description="Every so many batches.")
+    records: Count | None = Field(None, description="Every so many samples, over all ranks.")
+    epochs: Count | None = Field(None, description="Every so many epochs.")
+    minutes: Annotated[Number, Field(ge=0)] | None = Field(
+        None, description="Every so many minutes of training; may be a fraction."
+    )
+
+
+class Optimizations(Section):
+    """How gradients are computed, accumulated and exchanged."""
+
+    aggregation_frequency: Frequency = Field(
+        1, description="Batches per optimizer step: a number, or by starting epoch, `{0: 1, 5: 4}`."
+    )
+    average_aggregated_gradients: Flag = Field(
+        True, description="Step on the mean of the accumulated gradients; false takes their sum."
+    )
+    reduce: Literal["auto", "every_backward", "once_per_window"] = Field(
+        "auto",
+        description="When ranks exchange gradients under accumulation. `auto` does it once per "
+        "window, unless the trial reads or edits `.grad`.",
+    )
+    precision: Literal["fp32", "bf16", "fp16"] = Field(
+        "fp32", description="Mixed precision; `fp16` also scales the loss."
+    )
+    non_finite_loss: Literal["stop", "skip"] = Field(
+        "stop", description="Whether a NaN or infinite loss ends the trial, or skips the step."
+    )
+    sync_batch_norm: Flag = Field(False, description="Take BatchNorm's statistics over all ranks.")
+    gradient_compression: Flag = Field(
+        False, description="Send gradients as 16 bits. Results then depend on the number of ranks."
+    )
+    compile: Flag = Field(False, description="Compile wrapped models with `torch.compile`.")
+    shard_optimizer: Flag = Field(
+        False, description="Keep on each rank only its share of the optimizer's state."
+    )
+    tensor_fusion_threshold: Number = Field(
+        25.0, ge=0, description="Megabytes of gradients in each bucket that ranks exchange."
+    )
+    tensor_fusion_cycle_time: Annotated[Number, Field(ge=0)] | None = Field(
+        None, description="Horovod's cycle time in milliseconds, in place of the harness's choice."
+    )
+
+
+class Resources(Section):
+    """The ranks and devices to use."""
+
+    slots_per_trial: Count = Field(
+        1, description="Ranks that train one trial, each on a GPU if any; 0 is one CPU process."
+    )
+    max_slots: PositiveCount | None = Field(
+        None, description="The most slots that a search's trials use at once."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="`auto` takes GPUs where there are any."
+    )
+    share_gpus: Flag = Field(False, description="Allow more ranks than GPUs.")
+
+    @model_validator(mode="after")
+    def _a_trial_fits(self) -> Resources:
+        if self.max_slots is not None and self.max_slots < self.slots_per_trial:
+            message = f"no trial would fit: it is less than slots_per_trial, {self.slots_per_trial}"
+            raise Problem(("max_slots",), message)
+        if self.slots_per_trial == 0 and self.device == "cuda":
+            raise Problem(("slots_per_trial",), "0 means no GPU, but device is cuda; use 1 or more")
+        return self
+
+
+def _shaped(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}, not {shown(text)}")
+        return text
+
+    return AfterValidator(check)
+
+
+Host = Annotated[str, _shaped(r"[^\s-]\S*:[1-9][0-9]*", "host:slots, such as node1:4")]
+
+
+class Distributed(Section):
+    """How ranks reach each other."""
+
+    backend: Literal["auto", "horovod", "torch"] = Field(
+        "auto",
+        description="`auto` takes Horovod where it is installed, and else torch.distributed. "
+        "`horovod` never falls back.",
+    )
+    timeout: Number = Field(
+        1800.0, gt=0, description="Seconds that a rank waits for the others before the trial fails."
+    )
+    hosts: list[Host] = Field([], description="Machines to run on, each as `host:slots`.")
+
+
+class EarlyStopping(Section):
+    """Ends a trial whose metric has stopped improving."""
+
+    patience: PositiveCount = Field(
+        description="Validations in a row without improvement that end the trial."
+    )
+    min_delta: Number = Field(0.0, ge=0, description="The least change that is an improvement.")
+
+
+class Searcher(Section):
+    """Which trials run, for how long, and how they are judged."""
+
+    name: Literal["single", "random", "grid", "adaptive_asha", "tpe"] = Field(
+        "single", description="How hyperparameters are chosen; `single` runs one trial."
+    )
+    metric: Text = Field("loss", description="The validation metric that says which is best.")
+    smaller_is_better: Flag = Field(True, description="False for a metric such as accuracy.")
+    max_length: Length = Field(description="How long a trial trains, as in `{epochs: 10}`.")
+    max_trials: PositiveCount | None = Field(
+        None, description="How many trials to run. `random`, `adaptive_asha` and `tpe` need it."
+    )
+    max_concurrent_trials: Count = Field(
+        16, description="The most trials that run at once; 0 is as many as the slots allow."
+    )
+    mode: Literal["aggressive", "standard", "conservative"] = Field(
+        "standard", description="`adaptive_asha`: how readily poor trials are stopped."
+    )
+    divisor: Number = Field(
+        4.0, gt=1, description="`adaptive_asha`: one trial in this many passes each rung."
+    )
+    max_rungs: PositiveCount = Field(
+        5, description="`adaptive_asha`: the most lengths at which trials are compared."
+    )
+    bracket_rungs: list[PositiveCount] = Field(
+        [], description="`adaptive_asha`: the number of rungs in each bracket, in place of `mode`."
+    )
+    stop_once: Flag = Field(
+        False, description="`adaptive_asha`: Determined's choice of stopping trials over pausing."
+    )
+    early_stopping: EarlyStopping | None = Field(
+        None, description="End a trial whose metric has stopped improving."
+    )
+
+    @model_validator(mode="after")
+    def _has_an_end(self) -> Searcher:
+        if self.name not in ("single", "grid") and self.max_trials is None:
+            raise Problem(("max_trials",), f"required by the {self.name} searcher")
+        return self
+
+
+class Reproducibility(Section):
+    """What makes a run repeatable."""
+
+    experiment_seed: Annotated[Count, Field(lt=2**32)] = Field(
+        0, description="Seeds the weights, the order of samples, and a search's draws."
+    )
+
+
+class CheckpointStorage(Section):
+    """Where checkpoints go, and how many stay."""
+
+    url: Text | None = Field(
+        None, description="A folder or an fsspec URL (`s3://...`), in place of the run's folder."
+    )
+    save_trial_latest: Count = Field(2, description="How many of the newest checkpoints to keep.")
+    save_trial_best: Count = Field(1, description="How many of the best checkpoints to keep.")
+
+
+class CallbackSpec(Section):
+    """A callback to build for each trial."""
+
+    callback: Annotated[str, _shaped(f"mlflow|{OBJECT_NAME.pattern}", "module:Class or mlflow")] = (
+        Field(description="`module:Class`, or `mlflow`.")
+    )
+    args: dict[str, Any] = Field({}, description="The constructor's arguments.")
+
+
+Variable = Annotated[str, _shaped(r"[^\s=\x00]+=[^\x00]*", "NAME=value")]
+
+
+class Environment(Section):
+    """What each rank's process starts with."""
+
+    environment_variables: list[Variable] = Field([], description="Each as `NAME=value`.")
+
+
+def _url_alone(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
+Optimizer = Annotated[OptimizerSpec, BeforeValidator(lambda v: without_nulls(v, OptimizerSpec))]
+Storage = Annotated[
+    CheckpointStorage, BeforeValidator(_url_alone, json_schema_input_type=str | CheckpointStorage)
+]
+
+
+class Config(Section):
+    """One trial's settings: an experiment file with a value for each hyperparameter."""
+
+    name: Text = Field("experiment", description="What lists and reports call the run.")
+    description: str = Field("", description="Any text, recorded with the run.")
+    labels: list[str] = Field([], description="Tags, recorded with the run.")
+    entrypoint: Text | Annotated[list[str], Field(min_length=1)] | None = Field(
+        None,
+        description="The trial, as `module:Class`, imported from the file's folder. "
+        "A Determined project may give a command instead.",
+    )
+    data: dict[str, Any] = Field({}, description="Anything; read by `context.get_data_config()`.")
+    hyperparameters: dict[str, Any] = Field(
+        {},
+        description="Values, or ranges to search; read by `context.get_hparam(name)`. "
+        "`global_batch_size` is the samples in one batch over all ranks.",
+    )
+    optimizers: dict[str, Optimizer] = Field(
+        {}, description="Optimizers by name, for `context.build_optimizer(name, model)`."
+    )
+    optimizations: Optimizations = Field(
+        Optimizations(), description="Accumulation, precision and speed."
+    )
+    resources: Resources = Field(Resources(), description="Ranks and devices.")
+    distributed: Distributed = Field(Distributed(), description="Back end and machines.")
+    searcher: Searcher = Field(description="The length of training, its metric, and any search.")
+    reproducibility: Reproducibility = Field(Reproducibility(), description="The seed.")
+    scheduling_unit: PositiveCount = Field(
+        100, description="Batches between records of the training metrics."
+    )
+    min_validation_period: Period | None = Field(
+        None, description="How often to validate, besides at the end."
+    )
+    min_checkpoint_period: Period | None = Field(
+        None, description="How often to save a checkpoint, besides at the end."
+    )
+    perform_initial_validation: Flag = Field(False, description="Validate before training too.")
+    checkpoint_policy: Literal["best", "all", "none"] = Field(
+        "best", description="Which validations are followed by a checkpoint."
+    )
+    checkpoint_storage: Storage = Field(
+        CheckpointStorage(), description="Where checkpoints go. Text alone is the `url`."
+    )
+    max_restarts: Count = Field(
+        0, description="How often a failed trial restarts from its latest checkpoint."
+    )
+    initial_weights: Text | None = Field(
+        None, description="A checkpoint, a run's folder or a weights file to start from."
+    )
+    callbacks: dict[str, CallbackSpec] = Field({}, description="Callbacks by name.")
+    environment: Environment = Field(Environment(), description="Environment variables.")
+
+    @field_validator("hyperparameters")
+    @classmethod
+    def _batch_size_is_a_count(cls, values: dict[str, Any]) -> dict[str, Any]:
+        size = values.get("global_batch_size", 1)
+        if isinstance(size, float) and size.is_integer():
+            size = int(size)
+            values = values | {"global_batch_size": size}
+        if type(size) is not int or size < 1:
+            message = f"expected a whole number of at least 1, not {shown(size)}"
+            raise Problem(("global_batch_size",), message)
+        return values

@@ -1,0 +1,127 @@
+"""What is wrong with an experiment, and where the user wrote it."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.errors import UsageError
+
+KeyPath = tuple[Any, ...]
+"""The keys and list indices that lead from the top of the file to a value."""
+
+MAX_LISTED = 30
+
+
+class ConfigError(UsageError):
+    """The experiment cannot run as written. Each line names a place and a fault."""
+
+    @classmethod
+    def listing(cls, faults: Iterable[str]) -> ConfigError:
+        lines = list(dict.fromkeys(faults))
+        if len(lines) > MAX_LISTED:
+            lines[MAX_LISTED:] = [f"and {len(lines) - MAX_LISTED} more"]
+        return cls("\n".join(lines))
+
+
+class Problem(ValueError):
+    """A fault at a key, not yet tied to a line. In a validator, the path is relative."""
+
+    def __init__(self, path: KeyPath, message: str) -> None:
+        super().__init__(path, message)
+        self.path = path
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{dotted(self.path)}: {self.message}" if self.path else self.message
+
+
+@dataclass
+class Places:
+    """Where each key was written: on a line of the file, or in a flag."""
+
+    file: str
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    flags: dict[KeyPath, str] = field(default_factory=dict)
+
+    def of(self, path: KeyPath) -> str:
+        """The place of a key, or of the nearest key around it that was written."""
+        for around in prefixes(path):
+            if around in self.flags:
+                return self.flags[around]
+            if around in self.lines:
+                return f"{self.file}:{self.lines[around]}"
+        return self.file
+
+    def describe(self, problem: Problem, sources: Mapping[KeyPath, KeyPath]) -> tuple[int, str]:
+        """A line number to sort by, and the message.
+
+        `sources` says which values were written under another key. A fault inside such a value
+        is placed where the value was written; a fault of the whole value, where it is used.
+        """
+        written = _trace(problem.path, sources, whole=False)
+        origin = _trace(problem.path, sources, whole=True)
+        note = ""
+        if origin[: len(written)] == written:  # A choice or a constant, under its own name.
+            written = origin
+        else:
+            note = f" (its value is {dotted(origin)}, from {self.of(origin)})"
+        if not note and written[:1] != problem.path[:1]:
+            note = f" (written at {dotted(written)})"
+        line = next((self.lines[each] for each in prefixes(written) if each in self.lines), 0)
+        return line, f"{self.of(written)}: {problem}{note}"
+
+
+def _trace(path: KeyPath, sources: Mapping[KeyPath, KeyPath], *, whole: bool) -> KeyPath:
+    remaining = dict(sources)  # Each is followed once, so that the walk ends.
+    while around := next((p for p in prefixes(path)[0 if whole else 1 :] if p in remaining), None):
+        path = (*remaining.pop(around), *path[len(around) :])
+    return path
+
+
+def prefixes(path: KeyPath) -> list[KeyPath]:
+    """The path and all that enclose it, longest first."""
+    return [path[:length] for length in range(len(path), -1, -1)]
+
+
+def dotted(path: KeyPath) -> str:
+    """A path as `--set` takes it."""
+    return ".".join(_printable(str(key)) for key in path)
+
+
+def shown(value: Any) -> str:
+    """A value as a message quotes it."""
+    if isinstance(value, Mapping):
+        return "a mapping"
+    if isinstance(value, list | tuple):
+        return "a list"
+    if isinstance(value, str):
+        return repr(_shortened(value))
+    return json.dumps(value) if value is None or isinstance(value, bool) else _shortened(str(value))
+
+
+def nearest(name: Any, candidates: Iterable[Any], cutoff: float = 0.6) -> str | None:
+    """The candidate that `name` is most likely a slip for."""
+    by_spelling = {str(candidate).lower(): str(candidate) for candidate in candidates}
+    spelling = str(name).lower().replace("-", "_")[:100]
+    matches = difflib.get_close_matches(spelling, by_spelling, n=1, cutoff=cutoff)
+    return by_spelling[matches[0]] if matches else None
+
+
+def suggestion(name: Any, candidates: Iterable[Any], plural: str) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else all."""
+    names = [str(candidate) for candidate in candidates]
+    if match := nearest(name, names):
+        return f"; did you mean {match!r}?"
+    return f"; the {plural} are {', '.join(names[:MAX_LISTED])}" if names else ""
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _printable(text: str) -> str:
+    return _shortened(text if text.isprintable() else repr(text))

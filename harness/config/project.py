@@ -1,0 +1,100 @@
+"""Imports from the folder that holds an experiment file."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from harness.config.problems import nearest
+from harness.errors import UsageError
+
+OBJECT_NAME = re.compile(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*")
+
+
+class ObjectNotFound(UsageError):
+    """`module:name` names nothing. Errors inside a module that exists are never this."""
+
+
+@contextmanager
+def enter_project(folder: Path) -> Iterator[None]:
+    """Makes `folder` the working directory, and the first place that imports look."""
+    previous, entry = os.getcwd(), str(Path(folder).resolve())
+    try:
+        os.chdir(entry)
+    except OSError as error:
+        raise UsageError(f"{folder}: cannot enter the project: {error.strerror}") from None
+    sys.path.insert(0, entry)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The project's own code may have rewritten the path.
+            sys.path.remove(entry)
+        os.chdir(previous)
+
+
+@contextmanager
+def forgetting_imports(folder: Path) -> Iterator[None]:
+    """Unloads the project's modules on exit, so that another project can use the same names."""
+    folder = Path(folder).resolve()
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        added = set(sys.modules) - before
+        own = {name for name in added if "." not in name and _is_in(folder, name)}
+        for name in added:
+            if name.partition(".")[0] in own:
+                del sys.modules[name]
+
+
+def _is_in(folder: Path, name: str) -> bool:
+    """Whether a top-level module is the project's own, as against a library installed there."""
+    module = sys.modules[name]
+    attributes = getattr(module, "__dict__", {})  # Asking a lazy module would load it.
+    places = [*(attributes.get("__path__") or ()), attributes.get("__file__")]
+    return any(
+        path.is_relative_to(folder) and "site-packages" not in path.relative_to(folder).parts
+        for path in (Path(place).resolve() for place in places if isinstance(place, str))
+    )
+
+
+def import_object(reference: str) -> Any:
+    """The object that `module:name` or `module:Outer.Inner` names."""
+    if not OBJECT_NAME.fullmatch(reference):
+        raise ObjectNotFound(f"expected module:name, such as trial:MyTrial, not {reference!r}")
+    module_name, _, qualified_name = reference.partition(":")
+    found = module = _import(module_name)
+    for name in qualified_name.split("."):
+        if not hasattr(found, name):
+            public = [each for each in dir(found) if not each.startswith("_")]
+            match = nearest(name, public)
+            hint = f"; did you mean {match!r}?" if match else ""
+            file = getattr(module, "__file__", None) or module_name
+            raise ObjectNotFound(f"{_short(file)} has no {qualified_name!r}{hint}")
+        found = getattr(found, name)
+    return found
+
+
+def _import(name: str) -> Any:
+    if name.endswith(".py") and Path(f"{name[:-3].replace('.', '/')}.py").is_file():
+        raise ObjectNotFound(f"name the module without .py: {name[:-3]!r}")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # The module exists, and one of its own imports failed.
+    *packages, last = name.split(".")
+    match = nearest(last, (file.stem for file in Path(*packages).glob("*.py")))
+    hint = f"; did you mean {'.'.join([*packages, match])!r}?" if match else ""
+    raise ObjectNotFound(f"no module {name!r} in {Path.cwd()} or among installed packages{hint}")
+
+
+def _short(file: str) -> str:
+    return file.removeprefix(os.getcwd() + os.sep)

@@ -1,0 +1,113 @@
+"""The checks that need the project's code, made before any rank starts."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import optimizer_registry
+from harness.config import Config, ConfigError, Experiment, Problem
+from harness.config.problems import KeyPath, shown
+from harness.config.project import (
+    OBJECT_NAME,
+    ObjectNotFound,
+    enter_project,
+    forgetting_imports,
+    import_object,
+)
+from harness.errors import HarnessError
+
+
+def preflight(experiment: Experiment) -> None:
+    """Imports the trial and its callbacks, and checks each optimizer under every choice.
+
+    Raises a ConfigError that lists the faults of the file, or a HarnessError with the user's
+    traceback if the project's own code fails as it is imported.
+    """
+    faults: list[str] = []
+    with enter_project(experiment.project), forgetting_imports(experiment.project):
+        checker = _Checker()
+        for values in experiment.landmarks():
+            problems = checker.problems(experiment.resolve(values))
+            faults += [str(experiment.error(each.path, each.message, values)) for each in problems]
+    if faults:
+        raise ConfigError.listing(faults)
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def problems(self, config: Config) -> Iterator[Problem]:
+        """What is wrong with `config`, other than what an earlier one shared with it."""
+        # The entrypoint comes first: importing it registers the project's own recipes.
+        if problem := _check_entrypoint(config.entrypoint):
+            yield problem
+            return
+        for name, spec in config.optimizers.items():
+            if self._is_new(name, spec) and (problem := _check_optimizer(name, spec)):
+                yield problem
+        for name, callback in config.callbacks.items():
+            path = ("callbacks", name, "callback")
+            if ":" in callback.callback and (problem := _check_callable(callback.callback, path)):
+                yield problem
+        weights = config.initial_weights
+        if weights and "://" not in weights and not Path(weights).expanduser().exists():
+            yield Problem(("initial_weights",), f"{Path(weights).absolute()} does not exist")
+
+    def _is_new(self, name: str, spec: optimizer_registry.OptimizerSpec) -> bool:
+        key = repr((name, spec))
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
+
+
+def _check_entrypoint(entrypoint: str | list[str] | None) -> Problem | None:
+    if not isinstance(entrypoint, str) or " " in entrypoint:
+        return None  # A command, or a trial that is given in Python.
+    if not OBJECT_NAME.fullmatch(entrypoint) and Path(entrypoint).is_file():
+        if entrypoint.endswith(".py") and not entrypoint.startswith("./"):
+            example = f"{entrypoint.removesuffix('.py').replace('/', '.')}:MyTrial"
+            return Problem(("entrypoint",), f"name the trial's class too, as in {example}")
+        return None
+    return _check_callable(entrypoint, ("entrypoint",))
+
+
+def _check_callable(reference: str, path: KeyPath) -> Problem | None:
+    try:
+        found = import_object(reference)
+    except ObjectNotFound as error:
+        return Problem(path, str(error))
+    except (Exception, SystemExit) as error:
+        raise user_failure(f"importing {reference} failed", error) from None
+    if not callable(found):
+        return Problem(path, f"{shown(reference)} is a {type(found).__name__}, not a class")
+    return None
+
+
+def _check_optimizer(name: str, spec: optimizer_registry.OptimizerSpec) -> Problem | None:
+    try:
+        optimizer_registry.check(spec)
+    except optimizer_registry.RecipeError as error:
+        return Problem(("optimizers", name, *error.path), error.message)
+    except (Exception, SystemExit) as error:
+        raise user_failure(f"importing what optimizers.{name} names failed", error) from None
+    return None
+
+
+def user_failure(what: str, error: BaseException) -> HarnessError:
+    """An error that shows the user's traceback, from the first frame that is not ours."""
+    frames = error.__traceback__
+    while frames and _is_machinery(frames.tb_frame.f_globals):
+        frames = frames.tb_next
+    if frames is None and not isinstance(error, SyntaxError):
+        frames = error.__traceback__  # Nothing of the user's was running: hide nothing.
+    lines = traceback.format_exception(type(error), error, frames)
+    return HarnessError(f"{what}:\n{''.join(lines).rstrip()}")
+
+
+def _is_machinery(module_globals: dict[str, Any]) -> bool:
+    package = module_globals.get("__name__", "").partition(".")[0]
+    return package in ("harness", "optimizer_registry", "importlib", "_frozen_importlib")
