@@ -26,6 +26,12 @@ _EDITS = (
     Edit("CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 17"),
     # torch's headers are C++20.
     Edit("horovod/torch/CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 20"),
+    # Read as a pattern, a path with a `+` in it sends the extension to the wrong folder.
+    Edit(
+        "cmake/Utilities.cmake",
+        'REGEX REPLACE "${PROJECT_SOURCE_DIR}(/)?"',
+        'REPLACE "${PROJECT_SOURCE_DIR}/"',
+    ),
     # Debugging information costs build time and size.
     Edit("setup.py", "'RelWithDebInfo'", "'Release'"),
     # Nothing uses cffi, and setuptools would go to an index for it in the middle of the build.

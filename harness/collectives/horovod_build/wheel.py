@@ -7,6 +7,7 @@ import platform
 import re
 import sysconfig
 import tempfile
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from harness.collectives.horovod_build import source
 from harness.collectives.horovod_build.cuda import Cuda
 from harness.collectives.horovod_build.pip import run_pip
 from harness.collectives.horovod_build.toolchain import find_cmake
-from harness.errors import UsageError
+from harness.errors import HarnessError, UsageError
 
 OnProgress = Callable[[str, int | None], None]
 """Told the current step, and how many percent of it are done where that is known."""
@@ -81,6 +82,8 @@ def build_wheel(
             on_line=follow_make,
         )
         (wheel,) = scratch.glob("horovod-*.whl")
+        if not _has_extension(wheel):
+            raise HarnessError(f"Horovod's build left out its torch extension. See {log}.")
         # A rename, so that an interrupted or concurrent build never leaves half a wheel.
         return wheel.replace(target.folder / wheel.name)
 
@@ -112,6 +115,11 @@ def build_environment(jobs: int | None) -> dict[str, str]:
         # From g++ 13 on, other standard headers no longer bring this one in.
         "CXXFLAGS": f"{os.environ.get('CXXFLAGS', '')} -include cstdint".strip(),
     }
+
+
+def _has_extension(wheel: Path) -> bool:
+    with zipfile.ZipFile(wheel) as archive:
+        return any(name.startswith("horovod/torch/mpi_lib_v2.") for name in archive.namelist())
 
 
 def _affordable_jobs() -> int:
