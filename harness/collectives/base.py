@@ -1,0 +1,191 @@
+"""The interface, built from the few primitives that each back end supplies."""
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from harness.collectives.pulse import Pulse
+from harness.collectives.seat import Seat
+from harness.errors import HarnessError
+
+T = TypeVar("T")
+
+# Horovod counts elements in 32 bits, so raw bytes travel in messages of at most this size.
+MAX_MESSAGE_BYTES = 1 << 30
+
+# Back ends would give up on a rank that is slow but alive. The launcher tells that from a hang,
+# so their own limit is as long as Gloo can count in 32 bits of milliseconds.
+BACKEND_TIMEOUT_SECONDS = 24 * 24 * 3600
+
+
+class CollectiveError(HarnessError):
+    """The back end failed, usually because of something that happened on another rank."""
+
+
+class Pending(Protocol):
+    def wait(self) -> None:
+        """Returns when the result can be used. May be called again."""
+
+
+class Done:
+    """An operation that needed no communication."""
+
+    def wait(self) -> None:
+        pass
+
+
+class Collectives(ABC):
+    """Operations among all ranks, which must call them in the same order.
+
+    Tensors may be on `device` or on the CPU. Those on the CPU never wait for the GPU.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, seat: Seat, device: torch.device, pulse: Pulse) -> None:
+        self.rank, self.size = seat.rank, seat.size
+        self.local_rank, self.local_size = seat.local_rank, seat.local_size
+        self.cross_rank, self.cross_size = seat.cross_rank, seat.cross_size
+        self.device = device
+        self.pulse = pulse
+        self.bytes_reduced = 0
+        self.notice: str | None = None
+        """Why `auto` passed over an installed Horovod, for the user to read."""
+
+    def allreduce_async(self, tensor: Tensor) -> Pending:
+        """Starts to sum a contiguous tensor in place. All ranks get the same bits, in every run."""
+        if not tensor.is_contiguous():
+            raise ValueError("allreduce works in place, so it needs a contiguous tensor")
+        if self.size == 1 or tensor.numel() == 0:
+            return Done()
+        self.pulse.record("allreduce", tensor.dtype, tensor.numel())
+        self.bytes_reduced += tensor.nbytes
+        return self._allreduce(tensor.detach())
+
+    def allreduce(self, tensor: Tensor) -> None:
+        self.allreduce_async(tensor).wait()
+
+    def broadcast(self, tensor: Tensor, root: int = 0) -> None:
+        """Overwrites a tensor of any dtype and layout with `root`'s."""
+        if self.size == 1:
+            return
+        if tensor.layout != torch.strided:
+            received = self.broadcast_object(tensor.detach().cpu(), root)
+            with torch.no_grad():
+                tensor.copy_(received.to(tensor.device))
+            return
+        target = _without_repeats(tensor.detach())
+        dense = target.contiguous()
+        self._broadcast_bytes(_bytes_of(dense), root)
+        if dense is not target and self.rank != root:
+            target.copy_(dense)
+
+    def allgather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor, by rank and outside autograd. First dimensions may differ."""
+        tensor = tensor.detach()
+        if self.size == 1:
+            return [tensor.clone()]
+        parts = self._collect(_bytes_of(tensor.contiguous()), everywhere=True)
+        if tensor.ndim == 0:
+            return [part.view(tensor.dtype).reshape(()) for part in parts]
+        if 0 in tensor.shape[1:]:  # Rows of no bytes cannot be counted from what arrived.
+            return [tensor.new_empty(shape) for shape in self.allgather_object(tensor.shape)]
+        return [part.view(tensor.dtype).reshape(-1, *tensor.shape[1:]) for part in parts]
+
+    def allgather_object(self, obj: T) -> list[T]:
+        if self.size == 1:
+            return [obj]
+        return [_unpickled(part) for part in self._collect(_pickled(obj), everywhere=True)]
+
+    def gather_object(self, obj: T) -> list[T] | None:
+        """Every rank's object on rank 0, and None elsewhere."""
+        if self.size == 1:
+            return [obj]
+        parts = self._collect(_pickled(obj), everywhere=False)
+        return [_unpickled(part) for part in parts] if self.rank == 0 else None
+
+    def broadcast_object(self, obj: T, root: int = 0) -> T:
+        if self.size == 1:
+            return obj
+        data = _pickled(obj if self.rank == root else None)
+        length = torch.tensor([len(data)], device="cpu")
+        self._broadcast_bytes(_bytes_of(length), root)
+        if self.rank != root:
+            data = data.new_empty(int(length))
+        self._broadcast_bytes(data, root)
+        return obj if self.rank == root else _unpickled(data)
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            self.pulse.record("barrier")
+            self._allreduce(torch.zeros(1, dtype=torch.int32, device="cpu")).wait()
+
+    def _broadcast_bytes(self, data: Tensor, root: int) -> None:
+        for start in range(0, len(data), MAX_MESSAGE_BYTES):
+            piece = data[start : start + MAX_MESSAGE_BYTES]
+            self.pulse.record("broadcast", piece.dtype, len(piece))
+            self._broadcast(piece, root)
+
+    def _collect(self, data: Tensor, *, everywhere: bool) -> list[Tensor]:
+        """Every rank's bytes, however many each has: on all ranks, or on rank 0 alone."""
+        length = _bytes_of(torch.tensor([len(data)], device="cpu"))
+        self.pulse.record("allgather", length.dtype, len(length))
+        lengths = [int(row.view(torch.int64)) for row in self._allgather(length)]
+        parts = [data.new_empty(n) for n in lengths] if everywhere or self.rank == 0 else []
+
+        longest, step = max(lengths), MAX_MESSAGE_BYTES // self.size
+        for start in range(0, longest, step):
+            width = min(step, longest - start)
+            piece = data[start : start + width]
+            if len(piece) < width:
+                piece = torch.cat([piece, piece.new_zeros(width - len(piece))])
+            self.pulse.record("allgather" if everywhere else "gather", piece.dtype, width)
+            rows = self._allgather(piece) if everywhere else self._gather(piece)
+            for part, row in zip(parts, rows, strict=True):
+                target = part[start : start + width]
+                target.copy_(row[: len(target)])
+        return parts
+
+    @abstractmethod
+    def close(self) -> None:
+        """Leaves the group. All ranks call it, once they have finished."""
+
+    @abstractmethod
+    def _allreduce(self, tensor: Tensor) -> Pending: ...
+
+    @abstractmethod
+    def _broadcast(self, data: Tensor, root: int) -> None: ...
+
+    @abstractmethod
+    def _allgather(self, data: Tensor) -> Sequence[Tensor]:
+        """One row of bytes per rank. All ranks give the same number of bytes."""
+
+    @abstractmethod
+    def _gather(self, data: Tensor) -> Sequence[Tensor]:
+        """As `_allgather` on rank 0; no rows elsewhere."""
+
+
+def _bytes_of(contiguous: Tensor) -> Tensor:
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """Undoes `expand`, whose result cannot be written to."""
+    for dim, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.shape[dim] > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def _pickled(obj: object) -> Tensor:
+    return torch.frombuffer(
+        bytearray(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)), dtype=torch.uint8
+    )
+
+
+def _unpickled(data: Tensor) -> Any:
+    return pickle.loads(data.numpy().data)

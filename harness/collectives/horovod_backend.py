@@ -1,0 +1,152 @@
+"""Collectives over Horovod: NCCL for tensors on a GPU, Gloo for those on the CPU."""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import horovod.torch as hvd
+import torch
+from horovod.common.exceptions import HorovodInternalError
+from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+from torch import Tensor
+
+from harness.collectives.base import BACKEND_TIMEOUT_SECONDS, CollectiveError, Collectives, Pending
+from harness.collectives.network import Rendezvous
+from harness.collectives.pulse import Pulse
+from harness.collectives.seat import Seat
+
+# Horovod's thread wakes once a cycle and talks to all ranks, even with nothing to send. Beside a
+# GPU it has a core to itself; on the CPU each cycle is taken from training.
+_CYCLE_MILLISECONDS = {"cuda": 1.0, "cpu": 2.0}
+
+# How many allreduces of one shape may be in flight before the next waits for the oldest.
+_NAMES_PER_SHAPE = 16
+
+
+class HorovodCollectives(Collectives):
+    name = "horovod"
+
+    def __init__(
+        self,
+        seat: Seat,
+        device: torch.device,
+        pulse: Pulse,
+        rendezvous: Rendezvous,
+        cycle_time: float | None = None,
+    ) -> None:
+        super().__init__(seat, device, pulse)
+        if cycle_time is None:
+            cycle_time = _CYCLE_MILLISECONDS[device.type]
+        _join(seat, rendezvous, cycle_time)
+        self._issued: Counter[str] = Counter()
+        self._in_flight: dict[str, _Handle] = {}
+
+    def close(self) -> None:
+        hvd.shutdown()
+
+    def _allreduce(self, tensor: Tensor) -> Pending:
+        # Horovod matches operations by name, and skips a round of negotiation for a name that it
+        # has seen with the same shape. So each shape has a short cycle of names of its own.
+        shape = f"{tensor.device.type}.{tensor.dtype}.{tensor.numel()}"
+        name = f"{shape}.{self._issued[shape] % _NAMES_PER_SHAPE}"
+        self._issued[shape] += 1
+        if earlier := self._in_flight.get(name):
+            earlier.wait()
+
+        flat = tensor.view(-1)
+        # Horovod has no bfloat16. float32 holds it exactly, and the sum is rounded only once.
+        wire = flat.float() if flat.dtype == torch.bfloat16 else flat
+
+        def finish() -> None:
+            del self._in_flight[name]
+            if wire is not flat:
+                flat.copy_(wire)
+
+        handle = _Handle(_call(hvd.allreduce_async_, wire, name=name, op=hvd.Sum), finish)
+        self._in_flight[name] = handle
+        return handle
+
+    def _broadcast(self, data: Tensor, root: int) -> None:
+        _result(_call(hvd.broadcast_async_, data, root, name="bytes"))
+
+    def _allgather(self, data: Tensor) -> Sequence[Tensor]:
+        name = "lengths" if len(data) == 8 else "bytes"  # The former hit the cache every time.
+        gathered = _result(_call(hvd.allgather_async, data, name=f"{data.device.type}.{name}"))
+        return gathered.split(len(data))
+
+    def _gather(self, data: Tensor) -> Sequence[Tensor]:
+        # Horovod has no gather, but an all-to-all may send everything one way.
+        splits = torch.tensor([len(data)] + [0] * (self.size - 1), dtype=torch.int32, device="cpu")
+        gathered, _ = _result(_call(hvd.alltoall_async, data, splits, name="bytes"))
+        return gathered.split(len(data)) if self.rank == 0 else []
+
+
+class _Handle:
+    def __init__(self, handle: int, finish: Callable[[], None]) -> None:
+        self._handle = handle
+        self._finish: Callable[[], None] | None = finish
+
+    def wait(self) -> None:
+        if finish := self._finish:
+            self._finish = None
+            _result(self._handle)
+            finish()
+
+
+def _result(handle: int) -> Any:
+    # `synchronize` spins, on a core that Horovod's own threads need to finish the operation.
+    started = time.monotonic()
+    while not hvd.poll(handle):
+        time.sleep(min(max(2e-5, (time.monotonic() - started) / 50), 0.01))
+    return _call(hvd.synchronize, handle)
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except (HorovodInternalError, ValueError) as error:
+        if isinstance(error, ValueError) and hvd.is_initialized():
+            raise  # A bad argument. Once a peer is lost, Horovod reports that as ValueError too.
+        raise CollectiveError(f"Horovod: {error}") from error
+
+
+class _RendezvousServer(RendezvousHTTPServer):
+    daemon_threads = True
+    request_queue_size = 1024
+
+
+def _join(seat: Seat, rendezvous: Rendezvous, cycle_time: float) -> None:
+    port = None
+    if seat.rank == 0:
+        # Horovod's own way to start this server listens on every interface.
+        server = _RendezvousServer((rendezvous.interface.address, 0), RendezvousHandler, False)
+        threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
+        port = server.server_port
+    address, port = rendezvous.locate(port)
+    settings = {
+        "RANK": seat.rank,
+        "SIZE": seat.size,
+        "LOCAL_RANK": seat.local_rank,
+        "LOCAL_SIZE": seat.local_size,
+        "CROSS_RANK": seat.cross_rank,
+        "CROSS_SIZE": seat.cross_size,
+        "HOSTNAME": f"machine{seat.cross_rank}",
+        "CONTROLLER": "gloo",
+        "CPU_OPERATIONS": "gloo",
+        "GLOO_IFACE": rendezvous.interface.name,
+        "GLOO_RENDEZVOUS_ADDR": address,
+        "GLOO_RENDEZVOUS_PORT": port,
+        "GLOO_TIMEOUT_SECONDS": BACKEND_TIMEOUT_SECONDS,
+        "STALL_CHECK_DISABLE": 1,
+        "CYCLE_TIME": cycle_time,
+        # Our buckets are fused already. Horovod would fuse whichever happen to be ready together,
+        # at the price of two copies, and the order of a sum would then depend on timing.
+        "FUSION_THRESHOLD": 0,
+        "AUTOTUNE": 0,
+    }
+    os.environ.update({f"HOROVOD_{key}": str(value) for key, value in settings.items()})
+    os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal")  # Else each rank logs a peer's death.
+    hvd.init()

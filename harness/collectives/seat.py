@@ -1,0 +1,29 @@
+"""A rank's place among the others."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Seat:
+    """`local` counts the ranks of this machine, and `cross` counts the machines."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    cross_rank: int = 0
+    cross_size: int = 1
+
+    @classmethod
+    def among(cls, machines: list[str], rank: int) -> "Seat":
+        """The seat of `rank`, given the machine of every rank."""
+        here = machines[rank]
+        distinct = list(dict.fromkeys(machines))
+        return cls(
+            rank=rank,
+            size=len(machines),
+            local_rank=machines[:rank].count(here),
+            local_size=machines.count(here),
+            cross_rank=distinct.index(here),
+            cross_size=len(distinct),
+        )

@@ -1,0 +1,30 @@
+"""The collectives of a rank that is alone."""
+
+import torch
+from torch import Tensor
+
+from harness.collectives.base import Collectives, Done, Pending
+from harness.collectives.pulse import Pulse
+from harness.collectives.seat import Seat
+
+
+class SingleProcess(Collectives):
+    name = "single"
+
+    def __init__(self, device: torch.device | str = "cpu", pulse: Pulse | None = None) -> None:
+        super().__init__(Seat(), torch.device(device), pulse or Pulse())
+
+    def close(self) -> None:
+        pass
+
+    def _allreduce(self, tensor: Tensor) -> Pending:
+        return Done()
+
+    def _broadcast(self, data: Tensor, root: int) -> None:
+        pass
+
+    def _allgather(self, data: Tensor) -> list[Tensor]:
+        return [data]
+
+    def _gather(self, data: Tensor) -> list[Tensor]:
+        return [data]

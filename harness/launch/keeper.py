@@ -1,0 +1,191 @@
+"""A rank's parent, which outlives it just long enough to say how it ended and to clean up.
+
+It runs none of the user's code, so it still answers when the rank is stuck, and it notices when
+the launcher is gone, however that happened.
+"""
+
+import ctypes
+import faulthandler
+import os
+import select
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from harness.collectives.network import Interface
+from harness.collectives.pulse import Pulse
+from harness.launch.messages import Assignment, Exited, Order, Output, Report
+from harness.launch.rank import run_rank
+from harness.launch.signals import STOP_SIGNALS
+
+READING_INTERVAL = 0.25
+_DUMP_SIGNAL = signal.SIGUSR2
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def keep(launcher: Connection, interface: Interface) -> None:
+    """Runs the rank that the launcher assigns, until it ends or the launcher does."""
+    with suppress(EOFError, ConnectionError, TimeoutError):
+        keeper = _Keeper(launcher, launcher.recv(), interface)
+        try:
+            keeper.relay()
+        finally:
+            code = keeper.kill_all()
+        keeper.report_exit(code)
+
+
+class _Keeper:
+    def __init__(self, launcher: Connection, assignment: Assignment, interface: Interface) -> None:
+        self._launcher = launcher
+        self._pulse = Pulse()
+        self._dumps = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._dumped = 0
+        self._oom_kills = _oom_kills()
+        self._code: int | None = None
+        self._rank, rank_end = Pipe()
+        self._output, output_end = os.pipe()
+
+        # Schedulers signal every process of a job. The rank inherits these handlers.
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: self._pulse.request_stop())
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(_DUMP_SIGNAL, signal.SIG_IGN)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # The rank's orphans become ours, and can be found.
+
+        self._pid = os.fork()
+        if self._pid == 0:
+            self._become_rank(assignment, interface, rank_end, output_end)
+        rank_end.close()
+        os.close(output_end)
+
+    def _become_rank(
+        self, assignment: Assignment, interface: Interface, keeper: Connection, output: int
+    ) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            self._launcher.close()
+            self._rank.close()
+            os.close(self._output)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.close(output)
+            sys.stdout = os.fdopen(1, "w", buffering=1, encoding="utf-8", closefd=False)
+            faulthandler.enable(self._dumps)
+            faulthandler.register(_DUMP_SIGNAL, self._dumps)
+            run_rank(assignment, interface, self._pulse, keeper)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+
+    def relay(self) -> None:
+        """Passes messages both ways until the rank exits or is to be killed."""
+        sources: list[Any] = [self._output, self._rank, self._launcher]
+        next_reading = 0.0
+        while not self._has_exited():
+            exiting = self._rank not in sources
+            for source in wait(sources, 0.002 if exiting else READING_INTERVAL):
+                if source is self._launcher:
+                    if (message := self._launcher.recv()) is Order.KILL:
+                        return
+                    self._obey(message)
+                elif not (self._pass_message() if source is self._rank else self._pass_output()):
+                    sources.remove(source)
+            if time.monotonic() >= next_reading:
+                self._launcher.send(self._pulse.read())
+                next_reading = time.monotonic() + READING_INTERVAL
+
+    def _obey(self, message: object) -> None:
+        if message is Order.STOP:
+            self._pulse.request_stop()
+        elif message is Order.REPORT:
+            self._launcher.send(self._report(self._dump_stack()))
+        else:
+            with suppress(ConnectionError):  # The rank has died, as the next turn will find.
+                self._rank.send(message)
+
+    def _pass_message(self) -> bool:
+        try:
+            data = self._rank.recv_bytes()
+        except (EOFError, OSError):
+            return False
+        self._launcher.send_bytes(data)
+        return True
+
+    def _pass_output(self) -> bool:
+        if data := os.read(self._output, 1 << 16):
+            self._launcher.send(Output(data))
+        return bool(data)
+
+    def _has_exited(self) -> bool:
+        pid, status = os.waitpid(self._pid, os.WNOHANG)
+        if pid:
+            self._code = os.waitstatus_to_exitcode(status)
+        return bool(pid)
+
+    def kill_all(self) -> int:
+        """Ends the rank and whatever it started, and returns the rank's exit code."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pid, signal.SIGKILL)
+        if self._code is None:
+            os.kill(self._pid, signal.SIGKILL)  # It may not have made its group yet.
+            self._code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        with suppress(ChildProcessError):  # Raised when no child is left.
+            while True:
+                if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                    for child in psutil.Process().children(recursive=True):
+                        with suppress(psutil.Error):
+                            child.kill()
+                    time.sleep(0.002)
+        return self._code
+
+    def report_exit(self, code: int) -> None:
+        while select.select([self._output], [], [], 0)[0] and self._pass_output():
+            pass
+        while self._rank.poll() and self._pass_message():
+            pass
+        out_of_memory = code == -signal.SIGKILL and _oom_kills() > self._oom_kills
+        self._launcher.send(Exited(code, self._report(self._new_dump()), out_of_memory))
+
+    def _report(self, stack: str) -> Report:
+        return Report(self._pulse.read(), stack)
+
+    def _dump_stack(self) -> str:
+        """faulthandler writes from the signal handler, so this works even if the GIL is held."""
+        os.kill(self._pid, _DUMP_SIGNAL)
+        dump = ""
+        for _ in range(40):
+            time.sleep(0.05)
+            more = self._new_dump()
+            if dump and not more:
+                break
+            dump += more
+        return dump
+
+    def _new_dump(self) -> str:
+        data = os.pread(self._dumps.fileno(), 1 << 20, self._dumped)
+        self._dumped += len(data)
+        return data.decode(errors="replace")
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _oom_kills() -> int:
+    """How many processes the kernel has killed for want of memory."""
+    with suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0

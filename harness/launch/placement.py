@@ -1,0 +1,86 @@
+"""How many ranks a trial has, where they run, and how they talk."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness.errors import UsageError
+
+if TYPE_CHECKING:
+    from harness.collectives.seat import Seat
+    from harness.config import Config
+
+
+@dataclass(frozen=True)
+class Placement:
+    ranks: int = 1
+    backend: str = "auto"
+    device: str = "auto"
+    share_gpus: bool = False
+    gpus: tuple[int, ...] | None = None
+    """Indices among the visible GPUs. None is all of them."""
+    threads: int | None = None
+    """CPU threads per rank. None is OMP_NUM_THREADS, or else an equal share of the machine."""
+    timeout: float = 1800.0
+    """Seconds without progress on any rank that make a hang."""
+    hosts: tuple[str, ...] = ()
+    """`host:slots` entries, filled in order. Empty for this machine alone."""
+    cycle_time: float | None = None
+    """Horovod's cycle in milliseconds."""
+
+    @classmethod
+    def from_config(cls, config: Config) -> Placement:
+        resources, distributed = config.resources, config.distributed
+        return cls(
+            ranks=max(resources.slots_per_trial, 1),
+            backend=distributed.backend,
+            device=resources.device if resources.slots_per_trial else "cpu",
+            share_gpus=resources.share_gpus,
+            timeout=float(distributed.timeout),
+            hosts=tuple(distributed.hosts),
+            cycle_time=config.optimizations.tensor_fusion_cycle_time,
+        )
+
+    def threads_for(self, seat: Seat) -> int:
+        if self.threads is not None:
+            return self.threads
+        chosen = os.environ.get("OMP_NUM_THREADS", "")
+        if chosen.isdecimal() and int(chosen) > 0:
+            return int(chosen)
+        if "SLURM_CPUS_PER_TASK" in os.environ and "SLURM_STEP_ID" in os.environ:
+            tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+            if tasks == seat.size:  # Each rank is a task, with cores of its own.
+                return min(int(os.environ["SLURM_CPUS_PER_TASK"]), usable_cores())
+        return max(1, usable_cores() // seat.local_size)
+
+    def gpu_for(self, seat: Seat, visible: int) -> int | None:
+        """The index of this rank's GPU among `visible` ones, or None to train on the CPU."""
+        gpus = tuple(range(visible)) if self.gpus is None else self.gpus
+        if self.device == "cpu" or (self.device == "auto" and not gpus):
+            return None
+        if not gpus or max(gpus) >= visible:
+            raise UsageError(
+                f"The trial asks for a GPU that is not there: torch sees {visible}. Check the "
+                "driver and CUDA_VISIBLE_DEVICES, or set resources.device: cpu."
+            )
+        if seat.local_size > len(gpus) and not self.share_gpus:
+            raise UsageError(
+                f"resources.slots_per_trial puts {seat.local_size} ranks on a machine with "
+                f"{len(gpus)} GPU{'s' * (len(gpus) > 1)}. Lower it, or set "
+                "resources.share_gpus: true, or resources.device: cpu."
+            )
+        return gpus[seat.local_rank % len(gpus)]
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # No such file, or a quota of "max".
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores or 1, math.ceil(int(quota) / int(period)))
+    return cores or 1

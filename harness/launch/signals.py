@@ -1,0 +1,58 @@
+"""Signals that ask a run to checkpoint and exit."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+@dataclass
+class StopRequest:
+    requested: bool = False
+    signal: int | None = None
+    """The first signal that arrived."""
+    forced: bool = False
+    """Ctrl-C was pressed on top of a request: nobody waits for a checkpoint."""
+    listeners: list[Callable[[], None]] = field(default_factory=list)
+    """Called from the signal handler, on the first request."""
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if not self.requested:
+            self.requested, self.signal = True, number
+            for listener in self.listeners:
+                listener()
+        elif number == signal.SIGINT:
+            self.forced = True
+            raise KeyboardInterrupt
+
+
+_active: StopRequest | None = None
+
+
+def active_request() -> StopRequest:
+    """The request of the enclosing `graceful_stop`, or else one that nothing will make."""
+    return _active or StopRequest()
+
+
+@contextmanager
+def graceful_stop() -> Iterator[StopRequest]:
+    """Turns SIGTERM, SIGUSR1 and Ctrl-C into a stop request to the launches of all threads.
+
+    A second Ctrl-C kills their ranks and raises KeyboardInterrupt in each of them. When nested, or
+    off the main thread, where Python allows no handlers, it changes nothing.
+    """
+    global _active
+    if _active is not None or threading.current_thread() is not threading.main_thread():
+        yield active_request()
+        return
+    request = _active = StopRequest()
+    previous = {number: signal.signal(number, request._handle) for number in STOP_SIGNALS}
+    try:
+        yield request
+    finally:
+        _active = None
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
