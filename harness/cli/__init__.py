@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from harness.cli import install
+from harness.cli import install, runs
 from harness.errors import HarnessError
 
 app = typer.Typer(
@@ -23,6 +23,10 @@ app.command()(install.doctor)
 @app.callback()
 def _harness() -> None:
     pass
+
+
+for command in runs.ls, runs.show, runs.compare, runs.report, runs.export:
+    app.command()(command)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -56,6 +56,17 @@ def flatten(mapping: Mapping[Any, Any], separator: str = ".") -> dict[str, Any]:
     return flat
 
 
+def differences(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """For each dotted key whose value is not the same in all of `settings`, its values."""
+    flat = [flatten(to_strict_json(each)) for each in settings]
+    keys = dict.fromkeys(key for each in flat for key in each)
+    # An empty section is no setting of its own: the keys that others have in it are listed.
+    columns = {
+        key: [None if each.get(key) == {} else each.get(key) for each in flat] for key in keys
+    }
+    return {key: values for key, values in columns.items() if values.count(values[0]) < len(values)}
+
+
 def refuse_newer_format(found: int, known: int, where: object) -> None:
     if found > known:
         raise UsageError(
@@ -93,6 +104,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
             with draft.open("wb") as file:
                 yield file
                 file.flush()

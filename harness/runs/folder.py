@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from harness.errors import UsageError
 from harness.runs.files import (
-    flatten,
+    differences,
     read_document,
-    to_strict_json,
     write_document,
     write_file,
     writing,
@@ -102,15 +101,8 @@ class RunFolder:
 
     def config_changes(self, config: Config) -> list[tuple[str, Any, Any]]:
         """Where `config` differs from the recorded one: dotted key, old value, new value."""
-        old, new = (
-            flatten(to_strict_json(each.model_dump(mode="json")))
-            for each in (self.config(), config)
-        )
-        return [
-            (key, old.get(key), new.get(key))
-            for key in old | new
-            if old.get(key) != new.get(key) and {} not in (old.get(key), new.get(key))
-        ]
+        dumps = [each.model_dump(mode="json") for each in (self.config(), config)]
+        return [(key, old, new) for key, (old, new) in differences(dumps).items()]
 
     def metrics_log(self, keep_rows: int) -> MetricsLog:
         return MetricsLog(self.metrics_file, self.tensorboard_dir, keep_rows)

@@ -5,6 +5,7 @@ Each is gathered once per process, because a search creates hundreds of folders.
 
 from __future__ import annotations
 
+import hashlib
 import os
 import platform
 import subprocess
@@ -44,10 +45,12 @@ def _git_state(project: Path) -> dict[str, Any] | None:
     if len(head) != 2:
         return None
     untracked = _lines(_git(project, "ls-files", "--others", "--exclude-standard", "--directory"))
+    diff = git_diff(project)
     return {
         "commit": head[0],
         "branch": head[1],
-        "dirty": bool(git_diff(project)),
+        "dirty": bool(diff),
+        "diff_sha256": hashlib.sha256(diff).hexdigest() if diff else None,
         "untracked": untracked[:MAX_UNTRACKED_FILES],
     }
 

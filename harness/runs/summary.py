@@ -6,11 +6,12 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.runs.files import flatten, read_document, to_strict_json
+from harness.runs.files import differences, flatten, read_document
 from harness.runs.folder import RECORD_FILE, RunFolder
 from harness.runs.lock import is_locked
 
@@ -29,7 +30,7 @@ class Run:
     def config(self) -> dict[str, Any]:
         return self.record.get("config", {})
 
-    @property
+    @cached_property
     def hyperparameters(self) -> dict[str, Any]:
         return flatten(self.config.get("hyperparameters", {}))
 
@@ -53,6 +54,11 @@ class Run:
             if isinstance(value, int | float) and not math.isnan(value):
                 return value
         return None
+
+    @property
+    def elapsed(self) -> float | None:
+        """Seconds from its first start to its last news, pauses included."""
+        return self.record["updated"] - self.record["created"] if "created" in self.record else None
 
     def as_json(self) -> dict[str, Any]:
         recorded = ("name", "created", "updated", "seed", "backend", "ranks", "batches")
@@ -126,17 +132,28 @@ def read_search(folder: Path) -> Search:
 
 def find(folder: Path, depth: int = 3) -> Iterator[Run | Search]:
     """The runs and searches in or under `folder`. One that cannot be read is marked as such."""
-    if (folder / SEARCH_FILE).is_file():
+    if is_run_or_search(folder):
         try:
             yield read(folder)
         except UsageError as error:
             yield _unreadable(folder, error)
-    elif (folder / RECORD_FILE).is_file():
-        yield _read_or_mark(folder)
     elif depth:
         for child in sorted(folder.glob("[!.]*")):
             if os.access(child, os.X_OK) and child.is_dir():
                 yield from find(child, depth - 1)
+
+
+def gather(paths: Iterable[str | os.PathLike[str]]) -> list[Run | Search]:
+    """What is in each of `paths`: a run, a search, or any number of them further down."""
+    entries = []
+    for path in map(Path, paths):
+        # `read` explains a path that has nothing, or whose own record is unreadable.
+        entries += [read(path)] if is_run_or_search(path) else list(find(path)) or [read(path)]
+    return entries
+
+
+def is_run_or_search(folder: Path) -> bool:
+    return (folder / RECORD_FILE).is_file() or (folder / SEARCH_FILE).is_file()
 
 
 def runs_of(entries: Iterable[Run | Search]) -> list[Run]:
@@ -162,15 +179,10 @@ def labels(runs: Sequence[Run]) -> list[str]:
     return [str(run.path.relative_to(shared)) for run in runs]
 
 
-def differences(settings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """For each dotted key whose value is not the same in all of `settings`, its values."""
-    flat = [flatten(to_strict_json(each)) for each in settings]
-    keys = dict.fromkeys(key for each in flat for key in each)
-    # An empty section is no setting of its own: the keys that others have in it are listed.
-    columns = {
-        key: [None if each.get(key) == {} else each.get(key) for each in flat] for key in keys
-    }
-    return {key: values for key, values in columns.items() if values.count(values[0]) < len(values)}
+def varied_hyperparameters(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """Those whose value differs between `runs`, each with its values in the order of `runs`."""
+    readable = [run.hyperparameters for run in runs if run.config]
+    return {key: [run.hyperparameters.get(key) for run in runs] for key in differences(readable)}
 
 
 def _read_run(folder: Path) -> Run:
@@ -184,7 +196,7 @@ def _read_run(folder: Path) -> Run:
 
 def _read_or_mark(folder: Path) -> Run:
     try:
-        return _read_run(Path(os.path.abspath(folder)))
+        return _read_run(folder)
     except UsageError as error:
         return _unreadable(folder, error)
 

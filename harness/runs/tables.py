@@ -1,0 +1,168 @@
+"""What `ls`, `show` and `compare` print.
+
+Plain padded text: nothing in a user's names is read as markup, and a thousand rows take no time.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.runs.files import differences, flatten
+from harness.runs.folder import RunFolder
+from harness.runs.summary import Run, Search, best_of, labels, varied_hyperparameters
+from harness.runs.text import count_text, distinct_texts, setting_facts, time_text, value_text
+
+MAX_CELL_WIDTH = 48
+MAX_RUNS_SIDE_BY_SIDE = 6
+_CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def listing(entries: Sequence[Run | Search]) -> str:
+    rows = [["RUN", "NAME", "STATE", "BATCHES", "METRIC", "BEST", "STARTED"]]
+    for entry in entries:
+        facts = entry.as_json()
+        name = _clip(value_text(facts["name"]))
+        if isinstance(entry, Search):
+            name += f" ({entry.searcher}, {len(entry.trials)} trials)"
+        result = [value_text(facts["metric"]), value_text(facts["best_metric"])]
+        batches, started = count_text(facts["batches"]), time_text(facts["created"])
+        rows.append([_short(entry.path), name, entry.state, batches, *result, started])
+    return _table(rows)
+
+
+def trial_listing(search: Search) -> str:
+    trials, best = search.trials, search.best_trial
+    varied = varied_hyperparameters(trials)
+    rows = [["TRIAL", "STATE", "BATCHES", value_text(search.record.get("metric")), *varied, ""]]
+    for index, trial in enumerate(trials):
+        result = [trial.state, count_text(trial.record.get("batches")), value_text(trial.score)]
+        values = [_clip(value_text(column[index])) for column in varied.values()]
+        rows.append([trial.path.name, *result, *values, "best" if trial is best else ""])
+    return _table(rows)
+
+
+def run_details(run: Run) -> str:
+    record = run.record
+    state = run.state + (" (its process is gone; resume it)" if run.state == "died" else "")
+    overview = {
+        "name": record.get("name"),
+        "folder": _short(run.path),
+        "state": state,
+        "batches": count_text(record["batches"]) if record.get("batches") else None,
+        f"best {run.metric}": run.score,
+        "best checkpoint": record.get("best_checkpoint"),
+        "checkpoint": record.get("checkpoint"),
+    }
+    return _paragraphs(
+        _facts({name: value for name, value in overview.items() if value is not None}),
+        _error(record.get("error")),
+        _section("Last validation", flatten(run.metrics, "/")),
+        _section("Hyperparameters", run.hyperparameters),
+        _section("Setting", setting_facts(run, RunFolder(run.path).provenance())),
+    )
+
+
+def search_details(search: Search) -> str:
+    best = search.best_trial
+    overview = {
+        "name": search.record.get("name"),
+        "folder": _short(search.path),
+        "state": search.state,
+        "searcher": search.searcher,
+        "trials": len(search.trials),
+    }
+    if best:
+        overview |= {
+            "best trial": _short(best.path),
+            f"best {best.metric}": best.score,
+            "best checkpoint": best.record.get("best_checkpoint"),
+        }
+    return _paragraphs(_facts(overview), _error(search.record.get("error")), trial_listing(search))
+
+
+def compare(runs: Sequence[Run]) -> dict[str, Any]:
+    """What differed between `runs`, and what came of it."""
+    best = best_of(runs)
+    return {
+        "runs": [run.as_json() for run in runs],
+        "config": differences([run.config for run in runs]),
+        "setting": differences([_comparable_setting(run) for run in runs]),
+        "best": str(best.path) if best else None,
+    }
+
+
+def comparison(runs: Sequence[Run]) -> str:
+    found, names, best = compare(runs), labels(runs), best_of(runs)
+    differed = found["config"] | found["setting"]
+    results: dict[str, list[Any]] = {
+        "state": [run.state for run in runs],
+        "batches": [count_text(run.record.get("batches")) for run in runs],
+    }
+    for metric in dict.fromkeys(run.metric for run in runs):
+        results[f"best {metric}"] = [run.score if run.metric == metric else None for run in runs]
+    last = [flatten(run.metrics, "/") for run in runs]
+    for metric in dict.fromkeys(name for metrics in last for name in metrics):
+        results[f"last {metric}"] = [metrics.get(metric) for metrics in last]
+
+    def rows(columns: Mapping[str, list[Any]]) -> list[list[str]]:
+        return [[key, *map(_clip, distinct_texts(values))] for key, values in columns.items()]
+
+    if len(runs) > MAX_RUNS_SIDE_BY_SIDE:
+        table = _table(list(zip(["RUN", *names], *rows(results), *rows(differed), strict=True)))
+    else:
+        blank = [""] * len(runs)
+        heading = ["WHAT DIFFERED" if differed else "NOTHING DIFFERED", *names]
+        outcome = [["", *blank], ["WHAT CAME OF IT", *blank], *rows(results)]
+        table = _table([heading, *rows(differed), *outcome])
+    return _paragraphs(table, f"Best: {_printable(names[runs.index(best)])}" if best else "")
+
+
+def _comparable_setting(run: Run) -> dict[str, Any]:
+    provenance = RunFolder(run.path).provenance()
+    git = provenance.get("git") or {}
+    hashes = {"commit": git.get("commit"), "diff": git.get("diff_sha256")}
+    return {
+        **{key: run.record.get(key) for key in ("seed", "backend", "ranks")},
+        "git": {key: value and value[:10] for key, value in hashes.items()},
+        **{key: provenance.get(key, {}) for key in ("python", "hardware", "packages")},
+    }
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _section(title: str, facts: Mapping[str, Any]) -> str:
+    return f"{title}\n{_facts(facts, indent='  ')}" if facts else ""
+
+
+def _error(error: Any) -> str:
+    lines = [f"  {_printable(line)}" for line in str(error).splitlines()]
+    return "\n".join(["Error", *lines]) if error else ""
+
+
+def _facts(facts: Mapping[str, Any], indent: str = "") -> str:
+    return _table([[indent + name, value_text(value, digits=6)] for name, value in facts.items()])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _printable(text: str) -> str:
+    """Escape what a terminal would act on."""
+    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def _clip(text: str) -> str:
+    return text if len(text) <= MAX_CELL_WIDTH else text[: MAX_CELL_WIDTH - 3] + "..."
+
+
+def _short(path: Path) -> str:
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
