@@ -12,9 +12,8 @@ import yaml
 
 from harness.config import scalars
 from harness.config.problems import KeyPath, Problem, shown
-from harness.config.text import Unreadable, character, events
+from harness.config.text import MAX_DEPTH, Unreadable, character, events
 
-MAX_DEPTH = 50
 MAX_NODES = 100_000
 
 _TOO_DEEP = f"nested more than {MAX_DEPTH} deep"

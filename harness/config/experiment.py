@@ -12,9 +12,9 @@ from typing import Any
 
 from harness.config.explain import validate
 from harness.config.models import Config
-from harness.config.problems import ConfigError, KeyPath, Places, Problem, dotted, prefixes
+from harness.config.problems import ConfigError, KeyPath, Places, Problem, prefixes
 from harness.config.ranges import Categorical, Constant, Range, declarations, kind_of, stray_ranges
-from harness.config.references import SECTION, Substitution, TooLarge, Undrawn
+from harness.config.references import SECTION, Substitution, TooLarge, Unavailable, Undrawn
 
 Values = Mapping[tuple[str, ...], Any]
 """A value for some of the searched hyperparameters, by their paths."""
@@ -35,7 +35,7 @@ class Experiment:
         """The searched hyperparameters."""
         self._places = places
         self._constants: dict[KeyPath, Any] = {}
-        self._unreadable: set[KeyPath] = set()
+        self._unreadable: dict[KeyPath, Undrawn] = {}
         self._declaration_problems = list(self._read_declarations())
 
     @cached_property
@@ -90,7 +90,7 @@ class Experiment:
         constants = self._hyperparameters(dict.fromkeys(found, Undrawn()) | self._constants)
         for path, declaration in found.items():
             if problems := self._read_declaration(path, declaration, Substitution(constants)):
-                self._unreadable.add(path)
+                self._unreadable[path] = Undrawn()
                 yield from problems
 
     def _read_declaration(
@@ -116,9 +116,10 @@ class Experiment:
         parsed, problems = validate(kind, fields)
         if parsed is None:
             return [Problem((*at, *problem.path), problem.message) for problem in problems]
-        if not isinstance(parsed, Constant):
+        problems = list(stray_ranges(declaration.get("vals"), (*at, "vals")))
+        if not problems and not isinstance(parsed, Constant):
             self.space[path] = parsed
-        return list(stray_ranges(declaration.get("vals"), (*at, "vals")))
+        return problems
 
     def _missing_counts(self) -> Iterator[Problem]:
         searcher = self.raw.get("searcher")
@@ -142,7 +143,8 @@ class Experiment:
 
     def _substitute(self, values: Values) -> tuple[dict[str, Any] | None, Substitution]:
         first = {path: each.landmarks[0] for path, each in self.space.items()}
-        hyperparameters = self._hyperparameters({**self._constants, **first, **values})
+        chosen = {**self._constants, **self._unreadable, **first, **values}
+        hyperparameters = self._hyperparameters(chosen)
         substitution = Substitution(hyperparameters)
         try:
             return substitution.apply(self.raw | {SECTION: hyperparameters}), substitution
@@ -156,11 +158,9 @@ class Experiment:
             return None, substitution.problems
         config, problems = validate(Config, data)
         # A value that could not be made is reported where it is declared, not where it is used.
-        unreadable = {(SECTION, *path) for path in self._unreadable}
-        uses = {use for use, key in substitution.sources.items() if unreadable & {*prefixes(key)}}
-        excused = substitution.failed | unreadable | uses
+        excused = substitution.failed | {(SECTION, *path) for path in self._unreadable}
         own = [problem for problem in problems if excused.isdisjoint(prefixes(problem.path))]
-        references = [p for p in substitution.problems if unreadable.isdisjoint(prefixes(p.path))]
+        references = [each for each in substitution.problems if not isinstance(each, Unavailable)]
         return config, [*references, *own]
 
     def _locate(self, problems: list[Problem], values: Values | None) -> list[tuple[int, str]]:
@@ -177,6 +177,3 @@ class Experiment:
             value = values.get(path, each.landmarks[0])
             if isinstance(each, Categorical) and value in each.vals:
                 yield (SECTION, *path), (SECTION, *path, "vals", each.vals.index(value))
-
-    def __repr__(self) -> str:
-        return f"<Experiment {self._places.file}, searching {[*map(dotted, self.space)]}>"

@@ -145,6 +145,8 @@ def _unknown_key(error: ErrorDetails, model: type[BaseModel]) -> str:
     known = [name for each in _models_at(model, around) for name in each.model_fields]
     if not nearest(key, known, cutoff=0.85) and (home := _home_of(key, model)):
         return f"unknown key here; did you mean {dotted(home)!r}?"
+    if "recipe" in known and not nearest(key, known, cutoff=0.75):
+        return f"unknown key here; did you mean {dotted(('args', key))!r}?"
     return f"unknown key{suggestion(key, known, 'keys here')}"
 
 

@@ -87,7 +87,7 @@ def dump_yaml(config: Config) -> str:
     """An experiment file that loads back as `config`, with its defaults written out."""
     data = escaped(config.model_dump(exclude_none=True))
     data[SECTION] = {name: _as_constant(value) for name, value in data[SECTION].items()}
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
 
 
 def _as_constant(value: Any) -> Any:

@@ -9,7 +9,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    field_validator,
     model_serializer,
     model_validator,
 )
@@ -243,6 +242,17 @@ class Environment(Section):
     environment_variables: list[Variable] = Field([], description="Each as `NAME=value`.")
 
 
+class _KnownHyperparameters(Section):
+    global_batch_size: PositiveCount
+
+
+def _with_a_valid_batch_size(values: dict[str, Any]) -> dict[str, Any]:
+    if values.get("global_batch_size") is None:
+        return {name: value for name, value in values.items() if name != "global_batch_size"}
+    known = _KnownHyperparameters(global_batch_size=values["global_batch_size"])
+    return values | known.model_dump()
+
+
 def _url_alone(value: Any) -> Any:
     return {"url": value} if isinstance(value, str) else value
 
@@ -265,7 +275,7 @@ class Config(Section):
         "A Determined project may give a command instead.",
     )
     data: dict[str, Any] = Field({}, description="Anything; read by `context.get_data_config()`.")
-    hyperparameters: dict[str, Any] = Field(
+    hyperparameters: Annotated[dict[str, Any], AfterValidator(_with_a_valid_batch_size)] = Field(
         {},
         description="Values, or ranges to search; read by `context.get_hparam(name)`. "
         "`global_batch_size` is the samples in one batch over all ranks.",
@@ -304,15 +314,3 @@ class Config(Section):
     )
     callbacks: dict[str, CallbackSpec] = Field({}, description="Callbacks by name.")
     environment: Environment = Field(Environment(), description="Environment variables.")
-
-    @field_validator("hyperparameters")
-    @classmethod
-    def _batch_size_is_a_count(cls, values: dict[str, Any]) -> dict[str, Any]:
-        size = values.get("global_batch_size", 1)
-        if isinstance(size, float) and size.is_integer():
-            size = int(size)
-            values = values | {"global_batch_size": size}
-        if type(size) is not int or size < 1:
-            message = f"expected a whole number of at least 1, not {shown(size)}"
-            raise Problem(("global_batch_size",), message)
-        return values

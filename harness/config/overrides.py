@@ -6,10 +6,10 @@ import re
 import shlex
 from typing import Any
 
-from harness.config.document import MAX_DEPTH, parse
+from harness.config.document import parse
 from harness.config.models import Period
 from harness.config.problems import KeyPath, Places, Problem, dotted, nearest, shown
-from harness.config.text import Unreadable
+from harness.config.text import MAX_DEPTH, Unreadable
 
 _AMOUNTS = (("searcher", "max_length"), ("min_validation_period",), ("min_checkpoint_period",))
 

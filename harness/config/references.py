@@ -6,8 +6,9 @@ import json
 import re
 from typing import Any
 
-from harness.config.document import MAX_DEPTH, MAX_NODES, weight
+from harness.config.document import MAX_NODES, weight
 from harness.config.problems import KeyPath, Problem, dotted, nearest, shown, suggestion
+from harness.config.text import MAX_DEPTH
 
 SECTION = "hyperparameters"
 
@@ -18,7 +19,11 @@ _SHELL_SECTIONS = ("entrypoint", "environment", "data", "description")
 
 
 class Undrawn:
-    """Stands for a searched hyperparameter while the ranges themselves are being read."""
+    """Stands for a range that has no value: it is still being read, or it could not be."""
+
+
+class Unavailable(Problem):
+    """A reference leads to an `Undrawn`."""
 
 
 class TooLarge(Problem):
@@ -45,8 +50,9 @@ class Substitution:
             return {key: self.apply(item, (*path, key), depth + 1) for key, item in value.items()}
         if isinstance(value, list):
             return [self.apply(item, (*path, i), depth + 1) for i, item in enumerate(value)]
-        if isinstance(value, Undrawn):
-            raise Problem(self._following[0], f"a range cannot depend on the range {dotted(path)}")
+        if isinstance(value, Undrawn) and self._following:
+            message = f"a range cannot depend on the range {dotted(path)}"
+            raise Unavailable(self._following[0], message)
         if not isinstance(value, str) or "${" not in value:
             return value
         try:

@@ -13,6 +13,7 @@ import yaml
 from harness.config.problems import ConfigError, nearest
 
 MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 50
 
 # libyaml is many times faster, and takes a tab wherever YAML 1.2 takes one inside a line.
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -24,7 +25,10 @@ _BYTE_ORDER_MARKS = {  # UTF-32's come first, because one begins with UTF-16's.
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
-_ODD_INDENT = re.compile("^ *([\xa0\u2000-\u200b\u202f\u3000\ufeff])", re.MULTILINE)
+# In the indentation, or after a key or a dash, YAML would take these for part of a name.
+_FALSE_SPACE = re.compile(
+    "^ *(?:- +)*(?:[\\w.-]+:|-)?([\xa0\u2000-\u200b\u202f\u3000\ufeff])", re.MULTILINE
+)
 _IDLE_TABS = re.compile(r"^(?:[ \t]+(?=#|$)| *-[ \t]+)", re.MULTILINE)
 
 # YAML would end `{lr: ${hyperparameters.lr}}` at the reference's brace, so while it parses,
@@ -88,10 +92,10 @@ def events(text: str) -> Iterator[yaml.Event]:
         raise Unreadable(
             _line_at(text, found.start()), f"{character(found[0])} cannot stand in YAML; remove it"
         )
-    if found := _ODD_INDENT.search(text):
+    if found := _FALSE_SPACE.search(text):
         raise Unreadable(
             _line_at(text, found.start()),
-            f"the line is indented with {character(found[1])}; use plain spaces",
+            f"{character(found[1])} is not a space to YAML; type a plain one",
         )
     text = _IDLE_TABS.sub(lambda found: found[0].replace("\t", " "), text)
     try:
@@ -118,10 +122,14 @@ def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> Unreadable:
     line = min(error.problem_mark.line + 1, last)
     opened = min(error.context_mark.line + 1, last) if error.context_mark else line
     problem, context, text = error.problem or "", error.context or "", lines[line - 1]
+    if "nesting depth" in problem:  # libyaml reads ahead, and may meet its own limit first.
+        return Unreadable(line, f"the file is nested more than {MAX_DEPTH} deep")
     if re.match(r" *\t", text) and "flow" not in context:
         return Unreadable(line, "the line is indented with a tab; YAML takes only spaces")
     if marker := next((n for n, each in enumerate(lines, 1) if each.startswith("<<<<<<< ")), 0):
         return Unreadable(marker, "a merge conflict starts here; resolve it")
+    if fence := next((n for n, each in enumerate(lines, 1) if each.startswith("```")), 0):
+        return Unreadable(fence, "this ``` is Markdown's code fence, not YAML; remove it")
     if "escape" in problem or "hex" in problem:
         message = "a backslash in double quotes starts an escape; use single quotes"
         return Unreadable(line, message)
