@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from harness.cli import install, runs
+from harness.cli import install, run, runs
 from harness.errors import HarnessError
 
 app = typer.Typer(
@@ -16,6 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command()(run.run)
+app.command()(run.evaluate)
 app.command()(install.install_horovod)
 app.command()(install.doctor)
 

@@ -1,0 +1,85 @@
+"""`harness run` and `harness evaluate`."""
+
+import json
+import shlex
+import signal
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.errors import HarnessError, UsageError
+
+INTERRUPTED = 128 + signal.SIGINT
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change one key, as in hyperparameters.lr=0.1."),
+]
+
+
+def run(
+    file: Annotated[Path, typer.Argument(help="The experiment's YAML file.")],
+    overrides: Overrides = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="DIR", help="The run's folder: by default, runs/NAME-TIME."
+        ),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue what is in --output, if anything is.")
+    ] = False,
+    test: Annotated[
+        bool, typer.Option("--test", help="Train and validate one batch, to see that it works.")
+    ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time the parts of a batch, and write a trace.")
+    ] = False,
+) -> None:
+    """Train an experiment's trial, or run its search."""
+    from harness.launch.external import external_rank
+    from harness.search import experiment
+    from harness.search.formatting import nearby
+
+    overrides = overrides or []
+    try:
+        result = experiment.run(
+            file, overrides=overrides, output=output, resume=resume, test=test, profile=profile
+        )
+    except HarnessError as error:
+        if external_rank() and error.exit_code == UsageError.exit_code:
+            raise typer.Exit(error.exit_code) from None  # Rank 0 has the same to say.
+        raise
+    if result.state == "interrupted":
+        if result.folder and not test and not external_rank():
+            flags = [word for override in overrides for word in ("--set", override)]
+            words = ["harness", "run", str(file), *flags, "--output", nearby(result.folder)]
+            print(f"\nTo resume:\n  {shlex.join([*words, '--resume'])}", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED)
+
+
+def evaluate(
+    run: Annotated[str, typer.Argument(help="A run, a search, or one checkpoint.")],
+    overrides: Overrides = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Take the run's best checkpoint, not its latest.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+) -> None:
+    """Validate a checkpoint again. This imports the project's code."""
+    from harness.runs.files import flatten, to_strict_json
+    from harness.search import experiment
+    from harness.search.formatting import printable
+
+    with redirect_stdout(sys.stderr):  # What the trial prints is no part of the answer.
+        metrics = to_strict_json(experiment.evaluate(run, overrides=overrides or [], best=best))
+    if as_json:
+        print(json.dumps(metrics, indent=2))
+        return
+    flat = flatten(metrics)
+    for name, value in flat.items():
+        text = f"{value:.6g}" if isinstance(value, float) else value
+        print(printable(f"{name:<{max(map(len, flat))}}  {text}"))
