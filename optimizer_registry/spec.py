@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 KeyPath = tuple[str | int, ...]
+Takes = Literal["parameters", "lists", "module"]
 
 
 class RecipeError(Exception):
@@ -335,7 +336,7 @@ class OptimizerSpec(_Model):
     """A name from `harness recipes`, or module:callable."""
     args: dict[str, Any] = {}
     """The factory's arguments."""
-    takes: Literal["parameters", "module"] | None = None
+    takes: Takes | None = None
     """What the factory receives first. Default: what the recipe was registered with."""
     groups: list[Group] = []
     """Parameters with settings of their own; the rest form a last group."""

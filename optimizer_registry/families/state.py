@@ -1,0 +1,115 @@
+"""Turning an optimizer's state into plain data, and back."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimizer_registry.spec import RecipeError
+
+State = dict[str, Any]
+
+_PARAMETER_KEY = "parameter #"
+
+
+def plain(value: Any, parameters: Sequence[Tensor] = ()) -> Any:
+    """`value` in built-in containers and numbers. Tensors are not copied.
+
+    Where one of `parameters` is a dictionary's key, its position stands in for it.
+    """
+    names = {id(tensor): f"{_PARAMETER_KEY}{index}" for index, tensor in enumerate(parameters)}
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, Mapping):
+            return {names.get(id(key), key): convert(item) for key, item in value.items()}
+        if isinstance(value, tuple):
+            return tuple(map(convert, value))
+        if isinstance(value, list) or type(value).__name__ == "L":  # fastcore's list
+            return list(map(convert, value))
+        return value
+
+    return convert(value)
+
+
+def copied(value: Any, parameters: Sequence[Tensor] = (), like: Tensor | None = None) -> Any:
+    """The inverse of `plain`, sharing no memory with it; tensors move to where `like` is."""
+    by_name = {f"{_PARAMETER_KEY}{index}": tensor for index, tensor in enumerate(parameters)}
+
+    def convert(value: Any, like: Tensor | None) -> Any:
+        if isinstance(value, Tensor):
+            return _copy_beside(value.detach(), like)
+        if isinstance(value, Mapping):
+            return {
+                by_name.get(key, key): convert(item, by_name.get(key, like))
+                for key, item in value.items()
+            }
+        if isinstance(value, deque):
+            return deque((convert(item, like) for item in value), value.maxlen)
+        if isinstance(value, list | tuple):
+            return type(value)(convert(item, like) for item in value)
+        return value
+
+    return convert(value, like)
+
+
+def _copy_beside(tensor: Tensor, like: Tensor | None) -> Tensor:
+    if like is None:
+        return tensor.clone()
+    if tensor.shape == like.shape and tensor.layout == like.layout:
+        # Fused kernels walk a parameter and its statistics in memory order.
+        return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+    return tensor.to(like.device, copy=True)
+
+
+def is_data(value: Any) -> bool:
+    """Whether `value` can be stored without pickling code."""
+    if isinstance(value, Mapping):
+        return all(map(is_data, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(is_data, value))
+    return value is None or isinstance(value, int | float | str | Tensor | np.generic)
+
+
+def counters(optimizer: Any) -> State:
+    """Numbers and tensors kept as attributes, which state_dict() methods tend to forget."""
+    if type(optimizer).__module__.startswith("torch."):
+        return {}
+    return {
+        name: plain(value)
+        for name, value in getattr(optimizer, "__dict__", {}).items()
+        if _is_numeric(value) and name != "_opt_called"  # Set by torch's schedulers.
+    }
+
+
+def restore_counters(optimizer: Any, saved: State, parameters: Sequence[Tensor]) -> None:
+    like = parameters[0].new_empty(0) if parameters else None
+    for name, value in saved.items():
+        vars(optimizer)[name] = copied(value, like=like)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_numeric, value))
+    if isinstance(value, Tensor):
+        return not value.requires_grad and not isinstance(value, torch.nn.Parameter)
+    return isinstance(value, int | float | np.number)
+
+
+def require_same(what: str, saved: object, current: object) -> None:
+    if saved != current:
+        raise RecipeError(
+            f"the saved state does not fit this optimizer: {what} was {saved} and is now "
+            f"{current}; restore the recipe and groups that it was saved with"
+        )
+
+
+def chunks(items: Sequence[Any], sizes: Sequence[int]) -> list[list[Any]]:
+    """Cut `items` into consecutive lists of these sizes."""
+    require_same("the number of parameters", len(items), sum(sizes))
+    remaining = iter(items)
+    return [[next(remaining) for _ in range(size)] for size in sizes]

@@ -1,0 +1,1 @@
+"""fastai's recipes. Imported only when one is used, as importing fastai takes seconds."""

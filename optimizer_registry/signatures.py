@@ -1,0 +1,106 @@
+"""Checking arguments against a factory's signature, without calling it."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping
+from difflib import get_close_matches
+from importlib import import_module
+from inspect import Parameter
+from typing import Any
+
+from optimizer_registry.families.hypers import locate
+from optimizer_registry.spec import RecipeError, suggest
+
+_NEVER_NEGATIVE = ("lr", "eps", "wd", "weight_decay", "mom", "momentum", "sqr_mom")
+_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+def import_callable(reference: str) -> Callable[..., Any]:
+    """The object that 'module:name' names."""
+    module, _, path = reference.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), *path.split("."))):
+        raise RecipeError(f"{reference!r} is not of the form module:callable")
+    try:
+        found: Any = import_module(module)
+    except ModuleNotFoundError as error:
+        raise RecipeError(
+            f"cannot import {module!r}: no module named {error.name!r}; "
+            "correct the name or install its package"
+        ) from error
+    for name in path.split("."):
+        if not hasattr(found, name):
+            public = (known for known in dir(found) if not known.startswith("_"))
+            raise RecipeError(f"{module} has no {name!r}; {suggest(name, public)}")
+        found = getattr(found, name)
+    if not callable(found):
+        raise RecipeError(f"{reference} is a {type(found).__name__}, not a class or function")
+    return found
+
+
+class Signature:
+    """A callable's first parameter, its other named ones, and whether it takes any others."""
+
+    def __init__(self, factory: Callable[..., Any]) -> None:
+        try:
+            listed = list(inspect.signature(factory).parameters.values())
+        except ValueError:  # A compiled class may have none.
+            listed = [
+                Parameter("a", Parameter.VAR_POSITIONAL),
+                Parameter("k", Parameter.VAR_KEYWORD),
+            ]
+        self.first = listed[0] if listed else None
+        self.named = {each.name: each for each in listed[1:] if each.kind in _NAMED}
+        self.open = any(each.kind is Parameter.VAR_KEYWORD for each in listed)
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name, each in self.named.items() if each.default is each.empty]
+
+
+def unknown_argument(owner: str, name: str, known: Collection[str]) -> RecipeError:
+    synonym = locate(known, name)
+    hint = f"did you mean {synonym[0]!r}?" if synonym else suggest(name, known)
+    return RecipeError(f"{owner} takes no {name!r}; {hint if known else 'remove it'}", (name,))
+
+
+def check_names(
+    owner: str, names: Collection[str], known: Collection[str], *, open: bool = False
+) -> None:
+    """Refuse unknown names; where any name may be valid (`open`), only the likely misspellings."""
+    for name in names:
+        if name in known:
+            continue
+        if not open or locate(known, name) or get_close_matches(name, known, cutoff=0.9):
+            raise unknown_argument(owner, name, known)
+
+
+def check_required(owner: str, required: Collection[str], given: Collection[str]) -> None:
+    if missing := [name for name in required if name not in given]:
+        raise RecipeError(f"{owner} needs {' and '.join(map(repr, missing))} among its args")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def check_values(args: Mapping[str, Any], named: Mapping[str, Parameter]) -> None:
+    """Refuse values that are plainly of the wrong kind, going by their names and defaults."""
+    for name, value in args.items():
+        default = named[name].default if name in named else None
+        if expected := _expectation(name, value, default):
+            raise RecipeError(f"expected {expected}, got {value!r}", (name,))
+
+
+def _expectation(name: str, value: Any, default: Any) -> str | None:
+    if isinstance(default, bool):
+        return None if value in (True, False, None) else "true or false"
+    if isinstance(default, tuple) and all(map(_is_number, default)):
+        listed = isinstance(value, list | tuple) and len(value) == len(default)
+        fits = listed and not any(isinstance(item, str) for item in value)
+        return None if fits else f"a list of {len(default)} numbers"
+    if name in _NEVER_NEGATIVE or _is_number(default):
+        if isinstance(value, str | bool | dict) or (value is None and default is not None):
+            return "a number"
+        if name in _NEVER_NEGATIVE and _is_number(value) and not 0 <= value < math.inf:
+            return "a finite number that is not negative"
+    return None
