@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from harness.cli import install, run, runs
+from harness.cli import install, project, run, runs
 from harness.errors import HarnessError
 
 app = typer.Typer(
@@ -28,6 +28,8 @@ def _harness() -> None:
 
 
 for command in runs.ls, runs.show, runs.compare, runs.report, runs.export:
+    app.command()(command)
+for command in project.init, project.check, project.schema:
     app.command()(command)
 
 

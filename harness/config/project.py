@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from harness.config.problems import nearest
@@ -41,28 +43,55 @@ def enter_project(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def forgetting_imports(folder: Path) -> Iterator[None]:
-    """Unloads the project's modules on exit, so that another project can use the same names."""
+    """Lets the project's modules load as they would in a new process, and unloads them after.
+
+    Many projects have a `trial.py`, and one process may look at several.
+    """
     folder = Path(folder).resolve()
+    hidden = _unload({name for name in _top_level_names(folder) if _is_namesake(name, folder)})
     before = set(sys.modules)
     try:
         yield
     finally:
-        added = set(sys.modules) - before
-        own = {name for name in added if "." not in name and _is_in(folder, name)}
-        for name in added:
-            if name.partition(".")[0] in own:
-                del sys.modules[name]
+        added = (name for name in set(sys.modules) - before if "." not in name)
+        _unload({name for name in added if _belongs_to(name, folder)})
+        sys.modules.update(hidden)
 
 
-def _is_in(folder: Path, name: str) -> bool:
-    """Whether a top-level module is the project's own, as against a library installed there."""
-    module = sys.modules[name]
-    attributes = getattr(module, "__dict__", {})  # Asking a lazy module would load it.
-    places = [*(attributes.get("__path__") or ()), attributes.get("__file__")]
+def _unload(packages: set[str]) -> dict[str, ModuleType]:
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def _top_level_names(folder: Path) -> set[str]:
+    return {module.name for module in pkgutil.iter_modules([str(folder)])} - {"__main__"}
+
+
+def _is_namesake(name: str, folder: Path) -> bool:
+    """Whether a module of this name is loaded from elsewhere, and nothing of ours needs it."""
+    if name not in sys.modules or _belongs_to(name, folder):
+        return False
+    if name in sys.stdlib_module_names or name in ("harness", "optimizer_registry"):
+        return False
+    return name == "registry" or not any(map(_is_installed, _places(name)))
+
+
+def _belongs_to(name: str, folder: Path) -> bool:
+    """Whether a module is the project's own, as against a library in its virtual environment."""
     return any(
-        path.is_relative_to(folder) and "site-packages" not in path.relative_to(folder).parts
-        for path in (Path(place).resolve() for place in places if isinstance(place, str))
+        place.is_relative_to(folder) and not _is_installed(place.relative_to(folder))
+        for place in _places(name)
     )
+
+
+def _is_installed(place: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+
+
+def _places(name: str) -> list[Path]:
+    attributes = getattr(sys.modules[name], "__dict__", {})  # Asking a lazy module would load it.
+    places = [*(attributes.get("__path__") or ()), attributes.get("__file__")]
+    return [Path(place).resolve() for place in places if isinstance(place, str)]
 
 
 def import_object(reference: str) -> Any:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
 import optimizer_registry
 from harness.config import Config, ConfigError, Experiment, Problem
+from harness.config.experiment import Values
 from harness.config.problems import KeyPath, shown
 from harness.config.project import (
     OBJECT_NAME,
@@ -17,7 +20,11 @@ from harness.config.project import (
     forgetting_imports,
     import_object,
 )
-from harness.errors import HarnessError
+from harness.errors import HarnessError, InvalidHP, UsageError
+from harness.training.job import Job
+
+if TYPE_CHECKING:
+    from harness.training.offline import Plan
 
 
 def preflight(experiment: Experiment) -> None:
@@ -36,6 +43,37 @@ def preflight(experiment: Experiment) -> None:
         raise ConfigError.listing(faults)
 
 
+def rehearse(experiment: Experiment) -> tuple[Config, Plan]:
+    """Builds a trial in this process, with the first hyperparameters that it accepts."""
+    from harness.training.offline import describe
+
+    if experiment.config.entrypoint is None:
+        raise experiment.error(("entrypoint",), "required: the trial, as in trial:MyTrial")
+    project = experiment.project
+    with enter_project(project), forgetting_imports(project), TemporaryDirectory() as scratch:
+        for values in experiment.landmarks():
+            config = experiment.resolve(values)
+            job = Job(config, project, Path(scratch), config.reproducibility.experiment_seed)
+            try:
+                return config, describe(job)
+            except InvalidHP as error:
+                rejection = error
+            except HarnessError as error:
+                raise _located(error, experiment, values) from None
+            except (Exception, SystemExit) as error:
+                raise _user_failure("building the trial failed", error) from None
+    raise HarnessError(f"the trial rejected every set of hyperparameters tried: {rejection}")
+
+
+def _located(error: HarnessError, experiment: Experiment, values: Values) -> HarnessError:
+    """Adds the line to an error that starts with an optimizer's key: ranks know no lines."""
+    key, _, message = str(error).partition(": ")
+    if not (isinstance(error, UsageError) and re.fullmatch(r"optimizers\.\S+", key)):
+        return error
+    path = tuple(int(part) if part.isdecimal() else part for part in key.split("."))
+    return experiment.error(path, message, values)
+
+
 class _Checker:
     def __init__(self) -> None:
         self._seen: set[str] = set()
@@ -43,11 +81,11 @@ class _Checker:
     def problems(self, config: Config) -> Iterator[Problem]:
         """What is wrong with `config`, other than what an earlier one shared with it."""
         # The entrypoint comes first: importing it registers the project's own recipes.
-        if problem := _check_entrypoint(config.entrypoint):
-            yield problem
-            return
+        if no_trial := _check_entrypoint(config.entrypoint):
+            yield no_trial
         for name, spec in config.optimizers.items():
-            if self._is_new(name, spec) and (problem := _check_optimizer(name, spec)):
+            problem = _check_optimizer(name, spec) if self._is_new(name, spec) else None
+            if problem and not (no_trial and problem.path[-1] == "recipe"):
                 yield problem
         for name, callback in config.callbacks.items():
             path = ("callbacks", name, "callback")
@@ -81,7 +119,7 @@ def _check_callable(reference: str, path: KeyPath) -> Problem | None:
     except ObjectNotFound as error:
         return Problem(path, str(error))
     except (Exception, SystemExit) as error:
-        raise user_failure(f"importing {reference} failed", error) from None
+        raise _user_failure(f"importing {reference} failed", error) from None
     if not callable(found):
         return Problem(path, f"{shown(reference)} is a {type(found).__name__}, not a class")
     return None
@@ -93,11 +131,11 @@ def _check_optimizer(name: str, spec: optimizer_registry.OptimizerSpec) -> Probl
     except optimizer_registry.RecipeError as error:
         return Problem(("optimizers", name, *error.path), error.message)
     except (Exception, SystemExit) as error:
-        raise user_failure(f"importing what optimizers.{name} names failed", error) from None
+        raise _user_failure(f"importing what optimizers.{name} names failed", error) from None
     return None
 
 
-def user_failure(what: str, error: BaseException) -> HarnessError:
+def _user_failure(what: str, error: BaseException) -> HarnessError:
     """An error that shows the user's traceback, from the first frame that is not ours."""
     frames = error.__traceback__
     while frames and _is_machinery(frames.tb_frame.f_globals):

@@ -1,4 +1,5 @@
 """Each mistake is told once, at its line and key, in the file's own terms."""
+# ruff: noqa: E501 (the tables read best with a case on each line)
 
 import pytest
 

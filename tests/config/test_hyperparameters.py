@@ -1,4 +1,5 @@
 """Ranges, and the references that carry their values into the rest of the file."""
+# ruff: noqa: E501 (the tables read best with a case on each line)
 
 import pytest
 
