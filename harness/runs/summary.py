@@ -51,7 +51,7 @@ class Run:
     def score(self) -> float | None:
         """The best value of the searcher's metric so far."""
         for value in self.record.get("best_metric"), self.metrics.get(self.metric or ""):
-            if isinstance(value, int | float) and not math.isnan(value):
+            if isinstance(value, int | float) and math.isfinite(value):
                 return value
         return None
 
@@ -162,13 +162,22 @@ def runs_of(entries: Iterable[Run | Search]) -> list[Run]:
     return list({run.path: run for group in groups for run in group}.values())
 
 
-def best_of(runs: Sequence[Run]) -> Run | None:
-    """The run with the best score, unless they are judged by different metrics."""
+def ranked(runs: Sequence[Run]) -> list[Run]:
+    """The runs that can win, best first; of equals, the one that trained longer.
+
+    Nothing is ranked if they are judged by different metrics.
+    """
     scored = [(run.score, run) for run in runs if run.score is not None]
+    scored = [(score, run) for score, run in scored if run.state not in ("failed", "invalid")]
     if len({(run.metric, run.smaller_is_better) for _, run in scored}) != 1:
-        return None
-    choose = min if scored[0][1].smaller_is_better else max
-    return choose(scored, key=lambda pair: pair[0])[1]
+        return []
+    sign = 1 if scored[0][1].smaller_is_better else -1
+    scored.sort(key=lambda pair: (sign * pair[0], -(pair[1].record.get("batches") or 0)))
+    return [run for _, run in scored]
+
+
+def best_of(runs: Sequence[Run]) -> Run | None:
+    return next(iter(ranked(runs)), None)
 
 
 def labels(runs: Sequence[Run]) -> list[str]:
@@ -207,7 +216,4 @@ def _unreadable(folder: Path, error: UsageError) -> Run:
 
 def _state(folder: Path, record: Mapping[str, Any]) -> str:
     state = str(record.get("state"))
-    if state != "running" or is_locked(folder):
-        return state
-    search = folder.parent.parent
-    return state if (search / SEARCH_FILE).is_file() and is_locked(search) else "died"
+    return "died" if state == "running" and not is_locked(folder) else state

@@ -100,6 +100,12 @@ def test_the_best_follows_the_direction_and_needs_one_metric(harness, tmp_path):
     assert strict(harness("compare", "low", "runs/a", "--json"))["best"] is None
 
 
+def test_a_failed_trial_never_wins_and_of_equals_the_longer_does(harness, tmp_path):
+    trials = [{"loss": 0.1, "state": "failed"}, {"loss": 0.2, "batches": 100}, {"loss": 0.2}]
+    make_search(tmp_path / "ties", trials)
+    assert strict(harness("show", "ties", "--json"))["best_trial"].endswith("0003")
+
+
 def test_names_are_neither_markup_nor_terminal_commands(harness, tmp_path):
     make_run(tmp_path / "odd", hyperparameters={"note": "[bold]\x1b[2J\nx"})
     assert r"[bold]\x1b[2J\nx" in harness("show", "odd")

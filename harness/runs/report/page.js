@@ -36,8 +36,8 @@ function format(value, digits = 5) {
   return value.toLocaleString("en-US", { maximumSignificantDigits: size < 1e4 ? digits : 9 });
 }
 
-function formatTick(value) {
-  if (Math.abs(value) < 1e4 || Math.abs(value) >= 1e12) return format(value, 6);
+function formatTick(value, largest) {
+  if (largest < 1e4 || Math.abs(value) < 1e3 || Math.abs(value) >= 1e12) return format(value, 6);
   return value.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 5 });
 }
 
@@ -69,7 +69,8 @@ function numberScale(values, from, to, { log = false, padding = 0.05, whole = fa
   const scale = (value) => from + ((warp(value) - low) / (high - low)) * (to - from);
   const count = Math.max(4, Math.abs(to - from) / 90);
   const ticks = (log ? logTicks : linearTicks)(unwarp(low), unwarp(high), count, whole);
-  return Object.assign(scale, { ticks: ticks.map((tick) => [tick, formatTick(tick)]) });
+  const largest = Math.max(...ticks.map(Math.abs));
+  return Object.assign(scale, { ticks: ticks.map((tick) => [tick, formatTick(tick, largest)]) });
 }
 
 function categoryScale(values, from, to) {
@@ -186,7 +187,10 @@ function addCurves({ group, name, curves }) {
   const values = curves.flatMap((c) => [c.y, c.low ?? [], c.high ?? []].flat()).filter((v) => v !== null);
   const isMetric = group === "training" || group === "validation";
   const eyebrow = [...new Set(isMetric ? curves.map((curve) => curve.kind) : [group])].sort().join(" and ");
-  const startInLog = (group !== "schedule" || !single) && spansDecades(values, 100);
+  // Schedules are read best on a linear scale, unless their peaks are far apart.
+  const heights = curves.map((curve) => curve.y.filter((v) => v !== null));
+  const typical = group === "schedule" ? heights.map((ys) => Math.max(...ys)) : heights.flat();
+  const startInLog = values.every((v) => v > 0) && spansDecades(typical, 100);
   addFigure(isMetric ? "metrics" : "optimization", { eyebrow, name, values, startInLog }, (svg, right, log) => {
     const x = numberScale([0, ...curves.map((c) => c.x.at(-1))], MARGIN.left, right, { padding: 0, whole: true });
     const fromZero = group === "throughput" && !log ? [0] : [];

@@ -24,6 +24,7 @@ from harness.runs.summary import (
     best_of,
     gather,
     labels,
+    ranked,
     runs_of,
     varied_hyperparameters,
 )
@@ -45,10 +46,9 @@ def write_report(folders: Iterable[str | os.PathLike[str]], output: str | os.Pat
     if not entries:
         raise UsageError("Give at least one run to report on.")
     runs = runs_of(entries)
-    names, best = labels(runs), best_of(runs)
+    names, best = labels(runs), runs[0] if len(runs) == 1 else best_of(runs)
     search = entries[0] if len(entries) == 1 and isinstance(entries[0], Search) else None
     varied = varied_hyperparameters(runs) if search else _varied_settings(runs)
-    featured = runs[0] if len(runs) == 1 else best
     html = _template().render(
         title=_title(entries),
         search=search,
@@ -58,10 +58,10 @@ def write_report(folders: Iterable[str | os.PathLike[str]], output: str | os.Pat
         state=entries[0].state if len(entries) == 1 else None,
         states=Counter(run.state for run in runs),
         varied=varied,
-        featured=featured and _details(featured),
+        featured=best and _details(best),
         data={
             "names": names,
-            "ranking": _ranking(runs, best),
+            "ranking": _ranking(runs),
             "charts": _charts(runs),
             "scatters": _scatters(runs, varied) if best else [],
             "metric": best and best.metric,
@@ -88,11 +88,10 @@ def _varied_settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
     return varied
 
 
-def _ranking(runs: Sequence[Run], best: Run | None) -> list[int]:
+def _ranking(runs: Sequence[Run]) -> list[int]:
     """The runs' indices, best first."""
-    sign = 0 if best is None else 1 if best.smaller_is_better else -1
-    scores = [math.inf if run.score is None else sign * run.score for run in runs]
-    return sorted(range(len(runs)), key=scores.__getitem__)
+    places = {run.path: place for place, run in enumerate(ranked(runs))}
+    return sorted(range(len(runs)), key=lambda index: places.get(runs[index].path, math.inf))
 
 
 def _charts(runs: Sequence[Run]) -> list[dict[str, Any]]:
@@ -124,7 +123,7 @@ def _group(kind: str, name: str, optimizers: set[str]) -> str:
 
 
 def _scatters(runs: Sequence[Run], varied: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    scored = [index for index, run in enumerate(runs) if _is_number(run.score)]
+    scored = [index for index, run in enumerate(runs) if run.score is not None]
     scatters = []
     for name, column in varied.items():
         values = [column[index] for index in scored]
