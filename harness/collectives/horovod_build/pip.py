@@ -1,6 +1,5 @@
 """Runs this environment's pip, so that the user's index settings apply."""
 
-import os
 import re
 import subprocess
 import sys
@@ -28,7 +27,7 @@ def run_pip(
     with (
         log.open("a", buffering=1, encoding="utf-8") as log_file,
         subprocess.Popen(
-            [*command, *map(os.fspath, arguments)],
+            [*command, *map(str, arguments)],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
