@@ -74,6 +74,14 @@ def interface_towards(host: str) -> Interface:
     return candidates[0]
 
 
+def is_this_machine(host: str) -> bool:
+    try:
+        address = socket.gethostbyname(host)
+    except OSError:
+        return False  # It may still be a name in ssh's configuration.
+    return ip_address(address).is_loopback or any(each.address == address for each in _interfaces())
+
+
 def _interfaces() -> list[Interface]:
     return [
         Interface(name, address.address)

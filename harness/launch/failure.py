@@ -7,7 +7,7 @@ from textwrap import indent
 from harness.collectives.pulse import Reading
 from harness.errors import HarnessError
 from harness.launch.messages import Exited, Raised
-from harness.launch.tracebacks import main_stack, qualified_name
+from harness.launch.tracebacks import dumped_stack, qualified_name
 
 
 class RankFailure(HarnessError):
@@ -58,7 +58,7 @@ def died(rank: int, exited: Exited, last_output: str) -> RankFailure:
         lines = [f"Rank {rank} was killed by {_signal_name(-exited.code)} {place}."]
     else:
         lines = [f"Rank {rank} exited with code {exited.code} {place}, before it had finished."]
-    if stack := main_stack(exited.report.stack):
+    if stack := dumped_stack(exited.report.stack):
         lines += ["Its stack (most recent call last):", stack]
     if last_output and exited.code != -signal.SIGKILL:
         lines += ["Its last output:", indent(last_output, "  ")]
@@ -120,7 +120,7 @@ def _each_rank(
     """A paragraph per rank, or per group of ranks that are in the very same state."""
     groups: dict[tuple[str, str], list[str]] = {}
     for rank, reading in enumerate(readings):
-        key = (f"{_place(reading)}: {states[rank]}", main_stack(stacks.get(rank, "")))
+        key = (f"{_place(reading)}: {states[rank]}", stacks.get(rank, ""))
         groups.setdefault(key, []).append(str(rank))
     return "\n".join(
         f"Rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}, {state}\n{stack}".rstrip()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,27 @@ class Placement:
             hosts=tuple(distributed.hosts),
             cycle_time=config.optimizations.tensor_fusion_cycle_time,
         )
+
+    @property
+    def start_timeout(self) -> float:
+        """Seconds for the ranks to import their code and find each other."""
+        return max(self.timeout, 600.0)
+
+    def slots_by_host(self) -> dict[str, int]:
+        """How many ranks go to each host that gets any."""
+        slots: dict[str, int] = {}
+        for entry in self.hosts:
+            # Horovod's launcher pastes the name into a shell command.
+            if not (found := re.fullmatch(r"(\w[\w.-]*):([1-9][0-9]*)", entry, re.ASCII)):
+                raise UsageError(f"distributed.hosts: {entry!r} should look like node1:4.")
+            if taken := min(int(found[2]), self.ranks - sum(slots.values())):
+                slots[found[1]] = slots.get(found[1], 0) + taken
+        if self.hosts and sum(slots.values()) < self.ranks:
+            raise UsageError(
+                f"resources.slots_per_trial is {self.ranks}, but distributed.hosts has only "
+                f"{sum(slots.values())} slots. Add hosts, or lower it."
+            )
+        return slots
 
     def threads_for(self, seat: Seat) -> int:
         if self.threads is not None:

@@ -54,7 +54,7 @@ class _RemoteLink:
             return pickle.loads(self._keeper.recv().payload)
 
     def tell(self, message: object) -> None:
-        _flush_output()  # What was printed before an event is shown before it.
+        flush_output()  # What was printed before an event is shown before it.
         with self._lock:
             self._keeper.send(message)
 
@@ -109,10 +109,10 @@ def _finalize() -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     gc.collect()  # Flushes files that the trial left open.
-    _flush_output()
+    flush_output()
 
 
-def _flush_output() -> None:
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):  # The trial closed or replaced it.
             stream.flush()

@@ -1,17 +1,24 @@
 """Runs a function on every rank of a trial."""
 
+import io
+import marshal
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 
 from harness.collectives.choice import choose_backend
+from harness.collectives.horovod_build.status import horovod_status
+from harness.collectives.network import is_this_machine
 from harness.collectives.seat import Seat
 from harness.errors import UsageError
+from harness.launch.external import external_job
 from harness.launch.failure import RankFailure
+from harness.launch.hosts import remote_crew
 from harness.launch.messages import Assignment
 from harness.launch.output import RankOutput
 from harness.launch.placement import Placement
@@ -37,34 +44,60 @@ def launch(
     Ranks get the caller's `sys.path`, and its environment with `env` on top. `on_event` is called
     in this thread; several threads may launch at once. `preload` names installed modules to import
     once for this and all later launches. The first failure ends all ranks and raises `RankFailure`.
+
+    If horovodrun, torchrun or srun started this process, it is itself one of the ranks.
     """
     check_placement(placement)
-    pickled = _pickled(work)
-    environment = {**os.environ, **env}
+    if job := external_job():
+        from harness.launch.guest import run_as_guest  # Imports torch.
+
+        return run_as_guest(job, work, placement, log_dir, on_event, env, cwd)
+
+    pickled, path, directory = _pickled(work), absolute_path(), os.path.abspath(cwd or os.curdir)
+    environment = dict(os.environ)
+    if remote := _is_remote(placement):
+        environment.pop("CUDA_VISIBLE_DEVICES", None)  # It speaks of this machine alone.
+    environment.update(env)
     with ExitStack() as stack:
-        crew = stack.enter_context(_local_crew(placement, environment, preload))
-        ranks = []
-        for rank, keeper in enumerate(crew.keepers):
-            output = stack.enter_context(closing(RankOutput(rank, log_dir)))
-            ranks.append(RankState(rank, keeper, output))
+        outputs = [
+            stack.enter_context(closing(RankOutput(rank, log_dir)))
+            for rank in range(placement.ranks)
+        ]
+        crew = stack.enter_context(
+            remote_crew(placement, environment, log_dir or Path(directory))
+            if remote
+            else _local_crew(placement, environment, preload)
+        )
+        ranks = [RankState(rank, crew.keepers[rank], output) for rank, output in enumerate(outputs)]
         for state in ranks:
             seat = Seat.among(crew.machines, state.rank)
-            directory = os.path.abspath(cwd or os.curdir)
-            state.tell(
-                Assignment(pickled, seat, placement, environment, absolute_path(), directory)
-            )
-        return Supervisor(ranks, placement.timeout, on_event, crew.output).run()
+            state.tell(Assignment(pickled, seat, placement, environment, path, directory))
+        return Supervisor(ranks, placement, on_event, crew.output).run()
 
 
 def check_placement(placement: Placement) -> None:
     """Raises UsageError for what can be known to fail before any rank starts."""
     if placement.backend == "horovod":
         choose_backend("horovod", on_gpu=False)
+    if job := external_job():
+        if placement.ranks not in (1, job.size):
+            raise UsageError(
+                f"{job.launcher} started {job.size} ranks, but resources.slots_per_trial is "
+                f"{placement.ranks}. Start one process per slot, or pass "
+                f"--set resources.slots_per_trial={job.size}."
+            )
+    elif _is_remote(placement) and (problem := horovod_status().problem):
+        raise UsageError(f"distributed.hosts needs Horovod's launcher. {problem}")
 
 
 def warm_up(preload: Sequence[str] = (), env: Mapping[str, str] = {}) -> None:
     """Starts in the background the imports that the first launch would wait for."""
-    request_keepers(0, {**os.environ, **env}, preload)
+    if external_job() is None:
+        request_keepers(0, {**os.environ, **env}, preload)
+
+
+def _is_remote(placement: Placement) -> bool:
+    return not all(map(is_this_machine, placement.slots_by_host()))
 
 
 @contextmanager
@@ -82,11 +115,20 @@ def _local_crew(
             keeper.close()
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
 def _pickled(work: Work) -> bytes:
+    buffer = io.BytesIO()
     try:
-        return cloudpickle.dumps(work)
+        _Pickler(buffer).dump(work)
     except Exception as error:
         raise UsageError(
             f"The trial cannot be sent to its ranks: {error}. Create such objects inside the "
             "trial, or define it in a module that the ranks can import."
         ) from None
+    return buffer.getvalue()

@@ -27,12 +27,13 @@ from harness.launch.messages import (
     Report,
 )
 from harness.launch.output import RankOutput
+from harness.launch.placement import Placement
 from harness.launch.signals import active_request
+from harness.launch.tracebacks import dumped_stack
 from harness.launch.watch import IdleClock, first_difference
 
 _TICK = 0.05
 # Seconds allowed for:
-START_TIMEOUT = 600.0  # importing and connecting, unless `distributed.timeout` is longer
 _CAUSE_TIMEOUT = 3.0  # the cause to arrive, after a rank has reported only its effect
 _REPORT_TIMEOUT = 3.0  # each rank's stack
 _EXIT_TIMEOUT = 30.0  # exit handlers, after the work is done
@@ -70,12 +71,12 @@ class Supervisor:
     def __init__(
         self,
         ranks: Sequence[RankState],
-        timeout: float,
+        placement: Placement,
         on_event: Callable[[Any], Any] | None,
         starter_output: Callable[[], str],
     ) -> None:
         self._ranks = ranks
-        self._timeout = timeout
+        self._placement = placement
         self._on_event = on_event
         self._starter_output = starter_output
         self._causes: list[RankFailure] = []
@@ -114,9 +115,9 @@ class Supervisor:
             if len(finished) == len(self._ranks):
                 return
             if all(each.joined for each in self._ranks):
-                clock, limit = working, self._timeout
+                clock, limit = working, self._placement.timeout
             else:
-                clock, limit = starting, max(self._timeout, START_TIMEOUT)
+                clock, limit = starting, self._placement.start_timeout
             if clock.tick(readings) > limit:
                 stacks = self._stacks()
                 raise failure.hang(self._readings(), finished, limit, stacks)
@@ -142,7 +143,7 @@ class Supervisor:
         self._listen_until(
             lambda: all(each.gone or each.stack is not None for each in running), _REPORT_TIMEOUT
         )
-        return {each.rank: each.stack for each in running if each.stack}
+        return {each.rank: dumped_stack(each.stack) for each in running if each.stack}
 
     def _listen_until(self, done: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -1,6 +1,7 @@
 """Exceptions and stacks as a user wants to read them: their own frames, not ours."""
 
 import re
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -33,13 +34,22 @@ def qualified_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def main_stack(dump: str) -> str:
+def dumped_stack(dump: str) -> str:
     """The main thread's frames from faulthandler's dump, which lists them last, innermost first."""
     last_thread = dump.rpartition("(most recent call first):")[2]
     frames = [
         FrameSummary(file, int(line), function)
         for file, line, function in reversed(_DUMPED_FRAME.findall(last_thread))
     ]
+    return _formatted(frames)
+
+
+def thread_stack(thread: int) -> str:
+    frame = sys._current_frames().get(thread)
+    return _formatted(traceback.extract_stack(frame)) if frame else ""
+
+
+def _formatted(frames: list[FrameSummary]) -> str:
     return "".join(traceback.format_list(_users(frames) or frames)).rstrip()
 
 

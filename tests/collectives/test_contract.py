@@ -1,0 +1,227 @@
+"""One suite for all three implementations, on real processes."""
+
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
+import cloudpickle
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness.collectives import base
+from harness.launch.ranks import Placement, launch
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int64]
+
+
+class Group:
+    """Ranks that stay up, and run one function after another."""
+
+    def __init__(self, pool, name, placement):
+        self.name, self.size, self.device = name, placement.ranks, placement.device
+        self._jobs, self._results = queue.Queue(), queue.Queue()
+
+        def serve(collectives, link):
+            results = None
+            while job := collectives.broadcast_object(collectives.rank == 0 and link.ask(results)):
+                results = collectives.gather_object(cloudpickle.loads(job)(collectives))
+
+        def next_job(results):
+            if results is not None:
+                self._results.put(results)
+            return self._jobs.get()
+
+        self._launch = pool.submit(launch, serve, placement, on_event=next_job)
+        self._launch.add_done_callback(lambda _: self._results.put(None))
+
+    def run(self, function):
+        self._jobs.put(cloudpickle.dumps(function))
+        return (not self._launch.done() and self._results.get()) or self._launch.result()
+
+    def close(self):
+        self._jobs.put(None)
+        self._launch.result()
+
+
+@pytest.fixture(
+    scope="module",
+    ids=lambda param: "-".join(map(str, param)),
+    params=[
+        ("single", 1, "cpu"),
+        ("torch", 3, "cpu"),
+        ("horovod", 3, "cpu"),
+        pytest.param(("single", 1, "cuda"), marks=pytest.mark.gpu),
+        pytest.param(("torch", 2, "cuda"), marks=pytest.mark.gpu),
+        pytest.param(("horovod", 2, "cuda"), marks=pytest.mark.gpu),
+    ],
+)
+def group(request):
+    name, ranks, device = request.param
+    placement = Placement(ranks, name if ranks > 1 else "auto", device, share_gpus=True)
+    with ThreadPoolExecutor(1) as pool:
+        group = Group(pool, name, placement)
+        yield group
+        group.close()
+
+
+def test_each_rank_knows_its_place(group):
+    places = group.run(
+        lambda c: (c.name, c.device.type, c.rank, c.size, c.local_rank, c.local_size, c.cross_size)
+    )
+    size = group.size
+    assert places == [(group.name, group.device, rank, size, rank, size, 1) for rank in range(size)]
+
+
+@settings(max_examples=25)
+@given(dtype=st.sampled_from(DTYPES), shape=st.lists(st.integers(0, 5), max_size=3))
+def test_allreduce_sums_in_place(group, dtype, shape):
+    generator = torch.Generator().manual_seed(0)
+    terms = torch.randint(-40, 40, (group.size, *shape), generator=generator).to(dtype)
+
+    def reduce(c):
+        tensor = terms[c.rank].to(c.device, copy=True)
+        c.allreduce(tensor)
+        return tensor.cpu()
+
+    for total in group.run(reduce):
+        torch.testing.assert_close(total, terms.sum(0), rtol=0, atol=0)
+
+
+def test_sums_have_the_same_bits_on_all_ranks_whatever_the_timing(group):
+    def reduce_in_bursts(c, pause):
+        import time
+
+        generator = torch.Generator().manual_seed(c.rank)
+        tensors = [torch.randn(1001, generator=generator).to(c.device) for _ in range(6)]
+        pending = []
+        for tensor in tensors:
+            pending.append(c.allreduce_async(tensor))
+            time.sleep(pause * c.rank)
+        for each in pending:
+            each.wait()
+        return torch.cat(tensors).cpu()
+
+    together = group.run(lambda c: reduce_in_bursts(c, 0))
+    apart = group.run(lambda c: reduce_in_bursts(c, 0.01))
+    assert all(torch.equal(total, together[0]) for total in together + apart)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_sums_can_be_in_flight_and_awaited_in_any_order(group, dtype):
+    def reduce(c):
+        tensors = [torch.full((4,), i + c.rank, dtype=dtype, device=c.device) for i in range(40)]
+        pending = [c.allreduce_async(tensor) for tensor in tensors]
+        for each in (pending[::-1] if c.rank else pending) * 2:
+            each.wait()
+        return [tensor[0].item() for tensor in tensors]
+
+    expected = [sum(i + rank for rank in range(group.size)) for i in range(40)]
+    assert group.run(reduce) == [expected] * group.size
+
+
+def test_a_sum_can_start_inside_backward(group):
+    def reduce(c):
+        weight, pending = torch.ones(3, device=c.device, requires_grad=True), []
+        weight.register_post_accumulate_grad_hook(
+            lambda leaf: pending.append(c.allreduce_async(leaf.grad))
+        )
+        (weight * (c.rank + 1)).sum().backward()
+        pending[0].wait()
+        return weight.grad.tolist()
+
+    assert group.run(reduce) == [[sum(range(group.size + 1))] * 3] * group.size
+
+
+def test_bytes_are_counted_when_they_are_sent(group):
+    def reduce(c):
+        before = c.bytes_reduced
+        c.allreduce(torch.zeros(10, dtype=torch.float64))
+        return c.bytes_reduced - before
+
+    assert group.run(reduce)[0] == (80 if group.size > 1 else 0)
+
+
+def test_a_strided_tensor_is_refused_rather_than_summed_in_a_copy(group):
+    def reduce(c):
+        try:
+            c.allreduce(torch.zeros(2, 3).t())
+        except ValueError as error:
+            return str(error)
+
+    assert "contiguous" in group.run(reduce)[0]
+
+
+LAYOUTS = {
+    "scalar": lambda x: x[0, 0, 0, 0].clone(),
+    "empty": lambda x: x[:0],
+    "bool": lambda x: x > 0,
+    "bfloat16": lambda x: x.bfloat16(),
+    "complex": lambda x: torch.complex(x, -x),
+    "transposed": lambda x: x.transpose(1, 3),
+    "sliced": lambda x: x[:, :, ::2],
+    "expanded": lambda x: x[:1].expand(5, -1, -1, -1),
+    "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "sparse": lambda x: x.relu().to_sparse(),
+    "parameter": lambda x: torch.nn.Parameter(x),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_broadcast_overwrites_any_dtype_and_layout(group, layout):
+    make, root = LAYOUTS[layout], group.size - 1
+    values = torch.randn(group.size, 2, 3, 4, 5, generator=torch.Generator().manual_seed(0))
+
+    def broadcast(c):
+        tensor = make(values[c.rank].to(c.device))
+        c.broadcast(tensor, root)
+        return tensor.detach().to_dense().cpu()
+
+    for received in group.run(broadcast):
+        assert torch.equal(received, make(values[root]).to_dense())
+
+
+@settings(max_examples=20)
+@given(
+    dtype=st.sampled_from([*DTYPES, torch.bool]),
+    rows=st.lists(st.integers(0, 3), min_size=3, max_size=3),
+    rest=st.lists(st.integers(0, 3), max_size=2),
+)
+def test_allgather_takes_any_number_of_rows(group, dtype, rows, rest):
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randint(9, (n, *rest), generator=generator).to(dtype) for n in rows]
+    results = group.run(lambda c: [t.cpu() for t in c.allgather(tensors[c.rank].to(c.device))])
+    for gathered in results:
+        torch.testing.assert_close(gathered, tensors[: group.size], rtol=0, atol=0)
+
+
+def test_allgather_takes_scalars(group):
+    gathered = group.run(lambda c: c.allgather(torch.tensor(c.rank / 2)))[-1]
+    assert [scalar.tolist() for scalar in gathered] == [rank / 2 for rank in range(group.size)]
+
+
+@pytest.mark.parametrize("message_bytes", [base.MAX_MESSAGE_BYTES, 300])
+def test_objects_of_any_size_arrive_whole(group, message_bytes):
+    objects = [{"rank": rank, "text": "é" * 200 * rank} for rank in range(group.size)]
+
+    def exchange(c):
+        usual, base.MAX_MESSAGE_BYTES = base.MAX_MESSAGE_BYTES, message_bytes
+        mine = objects[c.rank]
+        got = c.allgather_object(mine), c.gather_object(mine), c.broadcast_object(mine, c.size - 1)
+        base.MAX_MESSAGE_BYTES = usual
+        return got
+
+    for rank, received in enumerate(group.run(exchange)):
+        assert received == (objects, None if rank else objects, objects[-1])
+
+
+def test_no_rank_passes_a_barrier_before_all_have_reached_it(group, tmp_path):
+    def arrive(c):
+        import time
+
+        time.sleep(0.1 * c.rank)
+        (tmp_path / str(c.rank)).touch()
+        c.barrier()
+        return len(list(tmp_path.iterdir()))
+
+    assert group.run(arrive) == [group.size] * group.size

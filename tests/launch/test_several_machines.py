@@ -1,0 +1,181 @@
+"""Ranks that other launchers start form one job, on one machine or two."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from harness.errors import UsageError
+from harness.launch.external import external_job, external_rank, first_node
+from harness.launch.ranks import Placement, launch
+from tests.launch.machines import ssh_server, two_machines
+
+JOB = Path(__file__).with_name("job.py")
+
+
+@pytest.fixture(scope="module")
+def machines():
+    with two_machines() as pair:
+        yield pair
+
+
+def run_together(*commands):
+    """Runs (command, environment) pairs at once. Returns each one's exit code and output."""
+    with ExitStack() as stack:
+        runs = []
+        for command, env in commands:
+            run = subprocess.Popen(
+                command,
+                env={**os.environ, **env, "TORCH_CPP_LOG_LEVEL": "ERROR"},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            stack.enter_context(run)
+            stack.callback(run.send_signal, signal.SIGTERM)
+            runs.append(run)
+        outputs = [run.communicate()[0] for run in runs]
+        return [(run.returncode, output) for run, output in zip(runs, outputs, strict=True)]
+
+
+def srun(machines, *arguments):
+    """One task on each machine, with the variables that Slurm's manual gives for a step."""
+    step = {
+        "SLURM_JOB_ID": "41",
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NUM_NODES": "2",
+        "SLURM_STEP_NODELIST": "10.77.0.[1-2]",
+    }
+    return run_together(
+        *(
+            (machine.command(sys.executable, JOB, *arguments), {**step, "SLURM_PROCID": str(task)})
+            for task, machine in enumerate(machines)
+        )
+    )
+
+
+def assert_one_job(folder, backend, machines):
+    assert json.loads((folder / f"meet:{backend}.json").read_text()) == [
+        {
+            "backend": backend,
+            "ranks": [0, 1],
+            "machines": machines,
+            "local_rank": rank if machines == 1 else 0,
+            "answer": 21,
+            "env": "it's $HOME",
+        }
+        for rank in range(2)
+    ]
+    for rank in range(2):
+        assert f"output of rank {rank}" in (folder / f"rank-{rank}.log").read_text()
+
+
+def test_tasks_of_srun_form_one_job_and_report_a_failure_once(machines, tmp_path):
+    first, second = srun(machines, tmp_path, "meet:torch", "meet:horovod", "stop:torch", "crash")
+    assert (first[0], second[0]) == (1, 1)
+    assert first[1] == "output of rank 0\n" * 2 + (
+        "Rank 0 stopped: see the ValueError that rank 1 reports.\n"
+    )
+    assert second[1].startswith("Rank 1 failed at batch 7 (forward):\nTraceback")
+    assert second[1].endswith("ValueError: bad label\n")
+    assert_one_job(tmp_path, "torch", machines=2)
+    assert_one_job(tmp_path, "horovod", machines=2)
+    assert json.loads((tmp_path / "stop:torch.json").read_text()) == [[False, True]] * 2
+
+
+def test_horovod_under_torchrun_is_one_job_and_a_hang_in_it_ends(machines, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    address = ["--master-addr=127.0.0.1", "--master-port=29500"]
+    command = machines[0].command(*torchrun, *address, JOB, tmp_path, "meet:horovod", "hang")
+    [(code, output)] = run_together((command, {}))
+    assert code != 0
+    assert "Rank 0, at batch 7 (forward): waits for rank 1 in barrier" in output
+    assert "time.sleep(600)" in output
+    assert_one_job(tmp_path, "horovod", machines=1)
+
+
+def test_ranks_of_horovodrun_form_one_job(machines, tmp_path):
+    horovodrun = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "--disable-cache"]
+    job = [sys.executable, JOB, tmp_path, "meet:horovod", "meet:torch"]
+    [(code, output)] = run_together((machines[0].command(*horovodrun, "-np", "2", *job), {}))
+    assert code == 0, output
+    assert_one_job(tmp_path, "horovod", machines=1)
+    assert_one_job(tmp_path, "torch", machines=1)
+
+
+def test_hosts_are_reached_over_ssh(machines, tmp_path):
+    first, second = machines
+    hosts = ["--hosts", f"{first.address}:1", f"{second.address}:1"]
+    command = first.command(sys.executable, JOB, tmp_path / "a run", "meet:horovod", *hosts)
+    with ssh_server(second, tmp_path) as env:
+        assert run_together((command, env)) == [(0, "output of rank 0\n")]
+    assert_one_job(tmp_path / "a run", "horovod", machines=2)
+
+
+def test_a_host_that_refuses_ssh_is_named(machines, tmp_path):
+    first, second = machines
+    hosts = ["--hosts", f"{first.address}:1", f"{second.address}:1"]
+    [(code, output)] = run_together(
+        (first.command(sys.executable, JOB, tmp_path, "meet", *hosts), {})
+    )
+    assert code == 1
+    assert output.startswith("Could not start ranks on distributed.hosts.")
+    assert f"{second.address} port 22: Connection refused" in output
+    assert "Traceback" not in output
+
+
+@pytest.fixture
+def started_with(monkeypatch):
+    def set_variables(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    return set_variables
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_PROCID": 0, "SLURM_NTASKS": 8},
+        {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1},
+        {"RANK": 0, "WORLD_SIZE": 1},
+    ],
+    ids=["batch script", "srun -n1", "torchrun with one process"],
+)
+def test_a_process_that_was_started_alone_launches_its_own_ranks(started_with, variables):
+    started_with(**variables)
+    assert external_rank() is None
+
+
+def test_the_innermost_launcher_counts(started_with):
+    started_with(SLURM_PROCID=1, SLURM_STEP_NUM_TASKS=2, SLURM_STEP_NODELIST="n[1-2]")
+    assert (external_job().host, external_rank()) == ("n1", 1)
+    started_with(RANK=5, WORLD_SIZE=8, MASTER_ADDR="n1", MASTER_PORT=1)
+    assert external_rank() == 5
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"OMPI_COMM_WORLD_SIZE": 4}, "each would train a copy"),
+        ({"RANK": 1, "WORLD_SIZE": 2}, "without MASTER_ADDR and MASTER_PORT"),
+        ({"RANK": 1, "WORLD_SIZE": 4, "MASTER_ADDR": "n1", "MASTER_PORT": 1}, "started 4 ranks"),
+    ],
+)
+def test_processes_that_cannot_form_the_job_do_not_train_apart(started_with, variables, message):
+    started_with(**variables)
+    with pytest.raises(UsageError, match=message):
+        launch(lambda c, _: None, Placement(2))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("a,b", "a"), ("gpu[07-09,12],x", "gpu07"), ("r[1,3]n[02-04]", "r1n02")]
+)
+def test_slurms_node_lists_are_understood(nodes, first):
+    assert first_node(nodes) == first
