@@ -16,7 +16,9 @@ INTERRUPTED = 128 + signal.SIGINT
 
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change one key, as in hyperparameters.lr=0.1."),
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change one key, as in hyperparameters.lr=0.1."
+    ),
 ]
 
 

@@ -1,0 +1,1 @@
+"""An experiment: which trials run, with which hyperparameters, and for how long."""

@@ -1,0 +1,157 @@
+"""Runs one trial to its end: starts its ranks, restarts them, and keeps its record up to date."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.config import Config
+from harness.errors import HarnessError, InvalidHP, UsageError
+from harness.launch import ranks
+from harness.launch.external import external_rank
+from harness.launch.ranks import Link, Placement, RankFailure
+from harness.launch.signals import active_request
+from harness.launch.tracebacks import qualified_name
+from harness.runs import RunFolder
+from harness.training.job import Event, Job, Notice, Observer, Outcome, Started, Validated
+
+if TYPE_CHECKING:
+    from harness.collectives import Collectives
+
+Work = Callable[[Job, "Collectives", Observer], Outcome]
+"""What each rank does for a job."""
+
+# Libraries that are slow to import and safe to fork after.
+_WORTH_PRELOADING = ("fastai.optimizer", "torchvision", "sklearn.datasets", "pandas")
+
+
+def train(job: Job, collectives: Collectives, observer: Observer) -> Outcome:
+    from harness.training import loop  # It imports torch, which only the ranks need.
+
+    return loop.train(job, collectives, observer)
+
+
+def run_trial(job: Job, placement: Placement, observer: Observer, work: Work = train) -> Outcome:
+    """Train in `job.folder`, which has been created. However that ends, the record says so.
+
+    Raises InvalidHP if the trial rejects its hyperparameters, and RankFailure if it fails once
+    more than `max_restarts` allows.
+    """
+    folder = RunFolder(job.folder)
+    folder.update(state="running", error=None)
+    try:
+        outcome = _with_restarts(job, placement, partial(_record, folder, observer), work)
+    except BaseException as error:
+        with suppress(HarnessError):  # A full disk must not hide the first cause.
+            folder.update(state=_state_after(error), error=str(error) or None)
+        raise
+    folder.update(**{key: value for key, value in asdict(outcome).items() if value is not None})
+    return outcome
+
+
+def evaluate_checkpoint(job: Job, checkpoint: str, placement: Placement) -> dict[str, Any]:
+    """The validation metrics of the checkpoint at a location."""
+    return _launch(job, placement, partial(_evaluate, job, checkpoint))
+
+
+def warm_up(config: Config) -> None:
+    """Start the ranks' imports now, while the caller is still checking the experiment."""
+    if external_rank() is None:
+        ranks.warm_up(["harness.training.loop"], _variables(config))
+
+
+def follow_trial(
+    job: Job, placement: Placement, log_dir: Path | None, work: Work = train
+) -> tuple[Path, Outcome]:
+    """Under an external launcher, train as a rank other than 0, in the folder that rank 0 names."""
+    return _launch(job, placement, partial(_on_rank, job, work), log_dir=log_dir)
+
+
+def dismiss_followers(job: Job, placement: Placement, reason: Outcome | HarnessError) -> None:
+    """Under an external launcher, tell the other ranks, which are waiting, that none will train."""
+    if external_rank() is not None:
+        message = (job.folder, reason)
+        with suppress(RankFailure):  # The others raise an error that they are sent.
+            _launch(job, placement, lambda collectives, _: collectives.broadcast_object(message))
+
+
+def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Work) -> Outcome:
+    folder = RunFolder(job.folder)
+    # An external launcher's ranks are not ours to start again.
+    allowed = job.config.max_restarts if external_rank() is None else 0
+    restarts = 0
+    while True:
+        try:
+            on_rank = partial(_on_rank, job, work)
+            return _launch(job, placement, on_rank, log_dir=folder.log_dir, on_event=observer)[1]
+        except RankFailure as failure:
+            if failure.cause_type == qualified_name(_Rejected):
+                raise InvalidHP(str(failure)) from None
+            is_bad_input = failure.exit_code == UsageError.exit_code
+            if restarts == allowed or is_bad_input or active_request().requested:
+                raise
+            restarts += 1
+            folder.update(restarts=folder.record().get("restarts", 0) + 1)
+            observer(Notice(f"{failure}\nRestarting ({restarts} of {allowed})."))
+
+
+def _launch(job: Job, placement: Placement, work: ranks.Work, **options: Any) -> Any:
+    preload = ["harness.training.loop", *filter(sys.modules.__contains__, _WORTH_PRELOADING)]
+    env = _variables(job.config)
+    results = ranks.launch(work, placement, env=env, cwd=job.project, preload=preload, **options)
+    return results[0]
+
+
+class _Rejected(HarnessError):
+    """Carries InvalidHP, or any subclass of it, out of a rank without a traceback."""
+
+
+def _on_rank(job: Job, work: Work, collectives: Collectives, link: Link) -> tuple[Path, Outcome]:
+    # Under an external launcher, only rank 0 knows the folder, and whether there is work to do.
+    folder, dismissal = collectives.broadcast_object((job.folder, None))
+    if isinstance(dismissal, HarnessError):
+        raise dismissal
+    if dismissal is not None:
+        return folder, dismissal
+
+    def observer(event: Event) -> bool | None:
+        return link.ask(event) if isinstance(event, Validated) else link.send(event)
+
+    try:
+        return folder, work(replace(job, folder=folder), collectives, observer)
+    except InvalidHP as error:
+        raise _Rejected(str(error) or "it gave no reason") from None
+
+
+def _evaluate(job: Job, location: str, collectives: Collectives, link: Link) -> dict[str, Any]:
+    from harness.runs.checkpoints import open_checkpoint
+    from harness.training.offline import evaluate
+
+    return evaluate(job, open_checkpoint(location), collectives)
+
+
+def _record(folder: RunFolder, observer: Observer, event: Event) -> bool | None:
+    if isinstance(event, Started):
+        folder.update(backend=event.backend, ranks=event.ranks, device=event.device)
+    elif isinstance(event, Validated):
+        folder.update(batches=event.batches, metrics=event.metrics)
+    return observer(event)
+
+
+def _state_after(error: BaseException) -> str:
+    if isinstance(error, InvalidHP):
+        return "invalid"
+    # A scheduler's signal reaches every process of a job, and may kill a loader's workers.
+    if isinstance(error, KeyboardInterrupt) or active_request().requested:
+        return "interrupted"
+    return "failed"
+
+
+def _variables(config: Config) -> dict[str, str]:
+    entries = (entry.partition("=") for entry in config.environment.environment_variables)
+    return {name: value for name, _, value in entries}

@@ -1,0 +1,105 @@
+"""What an experiment shows when it ends."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from harness.config import Searcher
+from harness.errors import HarnessError
+from harness.runs.files import flatten
+from harness.search.display import STATE_STYLES, Display
+from harness.search.formatting import brief, count, nearby, pairs
+from harness.search.result import TrialResult, ranked
+
+REPORT_FILE = "report.html"
+TRACE_FILE = "trace.json"
+MOST_ROWS = 20
+
+
+def write_report(folder: Path, display: Display) -> Path | None:
+    """A report that cannot be written is no reason to fail a run that has trained."""
+    from harness.runs import report
+
+    try:
+        report.write_report([folder], folder / REPORT_FILE)
+    except (HarnessError, OSError) as error:
+        display.warn(f"No report was written: {error}")
+        return None
+    return folder / REPORT_FILE
+
+
+def show_trial(display: Display, trial: TrialResult, metric: str, report: Path | None) -> None:
+    heading = {"stopped": "Stopped early"}.get(trial.state, trial.state.capitalize())
+    display.say(f"\n{heading} after {count(trial.batches, 'batch')}", "bold")
+    facts: dict[str, Any] = {"validation": pairs(flatten(trial.metrics))}
+    if trial.folder:
+        facts |= {"folder": trial.folder, "checkpoint": _place(trial.checkpoint)}
+        if trial.best_checkpoint and trial.best_checkpoint != trial.checkpoint:
+            best = pairs({metric: trial.best_metric})
+            facts["best"] = f"{nearby(trial.best_checkpoint)} ({best})"
+    show_facts(display, facts | {"report": report})
+    show_profile(display, trial)
+
+
+def show_trials(
+    display: Display,
+    trials: Sequence[TrialResult],
+    searcher: Searcher,
+    searched: Mapping[int, Mapping[str, Any]],
+) -> None:
+    """The table of a search's best trials. `searched` has what was drawn for each, by number."""
+    if not trials:
+        return
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    names = searched[trials[0].number]
+    for name in ("trial", "state", "batches", searcher.metric, *names):
+        table.add_column(Text(brief(name)), justify="left" if name == "state" else "right")
+    for trial in ranked(trials, searcher.smaller_is_better)[:MOST_ROWS]:
+        table.add_row(
+            str(trial.number),
+            Text(trial.state, STATE_STYLES.get(trial.state, "")),
+            f"{trial.batches:,}",
+            "-" if trial.score is None else brief(trial.score),
+            *(Text(brief(value, 30)) for value in searched[trial.number].values()),
+        )
+    display.say("")
+    display.table(table)
+    if len(trials) > MOST_ROWS:
+        display.say(f"and {len(trials) - MOST_ROWS:,} more, which are in the report", "dim")
+    states = Counter(trial.state for trial in trials)
+    tally = ", ".join(f"{number} {state}" for state, number in sorted(states.items()))
+    batches = count(sum(trial.batches for trial in trials), "batch")
+    display.say(f"\n{count(len(trials), 'trial')} ({tally}), {batches} in all", "bold")
+
+
+def show_facts(display: Display, facts: Mapping[str, Any]) -> None:
+    # Not a table, which would break a long path in two.
+    for name, value in facts.items():
+        if value:
+            display.say(f"  {name:<11} {nearby(value) if isinstance(value, Path) else value}")
+
+
+def show_profile(display: Display, trial: TrialResult) -> None:
+    if not trial.profile:
+        return
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    table.add_column("part of a batch")
+    table.add_column("ms", justify="right")
+    table.add_column("share", justify="right")
+    total = sum(trial.profile.values())
+    for part, seconds in [*trial.profile.items(), ("total", total)]:
+        table.add_row(Text(part), f"{seconds * 1000:.3f}", f"{seconds / (total or 1):.0%}")
+    display.say("")
+    display.table(table)
+    if trial.folder and (trace := trial.folder / TRACE_FILE).exists():
+        display.say(f"\nThe trace is {nearby(trace)}; Perfetto or chrome://tracing opens it.")
+
+
+def _place(location: str | None) -> str | None:
+    return nearby(location) if location else None

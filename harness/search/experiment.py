@@ -1,0 +1,180 @@
+"""`harness.run` and `harness.evaluate`: everything that the commands of those names do."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.config import Config, Experiment, dump_yaml, load
+from harness.errors import UsageError
+from harness.launch.external import external_rank
+from harness.launch.ranks import Placement, RankFailure, check_placement
+from harness.launch.signals import graceful_stop
+from harness.launch.trial import Work, dismiss_followers, evaluate_checkpoint, train, warm_up
+from harness.runs.files import read_document
+from harness.runs.folder import FORMAT, RECORD_FILE
+from harness.runs.lock import lock_folder
+from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT
+from harness.search.amend import amend
+from harness.search.display import Display
+from harness.search.formatting import nearby
+from harness.search.preflight import preflight
+from harness.search.result import Result
+from harness.search.resume import check_folder, new_folder
+from harness.search.runner import Runner
+from harness.search.single import follow_single, run_single
+from harness.training.job import Job
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Experiment
+
+
+def run(
+    source: Source,
+    *,
+    trial: Callable[..., Any] | None = None,
+    overrides: Sequence[str] = (),
+    output: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    test: bool = False,
+    profile: bool = False,
+    quiet: bool = False,
+    work: Work = train,
+) -> Result:
+    """Train an experiment's trial, or run its search.
+
+    Args:
+        source: A YAML file, the mapping that one would hold, or an Experiment already loaded.
+        trial: Makes the trial from its context, in place of `entrypoint`: usually its class.
+        overrides: Each as `key.path=value`, as for `--set`.
+        output: The run's folder. By default, a new one under `runs/`.
+        resume: Continue what `output` holds, if it holds anything.
+        test: Train and validate one batch of one trial. Nothing is kept unless `output` is given.
+        profile: Time the parts of a batch, and write a trace.
+        quiet: Show no progress and no summary.
+        work: What each rank runs, in place of the training loop.
+
+    Raises:
+        UsageError: The experiment or the folder cannot be used as given.
+        HarnessError: The trial failed, or every trial of the search did.
+    """
+    experiment = _experiment(source, overrides)
+    config = experiment.config
+    is_search = config.searcher.name != "single" and not test
+    _check_request(experiment, is_search, has_trial=trial is not None or work is not train)
+    if resume and (test or output is None):
+        problem = "cannot be combined with --test" if test else "needs the folder: add --output DIR"
+        raise UsageError(f"--resume {problem}.")
+
+    rank = external_rank()
+    # A rank's output goes to its log as well, where a bar would be noise.
+    display = Display(config.searcher.metric, quiet=quiet or bool(rank), bars=rank is None)
+    runner = Runner(experiment, display, work, trial, test, profile)
+    if rank:
+        return follow_single(runner, None if output is None else Path(output))
+    try:
+        warm_up(config)
+        check_placement(Placement.from_config(config))
+        if output is not None and not Path(output, ".lock").exists():
+            check_folder(Path(output), search=is_search, resume=resume)  # Before the slow imports.
+        preflight(experiment)
+        with _folder(config.name, output, temporary=test) as folder:
+            return _run_in(folder, runner, is_search, resume, keep=output is not None or not test)
+    except UsageError as error:
+        if not isinstance(error, RankFailure):
+            dismiss_followers(runner.job(config, Path()), Placement.from_config(config), error)
+        raise
+
+
+def evaluate(
+    location: str | os.PathLike[str],
+    *,
+    trial: Callable[..., Any] | None = None,
+    overrides: Sequence[str] = (),
+    best: bool = False,
+) -> dict[str, Any]:
+    """Validate a checkpoint, a run's latest (or `best`) one, or a search's best.
+
+    The trial is imported from the folder that it was trained in, and runs in one process unless
+    `overrides` say otherwise.
+    """
+    from harness.runs.checkpoints import open_checkpoint
+
+    checkpoint = open_checkpoint(location, best=best)
+    project = Path(checkpoint.info["project"])
+    if not project.is_dir():
+        project = Path.cwd()
+    here = {"resources": {}, "distributed": {}, "callbacks": {}, "initial_weights": None}
+    trained = amend(Config.model_validate(checkpoint.info["config"]), here)
+    experiment = load(yaml.safe_load(dump_yaml(trained)), overrides, project=project)
+    if trial is None and experiment.config.entrypoint is None:
+        raise UsageError(
+            f"{location} was trained from Python, and names no entrypoint. "
+            "Give one, as in --set entrypoint=module:Class."
+        )
+    warm_up(experiment.config)
+    preflight(experiment)
+    with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
+        job = Job(experiment.config, project, Path(scratch), checkpoint.info["seed"], trial=trial)
+        return evaluate_checkpoint(job, checkpoint.location, Placement.from_config(job.config))
+
+
+def project_of(file: Path) -> Path | None:
+    """The project that a YAML file in a run's or a search's folder was written for."""
+    beside = {"config.yaml": (RECORD_FILE, FORMAT), "best.yaml": (SEARCH_FILE, SEARCH_FORMAT)}
+    with suppress(KeyError, UsageError):
+        name, known_format = beside[file.name]
+        project = Path(read_document(file.parent / name, known_format)["project"])
+        return project if project.is_dir() else Path.cwd()
+    return None
+
+
+def _experiment(source: Source, overrides: Sequence[str]) -> Experiment:
+    if isinstance(source, Experiment):
+        if overrides:
+            raise UsageError("An Experiment takes its overrides when it is loaded.")
+        return source
+    project = None if isinstance(source, Mapping) else project_of(Path(source))
+    return load(source, overrides, project=project)
+
+
+def _check_request(experiment: Experiment, is_search: bool, *, has_trial: bool) -> None:
+    if experiment.config.entrypoint is None and not has_trial:
+        raise experiment.error(("entrypoint",), "required: the trial, as in trial:MyTrial")
+    if is_search and external_rank() is not None:
+        raise experiment.error(
+            ("searcher", "name"),
+            "a search starts its own trials, so it cannot be a rank of horovodrun, torchrun or "
+            "srun; run the command by itself",
+        )
+
+
+@contextmanager
+def _folder(name: str, output: str | os.PathLike[str] | None, *, temporary: bool) -> Iterator[Path]:
+    if output is not None:
+        yield Path(os.path.abspath(output))
+    elif temporary:
+        with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
+            yield Path(scratch)
+    else:
+        yield new_folder(name)
+
+
+def _run_in(folder: Path, runner: Runner, is_search: bool, resume: bool, *, keep: bool) -> Result:
+    display = runner.display
+    with lock_folder(folder), graceful_stop() as stop:
+        resuming = check_folder(folder, search=is_search, resume=resume)
+        where = f"in {nearby(folder)}" if keep else "one batch of training and one of validation"
+        verb = "Testing" if runner.test else "Resuming" if resuming else "Starting"
+        display.say(f"{verb} {runner.experiment.config.name}{'' if keep else ':'} {where}", "bold")
+        stop.listeners.append(display.announce_stop)
+        if not is_search:
+            return run_single(runner, folder, resuming=resuming, keep=keep)
+        from harness.search.search import Search  # Optuna is slow to import.
+
+        return Search(runner, folder, resuming=resuming).run(lambda: stop.requested)

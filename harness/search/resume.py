@@ -1,0 +1,141 @@
+"""What may change between a run and its continuation, and which folders may be written to."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.config import Config
+from harness.errors import UsageError
+from harness.runs.folder import RECORD_FILE
+from harness.runs.summary import SEARCH_FILE, differences
+from harness.search.formatting import brief, nearby
+from optimizer_registry.spec import OptimizerSpec
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        old, new = (
+            "unset" if value is None else brief(repr(value)) for value in (self.old, self.new)
+        )
+        return f"  {self.key}: {old} -> {new}"
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    return [Change(key, *values) for key, values in differences([old, new]).items()]
+
+
+def foundations(config: Config) -> dict[str, Any]:
+    """The settings that a checkpoint's state has no meaning without."""
+    return {
+        "entrypoint": config.entrypoint,
+        "hyperparameters.global_batch_size": config.hyperparameters.get("global_batch_size"),
+        "reproducibility.experiment_seed": config.reproducibility.experiment_seed,
+        "searcher.metric": config.searcher.metric,
+        "searcher.smaller_is_better": config.searcher.smaller_is_better,
+        "optimizers": {name: _layout(spec) for name, spec in config.optimizers.items()},
+    }
+
+
+def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    if found := changes(old, new):
+        raise UsageError(
+            f"{nearby(folder)} cannot be resumed: what it has saved depends on\n"
+            + "".join(f"{change}\n" for change in found)
+            + "Change that back, or start a new run; `initial_weights` keeps these weights."
+        )
+
+
+def new_folder(name: str) -> Path:
+    """Make `runs/<name>-<timestamp>`. Commands that start in the same second get one each."""
+    slug = re.sub(r"[^\w.]+", "-", name)[:50].strip("-.") or "run"
+    stem = f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    while True:
+        folder = Path("runs", next(names)).absolute()
+        try:
+            folder.parent.mkdir(exist_ok=True)
+            if _made(folder):
+                return folder
+        except OSError as error:
+            message = f"Cannot make {folder}: {error.strerror}. Choose a folder with --output."
+            raise UsageError(message) from None
+
+
+def check_folder(folder: Path, *, search: bool, resume: bool) -> bool:
+    """Whether `folder` holds something to resume. Raises if using it would overwrite anything."""
+    name = nearby(folder)
+    holds_search = (folder / SEARCH_FILE).is_file()
+    if not holds_search and not (folder / RECORD_FILE).is_file():
+        if taken := [each for each in _WRITTEN if _is_taken(folder, each)]:
+            raise UsageError(
+                f"{name} is not a run's folder, and a run would overwrite its {taken[0]}. "
+                "Choose another --output."
+            )
+        return False
+    held = "a search" if holds_search else "a run"
+    if not resume:
+        raise UsageError(
+            f"{name} already holds {held}. Continue it with --resume, or choose another --output."
+        )
+    if holds_search != search:
+        wanted = "a search" if search else "a single trial"
+        raise UsageError(f"{name} holds {held}, but this is {wanted}. Choose another --output.")
+    return True
+
+
+_WRITTEN = (
+    *("config.yaml", "best.yaml", "report.html", "metrics.jsonl", "journal.jsonl", "trace.json"),
+    *("checkpoints", "tensorboard", "trials"),
+)
+
+
+def _is_taken(folder: Path, name: str) -> bool:
+    # A run that was killed as its folder was being made leaves a config and its lock, no more.
+    ours = name == "config.yaml" and (folder / ".lock").exists()
+    return (folder / name).exists() and not ours
+
+
+def _made(folder: Path) -> bool:
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+def _layout(spec: OptimizerSpec) -> dict[str, Any]:
+    """What decides the shape of an optimizer's state."""
+    selection = {"match", "type", "ndim", "exclude", "recipe"}
+    return {
+        "recipe": spec.recipe,
+        "takes": spec.takes,
+        "args": _code_named_in(spec.args),
+        "groups": [g.model_dump(include=selection, exclude_defaults=True) for g in spec.groups],
+        "no_decay": sorted(spec.no_decay),
+        "layer_decay.layers": spec.layer_decay.layers if spec.layer_decay else None,
+        "wrappers": [name for each in spec.wrappers for name in each.model_dump(exclude_none=True)],
+    }
+
+
+def _code_named_in(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Inner optimizers, and fastai's callbacks, which keep the state."""
+    named: dict[str, Any] = {}
+    for key, value in args.items():
+        if key == "cbs" and isinstance(value, list):
+            named[key] = [next(iter(cb), None) if isinstance(cb, dict) else cb for cb in value]
+        elif key in ("recipe", "factory"):
+            named[key] = value
+        elif isinstance(value, dict) and (inner := _code_named_in(value)):
+            named[key] = inner
+    return named

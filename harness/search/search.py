@@ -1,0 +1,223 @@
+"""An experiment of many trials, side by side on the machine's slots."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+from harness.config import Config, ConfigError, Experiment, dump_yaml
+from harness.errors import HarnessError, InvalidHP
+from harness.runs import RunFolder
+from harness.runs.files import read_document, write_document, write_file
+from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT
+from harness.search import asha, closing
+from harness.search.amend import as_single
+from harness.search.formatting import count, nearby, pairs
+from harness.search.planner import MOST_REJECTIONS_IN_A_ROW, Planned, Planner
+from harness.search.result import Result, State, TrialResult, ranked
+from harness.search.resume import changes, foundations, refuse_changes
+from harness.search.runner import Runner, has_more_to_do, recorded
+from harness.search.slots import Lane, lanes
+from harness.training.job import Event, Observer, Started, Validated
+
+JOURNAL_FILE = "journal.jsonl"
+BEST_FILE = "best.yaml"
+
+
+class Search:
+    """Runs a search in `folder`, which the caller holds, from wherever it has got to."""
+
+    def __init__(self, runner: Runner, folder: Path, *, resuming: bool) -> None:
+        self._runner, self._display, self._folder = runner, runner.display, folder
+        self._config = runner.experiment.config
+        self._record = _new_record(runner.experiment)
+        earlier = self._check_resumable() if resuming else {}
+        self._record["created"] = earlier.get("created", time.time())
+        self._planner = Planner(runner.experiment, folder / JOURNAL_FILE)
+        self._results: dict[int, TrialResult] = {}
+        self._unfinished: deque[Planned] = deque()
+        for trial in self._planner.trials:
+            # When nothing worked, the user has probably mended the code since.
+            self._take_stock(trial, retry_failed=earlier.get("state") == "failed")
+
+    def run(self, stop_requested: Callable[[], bool]) -> Result:
+        if self._unfinished or len(self._planner.trials) < self._planner.size:
+            self._save(state="running")
+            try:
+                with self._display.live():
+                    self._run_trials(stop_requested)
+            except KeyboardInterrupt:
+                self._save(state="interrupted")
+                raise
+        else:
+            self._display.say("This search has finished, so there is nothing to do.")
+        return self._close()
+
+    def _run_trials(self, stop_requested: Callable[[], bool]) -> None:
+        free = lanes(self._config, self._planner.size - len(self._results))
+        done = f", of which {len(self._results):,} are done" if self._results else ""
+        self._display.say(
+            f"Searching by {self._config.searcher.name}: "
+            f"{count(self._planner.size, 'trial')}{done}, {len(free)} at a time"
+        )
+        running: dict[Future[TrialResult], Lane] = {}
+        with ThreadPoolExecutor(len(free), thread_name_prefix="trial") as threads:
+            while True:
+                self._display.count_trials(len(self._results), self._planner.size)
+                while free and not stop_requested() and (trial := self._next_trial()):
+                    lane = free.pop(0)
+                    running[threads.submit(self._run_trial, trial, lane)] = lane
+                if not running:
+                    return
+                for ended in wait(running, return_when=FIRST_COMPLETED).done:
+                    free.append(running.pop(ended))
+                    self._finish(result := ended.result())
+                    self._display.trial_ended(result, self._searched(result.number))
+
+    def _next_trial(self) -> Planned | None:
+        return self._unfinished.popleft() if self._unfinished else self._planner.next_trial()
+
+    def _run_trial(self, trial: Planned, lane: Lane) -> TrialResult:
+        folder = self._folder_of(trial)
+        try:
+            config = self._planner.config(trial)
+        except ConfigError as error:  # The file was checked at its ranges' ends, not in between.
+            return TrialResult(trial.number, "invalid", {}, error=str(error))
+        job = self._runner.job(config, folder.path, trial.number)
+        with folder.lock():
+            try:
+                return self._runner.train(job, lane.place(config), self._observer(trial, config))
+            except (HarnessError, InvalidHP):
+                if not folder.exists():
+                    raise  # The storage is at fault, and would fail every trial.
+                return recorded(folder, trial.number)
+
+    def _observer(self, trial: Planned, config: Config) -> Observer:
+        started: Started | None = None
+
+        def observe(event: Event) -> bool:
+            nonlocal started
+            self._display.observe(trial.number, event)
+            if isinstance(event, Started):
+                started = event
+            if not isinstance(event, Validated) or started is None:
+                return False
+            length = asha.length_trained(config, started, event)
+            value = float(event.metrics[config.searcher.metric])
+            return self._planner.should_stop(trial, length, value)
+
+        return observe
+
+    def _take_stock(self, trial: Planned, *, retry_failed: bool) -> None:
+        folder = self._folder_of(trial)
+        result = recorded(folder, trial.number) if folder.exists() else None
+        if (
+            result is None
+            or result.state == "interrupted"
+            or (retry_failed and result.state in ("failed", "invalid"))
+            or has_more_to_do(folder, self._config)
+        ):
+            self._unfinished.append(trial)
+        else:
+            self._finish(result)
+
+    def _finish(self, result: TrialResult) -> None:
+        self._results[result.number] = result
+        if result.state != "interrupted":
+            self._planner.finish(result)
+
+    def _close(self) -> Result:
+        searcher, display = self._config.searcher, self._display
+        trials = [self._results[number] for number in sorted(self._results)]
+        scored = [each for each in trials if each.score is not None]
+        best = ranked(scored, searcher.smaller_is_better)[0] if scored else None
+        state, error = self._verdict(trials, best)
+        self._save(state=state, error=error, best_trial=best and best.number)
+        closing.show_trials(
+            display, trials, searcher, {n: self._searched(n) for n in self._results}
+        )
+        facts = self._present(best) if best else {}
+        report = closing.write_report(self._folder, display)
+        closing.show_facts(display, facts | {"folder": self._folder, "report": report})
+        if best:
+            closing.show_profile(display, best)
+        if error:
+            raise HarnessError(error)
+        return Result(state, self._folder, trials, best)
+
+    def _verdict(
+        self, trials: list[TrialResult], best: TrialResult | None
+    ) -> tuple[State, str | None]:
+        if self._planner.gave_up:
+            return "failed", (
+                f"The search gave up: {MOST_REJECTIONS_IN_A_ROW} trials in a row rejected their "
+                "hyperparameters. Narrow the ranges to values that the trial accepts."
+            )
+        if sum(each.state != "interrupted" for each in trials) < self._planner.size:
+            return "interrupted", None
+        if best is None:
+            return "failed", (
+                f"No trial ended with a finite {self._config.searcher.metric!r}. Their output is "
+                f"in {nearby(self._folder / 'trials')}; --resume tries the failed ones again."
+            )
+        return "completed", None
+
+    def _present(self, best: TrialResult) -> dict[str, Any]:
+        """Write the file that repeats the best trial, and return what to say of it."""
+        assert best.folder is not None
+        heading = f"# Trial {best.number} of the search in this folder: `harness run` repeats it.\n"
+        text = heading + dump_yaml(as_single(RunFolder(best.folder).config()))
+        write_file(self._folder / BEST_FILE, text.encode())
+        file, checkpoint = nearby(self._folder / BEST_FILE), best.best_checkpoint or best.checkpoint
+        return {
+            "best": f"trial {best.number}, {pairs({self._config.searcher.metric: best.score})}",
+            "checkpoint": checkpoint and nearby(checkpoint),
+            "repeat it": file if self._runner.trial else shlex.join(["harness", "run", file]),
+        }
+
+    def _check_resumable(self) -> dict[str, Any]:
+        earlier = read_document(self._folder / SEARCH_FILE, SEARCH_FORMAT)
+        refuse_changes(self._folder, earlier["fixed"], self._record["fixed"])
+        if found := changes(earlier["config"], self._record["config"]):
+            self._display.say("\n".join(["Changed since the search last ran:", *map(str, found)]))
+        return earlier
+
+    def _save(self, **fields: Any) -> None:
+        write_document(self._folder / SEARCH_FILE, self._record | fields | {"updated": time.time()})
+
+    def _folder_of(self, trial: Planned) -> RunFolder:
+        return RunFolder(self._folder / "trials" / f"{trial.number:04}")
+
+    def _searched(self, number: int) -> dict[str, Any]:
+        values = self._planner.values(self._planner.trials[number - 1])
+        return {".".join(path): value for path, value in values.items()}
+
+
+def _new_record(experiment: Experiment) -> dict[str, Any]:
+    config, searcher = experiment.config, experiment.config.searcher
+    space = {".".join(path): axis.model_dump() for path, axis in experiment.space.items()}
+    # The journal's points and verdicts mean nothing under other ranges or other rungs.
+    fixed = foundations(config) | {
+        "hyperparameters": space,
+        "order of the ranges": list(space),
+        "searcher.name": searcher.name,
+    }
+    if searcher.name == "adaptive_asha":
+        fixed["searcher.max_length"] = searcher.max_length.model_dump()
+        fixed["searcher.divisor"] = searcher.divisor
+        fixed["the searcher's rungs"] = [bracket.rungs for bracket in asha.brackets(searcher)]
+    return {
+        "format": SEARCH_FORMAT,
+        "name": config.name,
+        "searcher": searcher.name,
+        "metric": searcher.metric,
+        "smaller_is_better": searcher.smaller_is_better,
+        "project": str(experiment.project),
+        "config": config.model_dump(mode="json"),
+        "fixed": fixed,
+    }

@@ -1,0 +1,86 @@
+"""An experiment of one trial."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from harness.config import Config
+from harness.errors import HarnessError, InvalidHP, UsageError
+from harness.launch.ranks import Placement
+from harness.launch.trial import dismiss_followers, follow_trial
+from harness.runs import RunFolder
+from harness.search import closing
+from harness.search.amend import amend, as_single
+from harness.search.formatting import nearby, pairs
+from harness.search.result import Result, TrialResult
+from harness.search.resume import Change, foundations, refuse_changes
+from harness.search.runner import Runner, has_more_to_do, recorded
+from harness.training.job import Outcome
+
+
+def run_single(runner: Runner, path: Path, *, resuming: bool, keep: bool) -> Result:
+    """Train in `path`, which the caller holds. Unless `keep`, the folder is about to be removed."""
+    folder, config, display = RunFolder(path), _config(runner), runner.display
+    job, placement = runner.job(config, folder.path), Placement.from_config(config)
+    if resuming and not _prepare_to_resume(runner, folder, config):
+        trial = recorded(folder)
+        state: Any = trial.state
+        dismiss_followers(job, placement, Outcome(state, trial.batches, trial.metrics))
+    else:
+        try:
+            with display.live():
+                trial = runner.train(job, placement, partial(display.observe, 1))
+        except (HarnessError, InvalidHP) as error:
+            if keep and folder.exists() and folder.record().get("batches"):
+                closing.write_report(path, display)
+            if isinstance(error, InvalidHP):
+                raise HarnessError(f"The trial rejected its hyperparameters: {error}") from None
+            raise
+    if not keep:
+        trial = replace(trial, folder=None, checkpoint=None, best_checkpoint=None)
+    report = closing.write_report(path, display) if keep else None
+    closing.show_trial(display, trial, config.searcher.metric, report)
+    return Result(trial.state, trial.folder, [trial], trial)
+
+
+def follow_single(runner: Runner, output: Path | None) -> Result:
+    """Be a rank other than 0 under an external launcher: rank 0 has the folder, and the talking."""
+    config = _config(runner)
+    job = runner.job(config, Path())
+    log_dir = RunFolder(output).log_dir if output else None
+    folder, outcome = follow_trial(job, Placement.from_config(config), log_dir, runner.work)
+    trial = TrialResult(1, hyperparameters=config.hyperparameters, folder=folder, **asdict(outcome))
+    return Result(trial.state, folder, [trial], trial)
+
+
+def _config(runner: Runner) -> Config:
+    experiment = runner.experiment
+    config = experiment.config
+    if experiment.space:
+        from harness.search.sampling import Random, values_at  # Optuna is slow to import.
+
+        point = Random(experiment.space, config.reproducibility.experiment_seed).draw(1)
+        values = values_at(point, experiment.space)
+        runner.display.say(f"Drew {pairs({'.'.join(path): x for path, x in values.items()})}")
+        config = experiment.resolve(values)
+    if runner.test:
+        config = amend(as_single(config), {"checkpoint_storage.url": None, "max_restarts": 0})
+    return config
+
+
+def _prepare_to_resume(runner: Runner, folder: RunFolder, config: Config) -> bool:
+    """List the changes to the config, refuse those that cannot be, and say if there is work."""
+    record, display = folder.record(), runner.display
+    if record.get("test"):
+        raise UsageError(f"{nearby(folder.path)} holds a --test run. Choose another --output.")
+    if record.get("checkpoint") or folder.checkpoints().latest(lambda damage: None):
+        refuse_changes(folder.path, foundations(folder.config()), foundations(config))
+    if changes := [Change(*change) for change in folder.config_changes(config)]:
+        display.say("\n".join(["Changed since the run last started:", *map(str, changes)]))
+    if record["state"] not in ("completed", "stopped") or has_more_to_do(folder, config):
+        return True
+    display.say("This run has finished: nothing to do. A larger searcher.max_length continues it.")
+    return False

@@ -1,0 +1,59 @@
+"""Dividing the machine among the trials that run side by side."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from harness.config import Config
+from harness.launch.placement import Placement, usable_cores
+
+
+@dataclass(frozen=True)
+class Lane:
+    """A share of the machine, on which trials run one after another."""
+
+    gpus: tuple[int, ...] | None = None
+    threads: int | None = None
+    """For each rank."""
+
+    def place(self, config: Config) -> Placement:
+        return replace(Placement.from_config(config), gpus=self.gpus, threads=self.threads)
+
+
+def lanes(config: Config, trials: int) -> list[Lane]:
+    return divide(config, trials, cores=usable_cores(), gpus=_visible_gpus(config))
+
+
+def divide(config: Config, trials: int, *, cores: int, gpus: int) -> list[Lane]:
+    """As many lanes as the slots and `max_concurrent_trials` allow. A slot is a GPU, or a core."""
+    placement, resources = Placement.from_config(config), config.resources
+    if placement.hosts:
+        return [Lane()]
+    if placement.device == "cpu":
+        gpus = 0
+    slots = resources.max_slots or gpus or cores
+    if gpus and not resources.share_gpus:
+        slots = min(slots, gpus)
+    count = min(slots // placement.ranks, config.searcher.max_concurrent_trials or trials, trials)
+    if count <= 1:
+        return [Lane()]
+    threads = max(cores // (count * placement.ranks), 1)
+    return [Lane(_gpus_of(lane, placement.ranks, gpus), threads) for lane in range(count)]
+
+
+def _visible_gpus(config: Config) -> int:
+    """How many GPUs the ranks will see."""
+    import torch
+
+    for entry in reversed(config.environment.environment_variables):
+        name, _, devices = entry.partition("=")
+        if name == "CUDA_VISIBLE_DEVICES":
+            named = [each for each in devices.split(",") if each.strip() not in ("", "-1")]
+            return len(named) if torch.cuda.device_count() else 0
+    return torch.cuda.device_count()
+
+
+def _gpus_of(lane: int, ranks: int, gpus: int) -> tuple[int, ...] | None:
+    if not gpus:
+        return None
+    return tuple((lane * ranks + rank) % gpus for rank in range(min(ranks, gpus)))
