@@ -1,36 +1,60 @@
-"""The `harness` command. Commands import what is heavy when they run, so that help is quick."""
+"""The `harness` command. Only the command that runs is imported, so that mistakes show at once."""
 
+import gc
 import sys
+from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
-from harness.cli import install, project, run, runs
-from harness.errors import HarnessError
+from harness.errors import HarnessError, UsageError
+
+# Each command, in the order of the help, and the module here that has a function of its name.
+COMMANDS = {
+    "init": "project",
+    "check": "project",
+    "run": "run",
+    "evaluate": "run",
+    "ls": "runs",
+    "show": "runs",
+    "compare": "runs",
+    "report": "runs",
+    "export": "runs",
+    "schema": "project",
+    "install-horovod": "install",
+    "doctor": "install",
+}
+
+
+class _LazyCommands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        # An unknown name loads them all, for typer to suggest the nearest.
+        for name in {cmd_name} & COMMANDS.keys() or COMMANDS:
+            module = import_module(f"{__name__}.{COMMANDS[name]}")
+            single = typer.Typer(add_completion=False, rich_markup_mode=None)
+            single.command(name)(getattr(module, name.replace("-", "_")))
+            self.add_command(typer.main.get_command(single))
+        return super().get_command(ctx, cmd_name)
+
 
 app = typer.Typer(
     name="harness",
-    help="Train PyTorch trials from a YAML file, with a serial loop's weights on any ranks.",
+    cls=_LazyCommands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(run.run)
-app.command()(run.evaluate)
-app.command()(install.install_horovod)
-app.command()(install.doctor)
 
 
 @app.callback()
 def _harness() -> None:
-    pass
-
-
-for command in runs.ls, runs.show, runs.compare, runs.report, runs.export:
-    app.command()(command)
-for command in project.init, project.check, project.schema:
-    app.command()(command)
+    """Train PyTorch trials from a YAML file, to the same weights on any number of ranks."""
 
 
 def main() -> None:
@@ -38,4 +62,6 @@ def main() -> None:
         app(prog_name="harness")
     except HarnessError as error:
         print(error, file=sys.stderr)
+        if isinstance(error, UsageError):
+            gc.freeze()  # Collecting on the way out would be a tenth of the wait.
         sys.exit(error.exit_code)

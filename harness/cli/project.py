@@ -17,7 +17,7 @@ _TEMPLATE = Path(__file__).with_name("template")
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it does not exist.")],
 ) -> None:
-    """Write a small project that runs: a trial and its experiment file."""
+    """Write a small project that runs."""
     files = {
         name: (_TEMPLATE / name).read_text("utf-8") for name in ("trial.py", "experiment.yaml")
     }
@@ -42,7 +42,7 @@ def check(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The experiment file.")],
     overrides: Overrides = None,
 ) -> None:
-    """Validate an experiment and print its plan, without training."""
+    """Validate an experiment and print its plan. Nothing is trained."""
     from harness.config import load
 
     experiment = load(file, overrides or ())

@@ -8,7 +8,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, mode
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
+    # Most sections are only ever validated as part of Config, and building costs start-up time.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, ser_json_inf_nan="constants", defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod

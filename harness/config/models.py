@@ -284,12 +284,16 @@ class Config(Section):
         {}, description="Optimizers by name, for `context.build_optimizer(name, model)`."
     )
     optimizations: Optimizations = Field(
-        Optimizations(), description="Accumulation, precision and speed."
+        default_factory=Optimizations, description="Accumulation, precision and speed."
     )
-    resources: Resources = Field(Resources(), description="Ranks and devices.")
-    distributed: Distributed = Field(Distributed(), description="Back end and machines.")
+    resources: Resources = Field(default_factory=Resources, description="Ranks and devices.")
+    distributed: Distributed = Field(
+        default_factory=Distributed, description="Back end and machines."
+    )
     searcher: Searcher = Field(description="The length of training, its metric, and any search.")
-    reproducibility: Reproducibility = Field(Reproducibility(), description="The seed.")
+    reproducibility: Reproducibility = Field(
+        default_factory=Reproducibility, description="The seed."
+    )
     scheduling_unit: PositiveCount = Field(
         100, description="Batches between records of the training metrics."
     )
@@ -304,7 +308,8 @@ class Config(Section):
         "best", description="Which validations are followed by a checkpoint."
     )
     checkpoint_storage: Storage = Field(
-        CheckpointStorage(), description="Where checkpoints go. Text alone is the `url`."
+        default_factory=CheckpointStorage,
+        description="Where checkpoints go. Text alone is the `url`.",
     )
     max_restarts: Count = Field(
         0, description="How often a failed trial restarts from its latest checkpoint."
@@ -313,4 +318,6 @@ class Config(Section):
         None, description="A checkpoint, a run's folder or a weights file to start from."
     )
     callbacks: dict[str, CallbackSpec] = Field({}, description="Callbacks by name.")
-    environment: Environment = Field(Environment(), description="Environment variables.")
+    environment: Environment = Field(
+        default_factory=Environment, description="Environment variables."
+    )
