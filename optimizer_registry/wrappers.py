@@ -167,6 +167,10 @@ class Ema(_Around):
             torch._foreach_lerp_(averages, weights, 1 - min(self.decay, limit))
         return loss
 
+    @property
+    def has_evaluation_weights(self) -> bool:
+        return True
+
     def eval(self) -> None:
         super().eval()
         for parameter, entry in self.kept.items():

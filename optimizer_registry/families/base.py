@@ -56,6 +56,11 @@ class Family:
         """Whether step() has to evaluate the loss again."""
         return False
 
+    @property
+    def has_evaluation_weights(self) -> bool:
+        """Whether `eval` may change the parameters."""
+        return type(self).eval is not Family.eval
+
     def train(self) -> None:
         """Put the weights that training continues from into the parameters."""
 
@@ -185,6 +190,10 @@ class Delegating(Family):
     @property
     def needs_closure(self) -> bool:
         return any(family.needs_closure for family in self.inner)
+
+    @property
+    def has_evaluation_weights(self) -> bool:
+        return any(family.has_evaluation_weights for family in self.inner)
 
     def train(self) -> None:
         for family in self.inner:

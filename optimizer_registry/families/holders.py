@@ -38,6 +38,10 @@ class Holder(Delegating):
     def needs_closure(self) -> bool:
         return self._own.needs_closure or super().needs_closure
 
+    @property
+    def has_evaluation_weights(self) -> bool:
+        return self._own.has_modes or super().has_evaluation_weights
+
     def train(self) -> None:
         self._own.train() if self._own.has_modes else super().train()
 

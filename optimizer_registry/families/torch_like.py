@@ -57,6 +57,10 @@ class TorchFamily(Family):
         is_module = isinstance(self.optimizer, torch.nn.Module)
         return defines(self.optimizer, "train", "eval") and not is_module
 
+    @property
+    def has_evaluation_weights(self) -> bool:
+        return self.has_modes
+
     def train(self) -> None:
         if self.has_modes:
             self.optimizer.train()
