@@ -1,0 +1,1 @@
+"""The trial, its context, and the loop that runs it on every rank."""

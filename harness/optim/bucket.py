@@ -1,0 +1,82 @@
+"""A flat buffer in which many gradients travel as one message."""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from harness.optim.gradients import Grads
+
+_ALIGNMENT = 16  # bytes; vectorised kernels fall back to scalar code on less
+
+
+class Bucket:
+    """Has one slot per parameter, laid out like it. After a reduction, the slots are `.grad`."""
+
+    def __init__(self, indices: Sequence[int], parameters: Sequence[Tensor]) -> None:
+        self.indices = list(indices)
+        self.dtype, self.device = parameters[0].dtype, parameters[0].device
+        self._layouts = []
+        self._length = 0
+        grain = max(_ALIGNMENT // self.dtype.itemsize, 1)
+        for parameter in parameters:
+            strides = torch.empty_like(parameter, device="meta").stride()
+            self._layouts.append((parameter.shape, strides, self._length))
+            self._length += -(-parameter.numel() // grain) * grain
+        self.slots: list[Tensor] = []
+        self._tail_length = -1
+
+    def load(self, grads: Grads, factor: float, tail_length: int) -> None:
+        """Fill the slots with `grads * factor`, leaving room for a header behind them."""
+        if tail_length != self._tail_length or self._is_borrowed(grads):
+            self._allocate(tail_length)
+        elif not self._storage.size():
+            self._storage.resize_(self.whole.nbytes)
+            self.whole.zero_()
+        if not factor:
+            self.payload.zero_()  # multiplying would keep a NaN
+            return
+        if self.dtype.itemsize < 4 and factor != 1:  # unscaled, a weighted sum may not fit
+            grads, factor = [None if grad is None else grad * factor for grad in grads], 1
+        targets, sources, missing = [], [], []
+        for slot, grad in zip(self.slots, grads, strict=True):
+            if grad is None:
+                missing.append(slot)
+            elif grad is not slot:
+                targets.append(slot)
+                sources.append(grad.to_dense() if grad.is_sparse else grad)
+        if targets:
+            torch._foreach_copy_(targets, sources)
+        if missing:
+            torch._foreach_zero_(missing)
+        if factor != 1:
+            self.payload.mul_(factor)
+
+    def release(self) -> None:
+        """Give the memory back until the next `load`, unless a slot is still in use."""
+        if self.slots and not self._is_borrowed([None] * len(self.slots)):
+            self._storage.resize_(0)
+
+    def _allocate(self, tail_length: int) -> None:
+        self._tail_length = tail_length
+        self.whole = torch.zeros(self._length + tail_length, dtype=self.dtype, device=self.device)
+        self.payload, self.tail = self.whole[: self._length], self.whole[self._length :]
+        # `.data` shares the memory without being a view, on which `detach_()` would raise.
+        self.slots = [self.whole.as_strided(*layout).data for layout in self._layouts]
+        self._storage = self.whole.untyped_storage()
+        self._own_tensors = self._tensors_on_storage()
+        self._own_references = self._references()[0]
+
+    def _is_borrowed(self, grads: Grads) -> bool:
+        """Whether somebody kept an earlier gradient, which serial code would never overwrite."""
+        return self._tensors_on_storage() > self._own_tensors or any(
+            references > self._own_references and grad is not slot
+            for references, grad, slot in zip(self._references(), grads, self.slots, strict=True)
+        )
+
+    def _tensors_on_storage(self) -> int:
+        return torch._C._storage_Use_Count(self._storage._cdata)
+
+    def _references(self) -> list[int]:
+        return [sys.getrefcount(slot) + slot._use_count() for slot in self.slots]

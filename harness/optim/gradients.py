@@ -1,0 +1,73 @@
+"""Arithmetic on lists of gradients, of which any may be missing or sparse."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optimizer_registry.spec import Clip
+
+Grads = list[Tensor | None]
+
+# Straight to the descriptor, so that `GradWatch` sees the trial's uses and not ours.
+_GRAD: Any = torch._C.TensorBase.__dict__["grad"]
+get_grad: Callable[[Tensor], Tensor | None] = _GRAD.__get__
+set_grad: Callable[[Tensor, Tensor | None], None] = _GRAD.__set__
+
+
+def get_grads(parameters: Iterable[Tensor]) -> Grads:
+    return list(map(get_grad, parameters))
+
+
+def set_grads(parameters: Iterable[Tensor], grads: Iterable[Tensor | None]) -> None:
+    for parameter, grad in zip(parameters, grads, strict=False):
+        set_grad(parameter, grad)
+
+
+def clone(grads: Grads) -> Grads:
+    return [None if grad is None else grad.clone() for grad in grads]
+
+
+def add(first: Tensor | None, second: Tensor) -> Tensor:
+    if first is None:
+        return second
+    return second + first if first.is_sparse else first + second  # torch has no sparse + dense
+
+
+def values_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Dense tensors through which these parameters' gradients can be measured and changed."""
+    values = []
+    for parameter in parameters:
+        grad = get_grad(parameter)
+        if grad is not None and grad.is_sparse:
+            set_grad(parameter, grad := grad.coalesce())
+            grad = grad._values()
+        if grad is not None:
+            values.append(grad)
+    return values
+
+
+@torch.no_grad()
+def scale(parameters: Iterable[Tensor], factor: float) -> None:
+    if values := values_of(parameters):
+        torch._foreach_mul_(values, factor)
+
+
+@torch.no_grad()
+def are_finite(parameters: Iterable[Tensor]) -> bool:
+    values = [value for value in values_of(parameters) if value.numel()]
+    return bool(torch.nn.utils.get_total_norm(values, torch.inf).isfinite())
+
+
+@torch.no_grad()
+def clip(parameters: Iterable[Tensor], rule: Clip) -> Tensor:
+    """Clip as torch's functions do, and return the norm from before."""
+    values = values_of(parameters)
+    norm = torch.nn.utils.get_total_norm(values)
+    if values and rule.norm is not None:
+        torch._foreach_mul_(values, (rule.norm / (norm + 1e-6)).clamp(max=1.0))
+    if values and rule.value is not None:
+        torch._foreach_clamp_min_(values, -rule.value)
+        torch._foreach_clamp_max_(values, rule.value)
+    return norm

@@ -1,0 +1,237 @@
+"""The weighted mean of gradients over ranks, in one round of messages when nothing has changed.
+
+Ranks cannot know which parameters the others used, and asking first would cost a round trip on
+every step. So each reduction sends the buckets that the same reduction needed last time, and a
+header says what it needed this time. Whatever was missed follows in a second round.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.collectives import Collectives
+from harness.optim import header
+from harness.optim.agreement import Agreement
+from harness.optim.bucket import Bucket
+from harness.optim.gradients import Grads
+from harness.optim.layout import Layout
+from harness.optim.replicas import Roster
+
+Take = Callable[[Sequence[int]], Grads]
+"""Hands over this rank's gradients for some roster indices. It is asked once for each."""
+
+
+@dataclass
+class Plan:
+    """What one reduction of a batch expects, from its previous time. Equal on all ranks."""
+
+    buckets: list[int] = field(default_factory=list)
+    unit: float = 0.0
+    """A rank's mean weight. Dividing by it keeps sums in range, and mostly makes factors 1."""
+
+
+class Reducer:
+    def __init__(
+        self,
+        collectives: Collectives,
+        roster: Roster,
+        agreement: Agreement,
+        *,
+        bucket_bytes: float,
+        compress: bool,
+    ) -> None:
+        self.collectives = collectives
+        self.roster = roster
+        self.agreement = agreement
+        self.compress = compress
+        self.layout = Layout(collectives, roster, bucket_bytes)
+        self.overlap = True
+        self._plans: dict[str, Plan] = {}
+
+    def begin(self, key: str, weight: float, take: Take, *, weighted: bool = False) -> "Reduction":
+        """Start a reduction. `weighted` says that `take` has multiplied by `weight` already."""
+        plan = self._plans.setdefault(key, Plan())
+        if not plan.unit:
+            weights = self.collectives.allgather_object(weight)
+            plan.unit = sum(weights) / len(weights) or 1.0
+        factor = (float(weight > 0) if weighted else weight) / plan.unit
+        return Reduction(self, plan, weight, factor, take)
+
+    def can_overlap(self, key: str) -> bool:
+        """Whether that reduction has buckets to send while backward still runs."""
+        return self.overlap and key in self._plans and len(self._plans[key].buckets) > 1
+
+    def wait_for(self, in_flight: list[Callable[[], object]]) -> None:
+        for wait in in_flight:
+            wait()
+        in_flight.clear()
+
+    def release(self) -> None:
+        for bucket in self.layout.buckets:
+            bucket.release()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The layout decides the order of additions, so resuming to the bit needs it."""
+        return {
+            "buckets": [bucket.indices for bucket in self.layout.buckets],
+            "overlap": self.overlap,
+            "sparse": sorted(self.layout.sparse),
+            "plans": {key: [plan.buckets, plan.unit] for key, plan in self._plans.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for indices in state["buckets"]:
+            self.layout.add_bucket(indices)
+        self.overlap = state["overlap"]
+        self.layout.sparse.update(state["sparse"])
+        self._plans = {key: Plan(*plan) for key, plan in state["plans"].items()}
+
+
+@dataclass
+class Reduced:
+    grads: dict[int, Tensor | None]
+    """By roster index, for everything that was taken. None where no rank had a gradient."""
+    weight: float
+
+
+class Reduction:
+    def __init__(
+        self, reducer: Reducer, plan: Plan, weight: float, factor: float, take: Take
+    ) -> None:
+        self._reducer, self._layout = reducer, reducer.layout
+        self._collectives = reducer.collectives
+        self._plan, self._weight, self._factor, self._take = plan, weight, factor, take
+        self._queue = deque(self._layout.buckets[number] for number in plan.buckets)
+        self._in_flight: list[Callable[[], object]] = []
+        self._loaded: list[Bucket] = []
+        self._present: list[int] = []
+
+    @property
+    def _parameters(self) -> int:
+        return len(self._reducer.roster.parameters)
+
+    @property
+    def _header_length(self) -> int:
+        return header.length(self._parameters, self._collectives.size)
+
+    def send_while(self, is_ready: Callable[[Bucket], bool]) -> None:
+        """Send buckets ahead, in the plan's order. The last one waits to carry the header."""
+        with torch.no_grad():
+            while len(self._queue) > 1 and is_ready(self._queue[0]):
+                self._send(self._load(self._queue.popleft()))
+
+    @torch.no_grad()
+    def finish(self, pending: Collection[int]) -> Reduced:
+        """`pending` are the parameters whose gradient here is not yet the global one."""
+        layout, plan = self._layout, self._plan
+        tally = self._exchange(pending)
+        needed = np.flatnonzero(tally.pending).tolist()
+        unplaced = [index for index in needed if index not in layout.bucket_of]
+        loose = dict(zip(unplaced, self._take(unplaced), strict=True))
+        if new := [index for index in unplaced if index not in layout.sparse]:
+            layout.place(new, [i for i in new if (grad := loose[i]) is not None and grad.is_sparse])
+
+        numbers = sorted({layout.bucket_of[i] for i in needed if i in layout.bucket_of})
+        if missed := [number for number in numbers if number not in plan.buckets]:
+            self._queue.extend(layout.buckets[number] for number in missed)
+            if new:  # buckets that were just made hold exactly what was just taken
+                self._take = partial(_take_first_from, loose, self._take)
+            tally = self._exchange(())
+
+        grads: dict[int, Tensor | None] = {}
+        scale = plan.unit / tally.weight if tally.weight else 0.0
+        present = tally.present.tolist()
+        for bucket in self._loaded:
+            bucket.payload.mul_(scale)
+            for index, slot in zip(bucket.indices, bucket.slots, strict=True):
+                grads[index] = slot if present[index] else None
+        for index, grad in loose.items():
+            grads[index] = self._sum_sparse(index, grad, scale)
+        plan.buckets = numbers
+        plan.unit = tally.weight / self._collectives.size or plan.unit
+        return Reduced(grads, tally.weight)
+
+    def _exchange(self, pending: Collection[int]) -> header.Tally:
+        """Send what is queued, then the header, and wait for all of it."""
+        self.send_while(lambda _: True)
+        last = self._load(self._queue.popleft()) if self._queue else None
+        if last and self._can_carry_header(last):
+            message, tail = last.whole, last.tail
+        else:
+            # On a GPU it goes by the CPU's back end, so reading it never waits for the device.
+            if last:
+                self._send(last)
+            message = tail = torch.empty(self._header_length, dtype=torch.float32, device="cpu")
+        agreement = self._reducer.agreement
+        header.write(
+            tail.numpy(),
+            self._parameters,
+            self._collectives.rank,
+            present=self._present,
+            pending=pending,
+            record=(self._weight, agreement.digest, agreement.votes),
+        )
+        self._in_flight.append(self._collectives.allreduce_async(message).wait)
+        self._reducer.wait_for(self._in_flight)
+        tally = header.read(tail.numpy(), self._parameters)
+        agreement.conclude(tally.same_calls, tally.votes)
+        return tally
+
+    def _load(self, bucket: Bucket) -> Bucket:
+        grads = self._take(bucket.indices)
+        tail_length = self._header_length if self._can_carry_header(bucket) else 0
+        bucket.load(grads, self._factor, tail_length)
+        if self._weight:
+            self._present += compress(bucket.indices, [grad is not None for grad in grads])
+        self._loaded.append(bucket)
+        return bucket
+
+    def _send(self, bucket: Bucket) -> None:
+        payload = torch.view_as_real(bucket.payload) if bucket.dtype.is_complex else bucket.payload
+        if not self._reducer.compress or payload.itemsize <= 2:
+            self._in_flight.append(self._collectives.allreduce_async(payload).wait)
+            return
+        size = self._collectives.size
+        wire = payload.div_(size).half()  # so that the sum fits wherever the mean does
+        self._in_flight.append(self._collectives.allreduce_async(wire).wait)
+        self._in_flight.append(lambda: payload.copy_(wire).mul_(size))
+
+    def _can_carry_header(self, bucket: Bucket) -> bool:
+        exact = bucket.dtype in (torch.float32, torch.float64) and not self._reducer.compress
+        return exact and bucket.device.type == "cpu"
+
+    def _sum_sparse(self, index: int, grad: Tensor | None, scale: float) -> Tensor | None:
+        """Gather rows rather than add dense copies: SparseAdam must see which rows were used."""
+        collectives, parameter = self._collectives, self._reducer.roster.parameters[index]
+        if grad is not None:
+            grad = (grad * self._factor).to(parameter.dtype) if self._weight else None
+        forms = set(collectives.allgather_object(None if grad is None else grad.sparse_dim()))
+        forms.discard(None)
+        if not forms:
+            return None
+        if forms != {dimensions := max(forms)} or not dimensions:  # dense on some rank
+            dense = torch.zeros_like(parameter, memory_format=torch.contiguous_format)
+            collectives.allreduce(dense if grad is None else dense.add_(grad))
+            return dense.mul_(scale)
+        if grad is None:
+            rows = parameter.new_empty((0, dimensions), dtype=torch.int64)
+            values = parameter.new_empty((0, *parameter.shape[dimensions:]))
+        else:
+            grad = grad.coalesce()
+            rows, values = grad.indices().T.contiguous(), grad.values()
+        rows, values = (torch.cat(collectives.allgather(part)) for part in (rows, values))
+        total = torch.sparse_coo_tensor(
+            rows.T, values * scale, parameter.shape, check_invariants=False
+        )
+        return total.coalesce()
+
+
+def _take_first_from(taken: dict[int, Tensor | None], take: Take, indices: Sequence[int]) -> Grads:
+    return [taken.pop(index) for index in indices] if indices[0] in taken else take(indices)

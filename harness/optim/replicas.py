@@ -1,0 +1,154 @@
+"""The parameters that all ranks hold, numbered alike, and the means to keep them equal."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_map_only
+
+from harness.collectives import Collectives
+from harness.errors import HarnessError
+
+T = TypeVar("T")
+_BROADCAST_BYTES = 32 << 20
+
+
+class Roster:
+    """Every parameter of every optimizer and model. It only grows, so an index never changes."""
+
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
+        self.parameters: list[Tensor] = []
+        self.names: list[str] = []
+        self.owners: list[str] = []
+        self.index: dict[int, int] = {}
+
+    def indices(self, parameters: Iterable[Tensor]) -> list[int]:
+        return [self.index[id(parameter)] for parameter in parameters]
+
+    def adopt(self, named: Iterable[tuple[str, Tensor]], owner: str) -> None:
+        """Track those that are new, giving them rank 0's values. All ranks call this together."""
+        new = {id(tensor): (name, tensor) for name, tensor in named if id(tensor) not in self.index}
+        equalize(self._collectives, list(new.values()))
+        for key, (name, tensor) in new.items():
+            self.index[key] = len(self.parameters)
+            self.parameters.append(tensor)
+            self.names.append(name)
+            self.owners.append(owner)
+
+    def renumber(self, names: Sequence[str]) -> None:
+        """Take a stored run's numbering, in which parameters that joined midway came last."""
+        if missing := sorted(set(names) - set(self.names)):
+            raise HarnessError(
+                f"the checkpoint has the parameter {missing[0]}, which this trial lacks. If the "
+                "trial makes it during training, make it again in `Trial.load_state_dict`."
+            )
+        stored = {name: position for position, name in enumerate(names)}
+        order = sorted(range(len(self.names)), key=lambda i: stored.get(self.names[i], len(names)))
+        self.parameters[:] = [self.parameters[i] for i in order]
+        self.names = [self.names[i] for i in order]
+        self.owners = [self.owners[i] for i in order]
+        self.index.update({id(parameter): i for i, parameter in enumerate(self.parameters)})
+
+    def check_equal(self, batches: int) -> None:
+        """Fail if training has left the ranks with different weights."""
+        if self._collectives.size == 1:
+            return
+        prints = self._collectives.allgather_object([fingerprint(p) for p in self.parameters])
+        if found := first_difference(prints):
+            rank, position = found
+            raise HarnessError(
+                f"after batch {batches - 1}, {self.names[position]} differs between rank 0 and "
+                f"rank {rank}. Something other than a wrapped optimizer changes it from one "
+                "rank's data or random numbers. Make that update the same on all ranks "
+                "(`context.distributed` has collectives), or keep the value in a buffer."
+            )
+
+
+def equalize(collectives: Collectives, named: Sequence[tuple[str, Tensor]]) -> None:
+    """Give these tensors rank 0's values, once sure that all ranks mean the same tensors."""
+    if collectives.size == 1:
+        return
+    outlines = collectives.allgather_object([_outline(*item) for item in named])
+    if found := first_difference(outlines):
+        rank, position = found
+        first, other = (
+            outlines[r][position] if position < len(outlines[r]) else "nothing" for r in (0, rank)
+        )
+        raise HarnessError(
+            f"the ranks have different models: where rank 0 has {first}, rank {rank} has {other}. "
+            "Build the same models and optimizers on every rank."
+        )
+    broadcast_tensors(collectives, [tensor for _, tensor in named if not is_lazy(tensor)])
+
+
+def broadcast_tensors(collectives: Collectives, tensors: Sequence[Tensor], root: int = 0) -> None:
+    """Overwrite many tensors with the root's, in few messages."""
+    dense = [tensor.data for tensor in tensors if tensor.layout is torch.strided]
+    for run in _runs(dense):
+        if collectives.rank == root:
+            collectives.broadcast(torch.cat([tensor.reshape(-1) for tensor in run]), root)
+            continue
+        sizes = [tensor.numel() for tensor in run]
+        flat = run[0].new_empty(sum(sizes))
+        collectives.broadcast(flat, root)
+        for tensor, values in zip(run, flat.split(sizes), strict=True):
+            values = values.view(tensor.shape)
+            # An expanded buffer, such as position ids, cannot be written to and need not be.
+            if 0 not in tensor.stride() or not torch.equal(tensor, values):
+                tensor.copy_(values)
+
+
+def to_host(data: T) -> T:
+    """With every tensor detached and on the CPU, fit to be pickled to another rank."""
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), data)
+
+
+def first_difference(by_rank: Sequence[Sequence[T]]) -> tuple[int, int] | None:
+    """The first rank whose list is not rank 0's, and the position at which they part."""
+    for rank, items in enumerate(by_rank):
+        for position, (first, other) in enumerate(zip_longest(by_rank[0], items)):
+            if first != other:
+                return rank, position
+    return None
+
+
+def fingerprint(tensor: Tensor) -> bytes:
+    if is_lazy(tensor) or tensor.layout is not torch.strided:
+        return b""
+    raw = tensor.detach().reshape(-1).cpu().contiguous().view(torch.uint8)
+    return hashlib.sha256(raw.numpy().data).digest()
+
+
+def _outline(name: str, tensor: Tensor) -> str:
+    shape = "not yet shaped" if is_lazy(tensor) else list(tensor.shape)
+    return f"{name} ({shape}, {tensor.dtype})"
+
+
+def _runs(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Tensors of one kind, a bounded number of bytes at a time."""
+    kinds = defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel():
+            kinds[tensor.device, tensor.dtype].append(tensor)
+    for alike in kinds.values():
+        yield from split_by_size(alike, [tensor.nbytes for tensor in alike], _BROADCAST_BYTES)
+
+
+def split_by_size(items: Sequence[T], sizes: Sequence[int], limit: float) -> Iterator[list[T]]:
+    """Consecutive runs of at most `limit` in size. A larger item is a run by itself."""
+    run: list[T] = []
+    filled = 0
+    for item, size in zip(items, sizes, strict=True):
+        if run and filled + size > limit:
+            yield run
+            run, filled = [], 0
+        run.append(item)
+        filled += size
+    if run:
+        yield run

@@ -1,0 +1,106 @@
+"""One real step of one optimizer, on whatever global gradient is in `.grad`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.optim import gradients
+from harness.optim.replicas import broadcast_tensors
+from harness.optim.runtime import Runtime
+from optimizer_registry import Setup
+from optimizer_registry.spec import Clip
+
+ClipGrads = Callable[[list[Tensor]], Any]
+
+
+class _Overflow(BaseException):
+    """Abandons a step from inside its closure."""
+
+
+class Update:
+    def __init__(
+        self, runtime: Runtime, optimizer: Any, setup: Setup | None, clip: Clip | None
+    ) -> None:
+        self._runtime, self._optimizer, self._setup, self._clip = runtime, optimizer, setup, clip
+        self.is_sharded = False
+        self.steps = 0
+        self.skipped = 0
+        self.grad_norm: Tensor | None = None
+
+    def run(
+        self,
+        parameters: list[Tensor],
+        clip_grads: ClipGrads | None,
+        evaluate: Callable[[], Any] | None,
+        options: dict[str, Any],
+    ) -> Any:
+        runtime = self._runtime
+        watch = runtime.sync.watch
+        listening, watch.listening = watch.listening, False
+        try:
+            with runtime.autocast(enabled=False):
+                if evaluate:
+                    result = self._step_with_closure(parameters, clip_grads, evaluate, options)
+                else:
+                    self._prepare(parameters, clip_grads)
+                    result = self._optimizer.step(**options)
+        except _Overflow:
+            self.skipped += 1
+            if runtime.scaler:
+                runtime.scaler.note_step(overflowed=True)
+            return None
+        finally:
+            watch.listening = listening
+        self.steps += 1
+        if runtime.scaler:
+            runtime.scaler.note_step(overflowed=False)
+        if self._setup:
+            self.exchange_shards()
+            self._setup.after_step()
+        return result
+
+    def exchange_shards(self, frozen_too: bool = False) -> None:
+        """Give every rank the weights that the others' shards of the optimizer have changed."""
+        if self._setup and self.is_sharded:
+            for owner, share in enumerate(self._setup.shares):
+                # A frozen parameter with a gradient of zeros is still moved by its momentum.
+                moved = [p for p in share if p.requires_grad or gradients.get_grad(p) is not None]
+                broadcast_tensors(
+                    self._runtime.sync.collectives, share if frozen_too else moved, owner
+                )
+
+    def _prepare(self, parameters: list[Tensor], clip_grads: ClipGrads | None) -> None:
+        if self._runtime.drops_non_finite and not gradients.are_finite(parameters):
+            raise _Overflow
+        if self._clip:
+            self.grad_norm = gradients.clip(parameters, self._clip)
+        if clip_grads:
+            clip_grads(list(parameters))
+
+    def _step_with_closure(
+        self,
+        parameters: list[Tensor],
+        clip_grads: ClipGrads | None,
+        evaluate: Callable[[], Any],
+        options: dict[str, Any],
+    ) -> Any:
+        def closure() -> Any:
+            loss = evaluate()
+            self._prepare(parameters, clip_grads)
+            return loss
+
+        # By the time a closure overflows, the optimizer may have moved the weights to probe.
+        before = [p.detach().clone() for p in parameters if self._runtime.drops_non_finite]
+        try:
+            return self._optimizer.step(closure, **options)
+        except _Overflow:
+            restore(parameters, before)
+            raise
+
+
+@torch.no_grad()
+def restore(parameters: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for parameter, value in zip(parameters, values, strict=True):
+        parameter.copy_(value)

@@ -1,0 +1,57 @@
+"""BatchNorm over the global batch, on any device and back end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def synchronised(all_gather: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Replaces the function, not the modules, so that subclasses with a `forward` are covered."""
+    functional: Any = torch.nn.functional
+    local = functional.batch_norm
+
+    def batch_norm(
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if not training:
+            return local(input, running_mean, running_var, weight, bias, False, momentum, eps)
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        count, mean, variance = _global_moments(wide, all_gather)
+        with torch.no_grad():
+            if running_mean is not None and running_var is not None:
+                unbiased = variance * count / (count - 1).clamp(min=1)
+                running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+                running_var.lerp_(unbiased.to(running_var.dtype), momentum)
+        by_channel = (1, -1, *[1] * (input.ndim - 2))
+        gain = (variance + eps).rsqrt() * (1 if weight is None else weight)
+        output = (wide - mean.view(by_channel)) * gain.view(by_channel)
+        return (output if bias is None else output + bias.view(by_channel)).to(input.dtype)
+
+    functional.batch_norm = batch_norm
+    try:
+        yield
+    finally:
+        functional.batch_norm = local
+
+
+def _global_moments(
+    input: Tensor, all_gather: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    # Merging centred moments avoids the cancellation in a sum of squares.
+    variance, mean = torch.var_mean(input, [0, *range(2, input.ndim)], correction=0)
+    count = torch.full_like(mean, input.numel() // len(mean))
+    counts, means, variances = all_gather(torch.stack([count, mean, variance])[None]).unbind(1)
+    total = counts.sum(0)
+    mean = (means * counts).sum(0) / total
+    return total, mean, ((variances + (means - mean) ** 2) * counts).sum(0) / total

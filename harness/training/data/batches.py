@@ -1,0 +1,103 @@
+"""Batches of any nesting: moving them, measuring them and telling them apart."""
+
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.errors import HarnessError
+
+T = TypeVar("T")
+
+
+class Share(NamedTuple):
+    """This rank's part of a global batch."""
+
+    data: Any
+    samples: int
+    """Zero when the rank has none of its own, and `data` is a stand-in to keep it in step."""
+    total_samples: int
+    ends_epoch: bool
+
+
+def to_device(data: Any, device: torch.device) -> Any:
+    """Move every tensor, keeping the containers' types. Numeric arrays become tensors."""
+    if isinstance(data, Tensor):
+        if device.type != "cuda":
+            return data if data.device == device else data.to(device)
+        if data.is_cpu and data.layout is torch.strided and not data.requires_grad:
+            data = data.contiguous().pin_memory() if 0 in data.stride() else data.pin_memory()
+        return data.to(device, non_blocking=True)
+    if type(data) in (list, tuple):
+        return type(data)([to_device(item, device) for item in data])
+    if isinstance(data, np.ndarray) and data.dtype.kind in "biufc":
+        return to_device(torch.from_numpy(np.require(data, requirements="CW")), device)
+    if callable(getattr(type(data), "to", None)):
+        return data.to(device)
+    if isinstance(data, Mapping):
+        moved = copy.copy(data) if isinstance(data, MutableMapping) else {}
+        moved.update({key: to_device(value, device) for key, value in data.items()})
+        return moved
+    if isinstance(data, list | tuple):
+        items = [to_device(item, device) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        clone = copy.copy(data)
+        for field in dataclasses.fields(data):
+            object.__setattr__(clone, field.name, to_device(getattr(data, field.name), device))
+        return clone
+    return data
+
+
+def batch_length(data: Any) -> int:
+    """The first dimension of the first tensor or array."""
+    if isinstance(data, Tensor | np.ndarray) and data.ndim:
+        return len(data)
+    if isinstance(data, Mapping | list | tuple) and len(data):
+        return batch_length(next(iter(data.values() if isinstance(data, Mapping) else data)))
+    raise HarnessError(
+        f"cannot tell how many samples a batch has from its {type(data).__name__}. "
+        "Define `get_batch_length(self, batch)` in the trial."
+    )
+
+
+def digest(data: Any) -> bytes:
+    """Equal for equal contents. Of an object that is no tensor or container, only its type."""
+    if isinstance(data, Tensor):
+        data = data.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy()
+    if isinstance(data, np.ndarray) and data.dtype.kind != "O":
+        content = data.tobytes()
+    elif isinstance(data, Mapping | list | tuple):
+        content = b"".join(map(digest, data.values() if isinstance(data, Mapping) else data))
+    else:
+        is_plain = isinstance(data, str | bytes | int | float | np.generic)
+        content = repr(data if is_plain else type(data)).encode()
+    return hashlib.sha256(content).digest()
+
+
+def cut(length: int, shares: list[int], rank: int) -> range:
+    """This rank's places in a global batch. A short one is cut in proportion, rank 0 first."""
+    total, before = sum(shares), sum(shares[:rank])
+    return range(-(-before * length // total), -(-(before + shares[rank]) * length // total))
+
+
+def mark_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
+    held: list[T] = []
+    for item in items:
+        if held:
+            yield held.pop(), False
+        held.append(item)
+    if held:
+        yield held.pop(), True
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None

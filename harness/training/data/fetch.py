@@ -1,0 +1,74 @@
+"""Loads the samples of one rank's batch, each under a seed of its own."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import data
+
+from harness.training import randomness
+from harness.training.data.batches import Share
+
+
+class Request(NamedTuple):
+    keys: list[Any]
+    epoch: int
+    place: int
+    """The first sample's place in the epoch's order."""
+    samples: int
+    total_samples: int
+    ends_epoch: bool
+
+
+class Fetcher(data.Dataset[Share]):
+    """A data set whose items are batches, so that torch's workers can serve it."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[Any], Any] | None,
+        seed: int,
+        worker_init: Callable[[int], None] | None,
+    ) -> None:
+        self._dataset, self._seed, self._worker_init = dataset, seed, worker_init
+        self._collate = collate or data.default_collate
+        self._is_plain = type(dataset) is data.TensorDataset and collate in (
+            None,
+            data.default_collate,
+        )
+        self._is_random = False
+
+    def __getitem__(self, request: Request) -> Share:
+        if self._is_plain:
+            rows = torch.tensor(request.keys)
+            batch: Any = [tensor[rows] for tensor in self._dataset.tensors]
+        else:
+            batch = self._load(request)
+        return Share(batch, request.samples, request.total_samples, request.ends_epoch)
+
+    def start_worker(self, number: int) -> None:
+        # The user's code expects to find its own data set there, not this one.
+        object.__setattr__(data.get_worker_info(), "dataset", self._dataset)
+        if self._worker_init:
+            self._worker_init(number)
+
+    def _load(self, request: Request) -> Any:
+        before = randomness.get_state()
+        # Seeding costs more than loading a simple sample, so it waits until something draws.
+        if not self._is_random:
+            batch = self._collate(self._unseeded(request.keys))
+            if not randomness.has_moved_from(before):
+                return batch
+            self._is_random = True
+        samples = []
+        for place, key in enumerate(request.keys, request.place):
+            randomness.seed_host(randomness.derive(self._seed, request.epoch, place))
+            samples.append(self._dataset[key])
+        batch = self._collate(samples)
+        randomness.set_state(before)
+        return batch
+
+    def _unseeded(self, keys: list[Any]) -> list[Any]:
+        if load_many := getattr(self._dataset, "__getitems__", None):
+            return load_many(keys)
+        return [self._dataset[key] for key in keys]

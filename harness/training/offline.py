@@ -1,0 +1,93 @@
+"""Uses of a trial that train nothing: describing it, evaluating a checkpoint, loading it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.collectives import Collectives, SingleProcess
+from harness.config import Config
+from harness.config.project import enter_project
+from harness.runs.checkpoints import Checkpoint, open_checkpoint
+from harness.training import randomness
+from harness.training.job import Event, Job, Notice
+from harness.training.session import Session, open_session
+from harness.training.validation import Validation
+from harness.training.weights import load_loose_parameters, load_models
+
+
+@dataclass(frozen=True)
+class OptimizerPlan:
+    frequency: int | dict[int, int]
+    steps: int | None
+    groups: list[Any]
+    """Empty for an optimizer that the trial built itself."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    global_batch_size: int | None
+    batches_per_epoch: int | None
+    total_batches: int | None
+    optimizers: dict[str, OptimizerPlan]
+    notices: list[str]
+
+
+def describe(job: Job) -> Plan:
+    """Build the trial in this process, and say what a run of it would do."""
+    events: list[Event] = []
+    with open_session(job, SingleProcess(), events.append) as session:
+        return Plan(
+            global_batch_size=session.training_feed.batch_size,
+            batches_per_epoch=session.training_feed.batches_per_epoch,
+            total_batches=session.total_batches,
+            optimizers={
+                stepper.name: OptimizerPlan(
+                    frequency=stepper.cadence.frequency,
+                    steps=session.steps_in(stepper, session.total_batches),
+                    groups=list(stepper.setup.describe()) if stepper.setup else [],
+                )
+                for stepper in session.engine.steppers
+            },
+            notices=[event.text for event in events if isinstance(event, Notice)],
+        )
+
+
+def evaluate(job: Job, checkpoint: Checkpoint, collectives: Collectives) -> dict[str, Any]:
+    with open_session(job, collectives, lambda _: None) as session:
+        _load_for_evaluation(session, session.trial, checkpoint)
+        return Validation(session).run(switch_weights=False)
+
+
+def load_trial(
+    path: str | os.PathLike[str],
+    *,
+    project: str | os.PathLike[str] | None = None,
+    trial: Callable[..., Any] | None = None,
+    device: str = "cpu",
+) -> Any:
+    """The trained trial of a checkpoint, or of a run's latest, with its models in eval mode.
+
+    This imports and runs the code that the checkpoint's `entrypoint` names, so load only runs
+    that you trust. Give `project` if that code has moved, or `trial` to supply the class yourself.
+    """
+    checkpoint = open_checkpoint(path)
+    info = checkpoint.info
+    folder = Path(project or info["project"])
+    folder = Path.cwd() if trial and not folder.is_dir() else folder
+    job = Job(Config.model_validate(info["config"]), folder, Path.cwd(), info["seed"], trial=trial)
+    with enter_project(folder), randomness.preserved():
+        session = Session(job, SingleProcess(device), lambda _: None)
+        loaded = session.make_trial()
+        _load_for_evaluation(session, loaded, checkpoint)
+    for model in session.context.models:
+        model.eval()
+    return loaded
+
+
+def _load_for_evaluation(session: Session, trial: Any, checkpoint: Checkpoint) -> None:
+    part = "evaluation_models" if "evaluation_models" in checkpoint.parts else "models"
+    trial.load_state_dict(checkpoint.load("rank-0")["trial"])
+    load_models(session.context.models, checkpoint.load(part), checkpoint.location)
+    load_loose_parameters(session.engine, checkpoint.load("parameters"))

@@ -1,0 +1,41 @@
+"""When validations and checkpoints are due."""
+
+import time
+
+from harness.config import Period
+from harness.training.session import Session
+
+
+class Recurring:
+    """Due at multiples of a period, counted from the start of the run."""
+
+    def __init__(self, session: Session, period: Period | None, vote: int) -> None:
+        self._session, self._vote = session, vote
+        self._batches = self._epochs = 0
+        self._seconds = 0.0
+        if period and period.unit == "minutes":
+            self._seconds = period.value * 60
+        elif period and period.unit == "epochs":
+            self._epochs = period.value
+        elif period:
+            self._batches = session.batches_in(period.unit, period.value) or 0
+        self._deadline = time.monotonic() + self._seconds
+
+    def is_due(self, ended_epoch: bool) -> bool:
+        """Asked once after each batch."""
+        milestones = self._session.milestones
+        if self._batches:
+            return milestones.batches % self._batches == 0
+        if self._epochs:
+            return ended_epoch and milestones.epoch % self._epochs == 0
+        return bool(self._seconds) and self._time_is_up()
+
+    def _time_is_up(self) -> bool:
+        """Clocks differ, so rank 0's is put to the vote."""
+        agreement, now = self._session.engine.sync.agreement, time.monotonic()
+        if now >= self._deadline and self._session.collectives.rank == 0:
+            agreement.vote(self._vote)
+            self._deadline = float("inf")
+        if is_up := bool(agreement.take(self._vote)):
+            self._deadline = now + self._seconds
+        return is_up

@@ -1,0 +1,121 @@
+"""The global random generators of Python, numpy and torch, treated as one."""
+
+import hashlib
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+T = TypeVar("T")
+CPU = torch.device("cpu")
+
+
+def derive(*parts: object) -> int:
+    """A 32-bit seed that is unrelated to that of any other parts."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "big")
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    seed_host(seed)
+    torch.manual_seed(seed)
+
+
+def get_state(device: torch.device = CPU) -> dict[str, Any]:
+    state = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+    }
+    return state | {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
+
+
+def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def has_moved_from(state: dict[str, Any]) -> bool:
+    """Whether anything has drawn from a generator of the host since `state` was taken."""
+    now = get_state()
+    return (
+        now["python"] != state["python"]
+        or now["numpy"][2:] != state["numpy"][2:]
+        or now["numpy"][1].tobytes() != state["numpy"][1].tobytes()
+        or not torch.equal(now["torch"], state["torch"])
+    )
+
+
+@contextmanager
+def preserved(device: torch.device = CPU) -> Iterator[None]:
+    state = get_state(device)
+    try:
+        yield
+    finally:
+        set_state(state, device)
+
+
+class PrivateStream:
+    """A state of its own for the global generators, for code that knows no other kind."""
+
+    def __init__(self, state: dict[str, Any], device: torch.device = CPU) -> None:
+        self._inner, self._device = state, device
+        self._outer = state
+
+    @classmethod
+    def seeded(cls, seed: int) -> "PrivateStream":
+        with preserved():
+            seed_host(seed)
+            return cls(get_state())
+
+    def __enter__(self) -> None:
+        self._outer = get_state(self._device)
+        set_state(self._inner, self._device)
+
+    def __exit__(self, *_: object) -> None:
+        self._inner = get_state(self._device)
+        set_state(self._outer, self._device)
+
+    def iterate(self, iterable: Iterable[T]) -> Iterator[T]:
+        with self:
+            iterator = iter(iterable)
+        while True:
+            with self:
+                try:
+                    item = next(iterator)
+                except StopIteration:
+                    return
+            yield item
+
+
+def initialise_lazily_from(stream: PrivateStream, model: nn.Module) -> None:
+    """Have lazy modules draw their weights from a stream that all ranks share."""
+    for module in model.modules():
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+            _draw_from(stream, module)
+
+
+def _draw_from(stream: PrivateStream, module: nn.Module) -> None:
+    def leave(*_: object) -> None:
+        stream.__exit__()
+        for handle in handles:
+            handle.remove()
+
+    # The module's own hook, which makes the weights, runs between these two.
+    handles = [
+        module.register_forward_pre_hook(lambda *_: stream.__enter__(), prepend=True),
+        module.register_forward_pre_hook(leave),
+    ]

@@ -1,0 +1,93 @@
+"""Writes a session's metrics and checkpoints. All ranks call; rank 0 does the writing."""
+
+from typing import Any, Literal
+
+from harness.errors import HarnessError
+from harness.runs import RunFolder
+from harness.runs.metrics import MetricsLog
+from harness.training import state
+from harness.training.session import Session
+
+
+class Records:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._folder = RunFolder(session.job.folder)
+        self._is_chief = session.collectives.rank == 0
+        self._store = self._folder.checkpoints(session.config) if self._is_chief else None
+        self._log: MetricsLog | None = None
+        self.checkpoint: str | None = None
+
+    def resume(self) -> None:
+        """Continue from the latest whole checkpoint, or start afresh if there is none."""
+        session = self._session
+        latest = self._store and self._store.latest(session.notify)
+        self.checkpoint, batches = session.collectives.broadcast_object(
+            (latest.location, latest.batches) if latest else (None, 0)
+        )
+        session.context._position.initial_batch = batches
+        session.callbacks.call("on_trial_startup", batches, self.checkpoint)
+        if self.checkpoint:
+            state.restore(session, latest)
+        else:
+            session.load_initial_weights()
+        if self._is_chief:
+            self._log = self._folder.metrics_log(keep_rows=session.milestones.metric_rows)
+
+    def log(self, kind: Literal["training", "validation"], metrics: dict[str, Any]) -> None:
+        session = self._session
+        session.milestones.metric_rows += 1
+        if self._log:
+            batches = session.milestones.batches
+            self._log.tensorboard = session.context._logs_to_tensorboard
+            self._log.append(kind, batches, session.context.current_train_epoch(), metrics)
+            session.callbacks.call("on_metrics", kind, batches, metrics)
+
+    def save(self, metric: float | None) -> None:
+        session, milestones = self._session, self._session.milestones
+        collectives, callbacks = session.collectives, session.callbacks
+        collectives.pulse.mark(milestones.batches, "checkpoint")
+        session.engine.losses.drain()
+        parts = state.capture(session)
+        if parts and self._store and self._log:
+            self._log.sync()
+            self.checkpoint = self._store.save(
+                milestones.batches,
+                parts,
+                metric=metric,
+                info=self._info(),
+                on_stored=lambda location: self._folder.update(checkpoint=location),
+            )
+        if any(map(callbacks.any_defines, ("on_checkpoint_write_end", "on_checkpoint_upload_end"))):
+            if self._store:
+                self._store.wait()
+                callbacks.call("on_checkpoint_write_end", self.checkpoint)
+            callbacks.call(
+                "on_checkpoint_upload_end", collectives.broadcast_object(self.checkpoint)
+            )
+
+    def best_checkpoint(self) -> str | None:
+        """Waits until everything is stored."""
+        best = self._store and self._store.best()
+        return best[0] if best else None
+
+    def close(self) -> None:
+        """After a failure too, a checkpoint that is on its way should arrive."""
+        if self._log:
+            self._log.close()
+        if self._store:
+            try:
+                self._store.wait()
+            except HarnessError as error:
+                self._session.notify(str(error))
+
+    def _info(self) -> dict[str, Any]:
+        session = self._session
+        return {
+            "config": session.config.model_dump(mode="json"),
+            "project": str(session.job.project),
+            "seed": session.job.seed,
+            "ranks": session.collectives.size,
+            "backend": session.collectives.name,
+            "metrics": session.milestones.metrics,
+        }

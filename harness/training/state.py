@@ -1,0 +1,136 @@
+"""Everything that a run needs to go on as if it had never stopped, as the parts of a checkpoint."""
+
+import copy
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from harness.optim import state as engine_state
+from harness.optim.evaluation import evaluation_weights
+from harness.optim.replicas import to_host
+from harness.runs.checkpoints import Checkpoint
+from harness.training import randomness
+from harness.training.session import Milestones, Session
+from harness.training.weights import (
+    load_loose_parameters,
+    load_models,
+    loose_parameters,
+    model_states,
+)
+
+Parts = dict[str, Any]
+
+
+def capture(session: Session) -> Parts | None:
+    """The parts, on rank 0. All ranks call this."""
+    context, collectives = session.context, session.collectives
+    session.engine.adopt_parameters()
+    session.engine.sync.roster.check_equal(session.milestones.batches)
+    session.training_metrics.merge()
+    with evaluation_weights(session.engine.steppers) as differ:
+        is_needed = differ and collectives.rank == 0
+        for_evaluation = copy.deepcopy(model_states(context.models)) if is_needed else None
+    shared, own = engine_state.capture(session.engine)
+    ranks = collectives.gather_object(to_host(_own_state(session) | {"engine": own}))
+    if ranks is None:
+        return None
+    extra: dict[str, Any] = {}
+    session.callbacks.call("on_checkpoint_save_start", extra)
+    parts = {
+        "models": model_states(context.models),
+        "parameters": loose_parameters(session.engine),
+        "optimizers": shared,
+        "trial": extra,
+        "loop": {
+            "milestones": asdict(session.milestones),
+            "unreported": session.training_metrics.merged,
+            "schedulers": [[each.state_dict(), each._counted] for each, _ in context._schedulers],
+            "attributes": {name: each.state_dict() for name, each in _unwrapped(session).items()},
+        },
+        **{f"rank-{rank}": state for rank, state in enumerate(ranks)},
+    }
+    return parts | {"evaluation_models": for_evaluation} if for_evaluation else parts
+
+
+def restore(session: Session, checkpoint: Checkpoint | None) -> None:
+    """All ranks call this. Only rank 0 has the checkpoint, so no file system need be shared."""
+    collectives, context = session.collectives, session.context
+
+    def load(part: str) -> Any:
+        return collectives.broadcast_object(checkpoint and checkpoint.load(part))
+
+    location, stored_ranks = collectives.broadcast_object(
+        (checkpoint.location, checkpoint.info["ranks"]) if checkpoint else ("", 0)
+    )
+    same_ranks = stored_ranks == collectives.size
+    # On another number of ranks all go on from rank 0's state, and rank 0 takes all the sums.
+    own: Parts = {}
+    inherited = []
+    for rank in range(stored_ranks):
+        state = load(f"rank-{rank}")
+        if rank == (collectives.rank if same_ranks else 0):
+            own = state
+        if collectives.rank == (rank if same_ranks else 0):
+            inherited.append(state["engine"])
+
+    session.callbacks.call("on_checkpoint_load_start", load("trial"))
+    session.trial.load_state_dict(own["trial"])
+    load_models(context.models, load("models"), location)
+    load_loose_parameters(session.engine, load("parameters"))
+    _restore_loop(session, load("loop"))
+    engine_state.restore(session.engine, load("optimizers"), inherited, same_ranks)
+    _restore_own(session, own)
+    if not same_ranks:
+        session.reseed_rank()
+
+
+def _own_state(session: Session) -> Parts:
+    # Rank 0's buffers are with the models. The others' have seen other samples.
+    models = session.context.models if session.collectives.rank else []
+    return {
+        "random": randomness.get_state(session.context.device),
+        "trial": session.trial.state_dict(),
+        "callbacks": {name: each.state_dict() for name, each in session.callbacks.by_name.items()},
+        "modes": [[m.training for m in model.modules()] for model in session.context.models],
+        "buffers": [
+            {name: state[name] for name, _ in model.named_buffers() if name in state}
+            for model, state in zip(models, model_states(models), strict=True)
+        ],
+    }
+
+
+def _restore_own(session: Session, own: Parts) -> None:
+    models = session.context.models
+    for model, buffers in zip(models, own["buffers"], strict=False):
+        model.load_state_dict(buffers, strict=False)
+    for model, modes in zip(models, own["modes"], strict=True):
+        for module, is_training in zip(model.modules(), modes, strict=False):
+            module.training = is_training
+    for name, callback in session.callbacks.by_name.items():
+        if name in own["callbacks"]:
+            callback.load_state_dict(own["callbacks"][name])
+    randomness.set_state(own["random"], session.context.device)
+
+
+def _restore_loop(session: Session, loop: Parts) -> None:
+    session.milestones = Milestones(**loop["milestones"])
+    session.training_metrics.merged = loop["unreported"]
+    wrapped = [scheduler for scheduler, _ in session.context._schedulers]
+    for scheduler, (state, counted) in zip(wrapped, loop["schedulers"], strict=False):
+        scheduler.load_state_dict(state)
+        scheduler._counted = counted
+    for name, each in _unwrapped(session).items():
+        if loop["attributes"].get(name):
+            each.load_state_dict(loop["attributes"][name])
+
+
+def _unwrapped(session: Session) -> dict[str, Any]:
+    """Schedulers and scalers that the trial keeps as attributes, and steps by itself."""
+    kinds = torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
+    wrapped = {id(each._scheduler) for each, _ in session.context._schedulers}
+    return {
+        name: value
+        for name, value in vars(session.trial).items()
+        if isinstance(value, kinds) and id(value) not in wrapped
+    }

@@ -1,0 +1,88 @@
+"""One pass over the validation data, which leaves no trace on the training."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from harness.optim.evaluation import evaluation_weights
+from harness.training import randomness
+from harness.training.data.feed import Feed
+from harness.training.metrics import held, plain, reduce_validation
+from harness.training.session import Session, defines
+
+
+class Validation:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @cached_property
+    def _feed(self) -> Feed:
+        return self._session.feed(self._session.validation_loader, "validation")
+
+    def run(self, switch_weights: bool = True) -> dict[str, Any]:
+        session = self._session
+        reducers = session.context._reducers
+        session.collectives.pulse.mark(session.milestones.batches, "validation")
+        session.engine.adopt_parameters()
+        session.engine.sync.roster.check_equal(session.milestones.batches)
+        session.engine.equalize_buffers()
+        with self._evaluating(switch_weights):
+            reducers.reset()
+            session.callbacks.call("on_validation_start")
+            by_batch = defines(session.trial, "evaluate_batch")
+            metrics = self._by_batch() if by_batch else self._all_at_once()
+            metrics |= reducers.reduce(for_training=False)
+            reducers.reset()
+        return {name: plain(value) for name, value in metrics.items()}
+
+    @contextmanager
+    def _evaluating(self, switch_weights: bool) -> Iterator[None]:
+        context = self._session.context
+        # Each module's own mode, so that a BatchNorm that the trial froze stays frozen.
+        modes = [(m, m.training) for model in context.models for m in model.modules()]
+        for model in context.models:
+            model.eval()
+        try:
+            with (
+                evaluation_weights(self._session.engine.steppers if switch_weights else []),
+                randomness.preserved(context.device),
+                torch.no_grad(),
+                self._session.engine.runtime.autocast(),
+            ):
+                yield
+        finally:
+            for model in context.models:
+                model.train()
+            for module, was_training in modes:
+                module.training = was_training
+
+    def _by_batch(self) -> dict[str, Any]:
+        session = self._session
+        context, evaluate = session.context, session.trial.evaluate_batch
+        takes_index = len(inspect.signature(evaluate).parameters) > 1
+        outputs = []
+        session.callbacks.call("on_validation_epoch_start")
+        for index, share in enumerate(self._feed.epoch(0)):
+            # A rank with no sample sits the batch out, unless the others might wait for it.
+            if share.samples or context.distributed._has_gathered_tensors:
+                batch = context.to_device(share.data) if context._moves_batches else share.data
+                with session.idle_unless(share.samples):
+                    returned = evaluate(batch, index) if takes_index else evaluate(batch)  # type: ignore[call-arg]
+                if share.samples:
+                    outputs.append((held(returned, "evaluate_batch"), share.samples))
+            if session.job.test:
+                break
+        session.callbacks.call("on_validation_epoch_end", [metrics for metrics, _ in outputs])
+        return reduce_validation(session.collectives, outputs, session.trial.evaluation_reducer())
+
+    def _all_at_once(self) -> dict[str, Any]:
+        session, metrics = self._session, {}
+        if session.collectives.rank == 0:
+            loader = getattr(session.validation_loader, "loader", session.validation_loader)
+            loader = loader.to_torch() if hasattr(loader, "to_torch") else loader
+            metrics = held(session.trial.evaluate_full_dataset(loader), "evaluate_full_dataset")
+        return session.collectives.broadcast_object({k: plain(v) for k, v in metrics.items()})

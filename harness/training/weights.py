@@ -1,0 +1,44 @@
+"""Models' state dicts, on their way into and out of checkpoints."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from harness.errors import UsageError
+from harness.optim.engine import Engine
+
+
+def model_states(models: Sequence[nn.Module]) -> list[dict[str, Any]]:
+    states = [model.state_dict() for model in models]
+    for state in states:
+        for name in [name for name, value in state.items() if is_lazy(value)]:
+            del state[name]  # a lazy module that has never run has no weights yet
+    return states
+
+
+def load_models(models: Sequence[nn.Module], states: Sequence[dict[str, Any]], source: str) -> None:
+    if len(models) != len(states):
+        raise UsageError(f"{source} has {len(states)} models, but the trial wraps {len(models)}.")
+    for number, (model, state) in enumerate(zip(models, states, strict=True)):
+        lazy = {name: value for name, value in model.state_dict().items() if is_lazy(value)}
+        for name, value in lazy.items():
+            state.setdefault(name, value)
+        try:
+            model.load_state_dict(state)
+        except RuntimeError as error:
+            raise UsageError(f"{source} does not fit model {number}: {error}") from None
+
+
+def loose_parameters(engine: Engine) -> dict[str, Tensor]:
+    """Those that an optimizer has but no model does, such as a learnable temperature."""
+    in_models = {id(parameter) for _, parameter in engine.named_parameters()}
+    named = zip(engine.sync.roster.names, engine.sync.roster.parameters, strict=True)
+    return {name: parameter.data for name, parameter in named if id(parameter) not in in_models}
+
+
+def load_loose_parameters(engine: Engine, values: dict[str, Tensor]) -> None:
+    engine.adopt_parameters()
+    for name, parameter in loose_parameters(engine).items():
+        parameter.copy_(values.get(name, parameter))
