@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import HarnessError, InvalidHP
 
 if TYPE_CHECKING:
-    from harness.search.experiment import run
+    from harness.search.experiment import evaluate, run
     from harness.training.callbacks import Callback
     from harness.training.context import TrialContext
     from harness.training.data.loader import DataLoader
@@ -25,6 +25,7 @@ __all__ = [
     "Reducer",
     "Trial",
     "TrialContext",
+    "evaluate",
     "load_trial",
     "run",
 ]
@@ -38,6 +39,7 @@ _HOMES = {
     "Reducer": "training.reducers",
     "Trial": "training.trial",
     "TrialContext": "training.context",
+    "evaluate": "search.experiment",
     "load_trial": "training.offline",
     "run": "search.experiment",
 }
