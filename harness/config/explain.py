@@ -70,6 +70,7 @@ def validate(model: type[Model], data: Any) -> tuple[Model | None, list[Problem]
 def _written_path(error: ErrorDetails, data: Any) -> KeyPath:
     """The error's place without the names of union members, or keys that a short form implies."""
     path = []
+    key: Any
     for key in error["loc"]:
         if (isinstance(data, dict) and key in data) or (
             isinstance(data, list) and isinstance(key, int) and key < len(data)

@@ -8,10 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, mode
 
 
 class Section(BaseModel):
-    # Most sections are only ever validated as part of Config, and building costs start-up time.
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, ser_json_inf_nan="constants", defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
 
     @model_validator(mode="before")
     @classmethod

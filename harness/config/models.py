@@ -53,20 +53,23 @@ class Length(_Amount):
     """An amount of training, in exactly one unit."""
 
     batches: PositiveCount | None = Field(
-        None, description="Batches, whatever the accumulation: these are not optimizer steps."
+        default=None,
+        description="Batches, whatever the accumulation: these are not optimizer steps.",
     )
-    records: PositiveCount | None = Field(None, description="Samples, over all ranks.")
-    epochs: PositiveCount | None = Field(None, description="Passes over the training data.")
+    records: PositiveCount | None = Field(default=None, description="Samples, over all ranks.")
+    epochs: PositiveCount | None = Field(default=None, description="Passes over the training data.")
 
 
 class Period(_Amount):
     """How often something is done, in exactly one unit. Zero means never."""
 
-    batches: Count | None = Field(None, description="Every so many batches.")
-    records: Count | None = Field(None, description="Every so many samples, over all ranks.")
-    epochs: Count | None = Field(None, description="Every so many epochs.")
+    batches: Count | None = Field(default=None, description="Every so many batches.")
+    records: Count | None = Field(
+        default=None, description="Every so many samples, over all ranks."
+    )
+    epochs: Count | None = Field(default=None, description="Every so many epochs.")
     minutes: Annotated[Number, Field(ge=0)] | None = Field(
-        None, description="Every so many minutes of training; may be a fraction."
+        default=None, description="Every so many minutes of training; may be a fraction."
     )
 
 
@@ -74,35 +77,42 @@ class Optimizations(Section):
     """How gradients are computed, accumulated and exchanged."""
 
     aggregation_frequency: Frequency = Field(
-        1, description="Batches per optimizer step: a number, or by starting epoch, `{0: 1, 5: 4}`."
+        default=1,
+        description="Batches per optimizer step: a number, or by starting epoch, `{0: 1, 5: 4}`.",
     )
     average_aggregated_gradients: Flag = Field(
-        True, description="Step on the mean of the accumulated gradients; false takes their sum."
+        default=True,
+        description="Step on the mean of the accumulated gradients; false takes their sum.",
     )
     reduce: Literal["auto", "every_backward", "once_per_window"] = Field(
-        "auto",
+        default="auto",
         description="When ranks exchange gradients under accumulation. `auto` does it once per "
         "window, unless the trial reads or edits `.grad`.",
     )
     precision: Literal["fp32", "bf16", "fp16"] = Field(
-        "fp32", description="Mixed precision; `fp16` also scales the loss."
+        default="fp32", description="Mixed precision; `fp16` also scales the loss."
     )
     non_finite_loss: Literal["stop", "skip"] = Field(
-        "stop", description="Whether a NaN or infinite loss ends the trial, or skips the step."
+        default="stop",
+        description="Whether a NaN or infinite loss ends the trial, or skips the step.",
     )
-    sync_batch_norm: Flag = Field(False, description="Take BatchNorm's statistics over all ranks.")
+    sync_batch_norm: Flag = Field(
+        default=False, description="Take BatchNorm's statistics over all ranks."
+    )
     gradient_compression: Flag = Field(
-        False, description="Send gradients as 16 bits. Results then depend on the number of ranks."
+        default=False,
+        description="Send gradients as 16 bits. Results then depend on the number of ranks.",
     )
-    compile: Flag = Field(False, description="Compile wrapped models with `torch.compile`.")
+    compile: Flag = Field(default=False, description="Compile wrapped models with `torch.compile`.")
     shard_optimizer: Flag = Field(
-        False, description="Keep on each rank only its share of the optimizer's state."
+        default=False, description="Keep on each rank only its share of the optimizer's state."
     )
     tensor_fusion_threshold: Number = Field(
-        25.0, ge=0, description="Megabytes of gradients in each bucket that ranks exchange."
+        default=25.0, ge=0, description="Megabytes of gradients in each bucket that ranks exchange."
     )
     tensor_fusion_cycle_time: Annotated[Number, Field(ge=0)] | None = Field(
-        None, description="Horovod's cycle time in milliseconds, in place of the harness's choice."
+        default=None,
+        description="Horovod's cycle time in milliseconds, in place of the harness's choice.",
     )
 
 
@@ -110,15 +120,16 @@ class Resources(Section):
     """The ranks and devices to use."""
 
     slots_per_trial: Count = Field(
-        1, description="Ranks that train one trial, each on a GPU if any; 0 is one CPU process."
+        default=1,
+        description="Ranks that train one trial, each on a GPU if any; 0 is one CPU process.",
     )
     max_slots: PositiveCount | None = Field(
-        None, description="The most slots that a search's trials use at once."
+        default=None, description="The most slots that a search's trials use at once."
     )
     device: Literal["auto", "cpu", "cuda"] = Field(
-        "auto", description="`auto` takes GPUs where there are any."
+        default="auto", description="`auto` takes GPUs where there are any."
     )
-    share_gpus: Flag = Field(False, description="Allow more ranks than GPUs.")
+    share_gpus: Flag = Field(default=False, description="Allow more ranks than GPUs.")
 
     @model_validator(mode="after")
     def _a_trial_fits(self) -> Resources:
@@ -146,14 +157,16 @@ class Distributed(Section):
     """How ranks reach each other."""
 
     backend: Literal["auto", "horovod", "torch"] = Field(
-        "auto",
+        default="auto",
         description="`auto` takes Horovod where it is installed, and else torch.distributed. "
         "`horovod` never falls back.",
     )
     timeout: Number = Field(
-        1800.0, gt=0, description="Seconds that a rank waits for the others before the trial fails."
+        default=1800.0,
+        gt=0,
+        description="Seconds that a rank waits for the others before the trial fails.",
     )
-    hosts: list[Host] = Field([], description="Machines to run on, each as `host:slots`.")
+    hosts: list[Host] = Field(default=[], description="Machines to run on, each as `host:slots`.")
 
 
 class EarlyStopping(Section):
@@ -162,41 +175,50 @@ class EarlyStopping(Section):
     patience: PositiveCount = Field(
         description="Validations in a row without improvement that end the trial."
     )
-    min_delta: Number = Field(0.0, ge=0, description="The least change that is an improvement.")
+    min_delta: Number = Field(
+        default=0.0, ge=0, description="The least change that is an improvement."
+    )
 
 
 class Searcher(Section):
     """Which trials run, for how long, and how they are judged."""
 
     name: Literal["single", "random", "grid", "adaptive_asha", "tpe"] = Field(
-        "single", description="How hyperparameters are chosen; `single` runs one trial."
+        default="single", description="How hyperparameters are chosen; `single` runs one trial."
     )
-    metric: Text = Field("loss", description="The validation metric that says which is best.")
-    smaller_is_better: Flag = Field(True, description="False for a metric such as accuracy.")
+    metric: Text = Field(
+        default="loss", description="The validation metric that says which is best."
+    )
+    smaller_is_better: Flag = Field(
+        default=True, description="False for a metric such as accuracy."
+    )
     max_length: Length = Field(description="How long a trial trains, as in `{epochs: 10}`.")
     max_trials: PositiveCount | None = Field(
-        None, description="How many trials to run. `random`, `adaptive_asha` and `tpe` need it."
+        default=None,
+        description="How many trials to run. `random`, `adaptive_asha` and `tpe` need it.",
     )
     max_concurrent_trials: Count = Field(
-        16, description="The most trials that run at once; 0 is as many as the slots allow."
+        default=16, description="The most trials that run at once; 0 is as many as the slots allow."
     )
     mode: Literal["aggressive", "standard", "conservative"] = Field(
-        "standard", description="`adaptive_asha`: how readily poor trials are stopped."
+        default="standard", description="`adaptive_asha`: how readily poor trials are stopped."
     )
     divisor: Number = Field(
-        4.0, gt=1, description="`adaptive_asha`: one trial in this many passes each rung."
+        default=4.0, gt=1, description="`adaptive_asha`: one trial in this many passes each rung."
     )
     max_rungs: PositiveCount = Field(
-        5, description="`adaptive_asha`: the most lengths at which trials are compared."
+        default=5, description="`adaptive_asha`: the most lengths at which trials are compared."
     )
     bracket_rungs: list[PositiveCount] = Field(
-        [], description="`adaptive_asha`: the number of rungs in each bracket, in place of `mode`."
+        default=[],
+        description="`adaptive_asha`: the number of rungs in each bracket, in place of `mode`.",
     )
     stop_once: Flag = Field(
-        False, description="`adaptive_asha`: Determined's choice of stopping trials over pausing."
+        default=False,
+        description="`adaptive_asha`: Determined's choice of stopping trials over pausing.",
     )
     early_stopping: EarlyStopping | None = Field(
-        None, description="End a trial whose metric has stopped improving."
+        default=None, description="End a trial whose metric has stopped improving."
     )
 
     @model_validator(mode="after")
@@ -210,7 +232,7 @@ class Reproducibility(Section):
     """What makes a run repeatable."""
 
     experiment_seed: Annotated[Count, Field(lt=2**32)] = Field(
-        0, description="Seeds the weights, the order of samples, and a search's draws."
+        default=0, description="Seeds the weights, the order of samples, and a search's draws."
     )
 
 
@@ -218,10 +240,15 @@ class CheckpointStorage(Section):
     """Where checkpoints go, and how many stay."""
 
     url: Text | None = Field(
-        None, description="A folder or an fsspec URL (`s3://...`), in place of the run's folder."
+        default=None,
+        description="A folder or an fsspec URL (`s3://...`), in place of the run's folder.",
     )
-    save_trial_latest: Count = Field(2, description="How many of the newest checkpoints to keep.")
-    save_trial_best: Count = Field(1, description="How many of the best checkpoints to keep.")
+    save_trial_latest: Count = Field(
+        default=2, description="How many of the newest checkpoints to keep."
+    )
+    save_trial_best: Count = Field(
+        default=1, description="How many of the best checkpoints to keep."
+    )
 
 
 class CallbackSpec(Section):
@@ -230,7 +257,7 @@ class CallbackSpec(Section):
     callback: Annotated[str, _shaped(f"mlflow|{OBJECT_NAME.pattern}", "module:Class or mlflow")] = (
         Field(description="`module:Class`, or `mlflow`.")
     )
-    args: dict[str, Any] = Field({}, description="The constructor's arguments.")
+    args: dict[str, Any] = Field(default={}, description="The constructor's arguments.")
 
 
 Variable = Annotated[str, _shaped(r"[^\s=\x00]+=[^\x00]*", "NAME=value")]
@@ -239,7 +266,7 @@ Variable = Annotated[str, _shaped(r"[^\s=\x00]+=[^\x00]*", "NAME=value")]
 class Environment(Section):
     """What each rank's process starts with."""
 
-    environment_variables: list[Variable] = Field([], description="Each as `NAME=value`.")
+    environment_variables: list[Variable] = Field(default=[], description="Each as `NAME=value`.")
 
 
 class _KnownHyperparameters(Section):
@@ -266,22 +293,24 @@ Storage = Annotated[
 class Config(Section):
     """One trial's settings: an experiment file with a value for each hyperparameter."""
 
-    name: Text = Field("experiment", description="What lists and reports call the run.")
-    description: str = Field("", description="Any text, recorded with the run.")
-    labels: list[str] = Field([], description="Tags, recorded with the run.")
+    name: Text = Field(default="experiment", description="What lists and reports call the run.")
+    description: str = Field(default="", description="Any text, recorded with the run.")
+    labels: list[str] = Field(default=[], description="Tags, recorded with the run.")
     entrypoint: Text | Annotated[list[str], Field(min_length=1)] | None = Field(
-        None,
+        default=None,
         description="The trial, as `module:Class`, imported from the file's folder. "
         "A Determined project may give a command instead.",
     )
-    data: dict[str, Any] = Field({}, description="Anything; read by `context.get_data_config()`.")
+    data: dict[str, Any] = Field(
+        default={}, description="Anything; read by `context.get_data_config()`."
+    )
     hyperparameters: Annotated[dict[str, Any], AfterValidator(_with_a_valid_batch_size)] = Field(
-        {},
+        default={},
         description="Values, or ranges to search; read by `context.get_hparam(name)`. "
         "`global_batch_size` is the samples in one batch over all ranks.",
     )
     optimizers: dict[str, Optimizer] = Field(
-        {}, description="Optimizers by name, for `context.build_optimizer(name, model)`."
+        default={}, description="Optimizers by name, for `context.build_optimizer(name, model)`."
     )
     optimizations: Optimizations = Field(
         default_factory=Optimizations, description="Accumulation, precision and speed."
@@ -295,29 +324,31 @@ class Config(Section):
         default_factory=Reproducibility, description="The seed."
     )
     scheduling_unit: PositiveCount = Field(
-        100, description="Batches between records of the training metrics."
+        default=100, description="Batches between records of the training metrics."
     )
     min_validation_period: Period | None = Field(
-        None, description="How often to validate, besides at the end."
+        default=None, description="How often to validate, besides at the end."
     )
     min_checkpoint_period: Period | None = Field(
-        None, description="How often to save a checkpoint, besides at the end."
+        default=None, description="How often to save a checkpoint, besides at the end."
     )
-    perform_initial_validation: Flag = Field(False, description="Validate before training too.")
+    perform_initial_validation: Flag = Field(
+        default=False, description="Validate before training too."
+    )
     checkpoint_policy: Literal["best", "all", "none"] = Field(
-        "best", description="Which validations are followed by a checkpoint."
+        default="best", description="Which validations are followed by a checkpoint."
     )
     checkpoint_storage: Storage = Field(
         default_factory=CheckpointStorage,
         description="Where checkpoints go. Text alone is the `url`.",
     )
     max_restarts: Count = Field(
-        0, description="How often a failed trial restarts from its latest checkpoint."
+        default=0, description="How often a failed trial restarts from its latest checkpoint."
     )
     initial_weights: Text | None = Field(
-        None, description="A checkpoint, a run's folder or a weights file to start from."
+        default=None, description="A checkpoint, a run's folder or a weights file to start from."
     )
-    callbacks: dict[str, CallbackSpec] = Field({}, description="Callbacks by name.")
+    callbacks: dict[str, CallbackSpec] = Field(default={}, description="Callbacks by name.")
     environment: Environment = Field(
         default_factory=Environment, description="Environment variables."
     )

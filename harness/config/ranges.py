@@ -17,7 +17,7 @@ _GRID_COUNT = "Evenly spaced values, ends included, that `grid` tries; it needs 
 class _Interval(Section):
     minval: float
     maxval: float
-    count: PositiveCount | None = Field(None, description=_GRID_COUNT)
+    count: PositiveCount | None = Field(default=None, description=_GRID_COUNT)
 
     @model_validator(mode="after")
     def _is_not_empty(self) -> _Interval:

@@ -148,4 +148,4 @@ def _user_failure(what: str, error: BaseException) -> HarnessError:
 
 def _is_machinery(module_globals: dict[str, Any]) -> bool:
     package = module_globals.get("__name__", "").partition(".")[0]
-    return package in ("harness", "optimizer_registry", "importlib", "_frozen_importlib")
+    return package in ("harness", "optimizer_registry", "contextlib") or "importlib" in package

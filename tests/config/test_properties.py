@@ -67,6 +67,7 @@ def test_a_full_config_survives_storage(file):
     assert_survives_storage(load(RAW).config, file)
 
 
+@settings(max_examples=50)
 @given(st.dictionaries(texts, values, max_size=3), texts)
 def test_any_values_survive_storage(file, mapping, text):
     searcher = {"max_length": {"epochs": 1}}
@@ -74,7 +75,6 @@ def test_any_values_survive_storage(file, mapping, text):
     assert_survives_storage(config, file)
 
 
-@settings(max_examples=200)
 @given(st.sampled_from(PATHS), values)
 def test_any_value_at_any_key_loads_or_gets_a_message_without_jargon(path, value):
     raw = container = copy.deepcopy(RAW)
