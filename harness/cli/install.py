@@ -45,7 +45,7 @@ def install_horovod(
         typer.Option("--if-possible", help="Where a build tool is missing, say so and succeed."),
     ] = False,
 ) -> None:
-    """Build Horovod for the installed torch, install it, and prove it on two ranks."""
+    """Build and install Horovod for the installed torch."""
     from harness.collectives.horovod_build.installer import MissingTools, ensure_horovod
     from harness.collectives.horovod_build.status import horovod_status
     from harness.launch.doctor import try_allreduce
@@ -73,7 +73,7 @@ def install_horovod(
 
 
 def doctor() -> None:
-    """Say what is installed, which GPUs and back ends work, and how to mend what does not."""
+    """Say what works here, and how to mend the rest."""
     from harness.launch.doctor import examine
 
     if problems := _report(examine(), Console(markup=False, highlight=False)):
