@@ -51,10 +51,11 @@ class Call:
             with under("args", name):
                 args[name] = inner.run(first_for, tensors)
         first = self.recipe.signature.first
+        positional: tuple[Any, ...]
         if first and first.name in self.nested:
             positional = (args.pop(first.name),)
         elif self.nested and first and first.default is not first.empty:
-            positional = ()  # type: ignore[assignment]
+            positional = ()
         else:
             positional = (first_for(self.takes),)
         try:
@@ -85,6 +86,8 @@ def plan_call(name: str, args: Args, takes: Takes | None = None) -> Call:
         first = recipe.signature.first.name
         if first in nested:
             del values[first]
+        elif recipe.wraps:
+            raise RecipeError(f"{name} needs {first!r}, as in {first}: {{recipe: ..., args: ...}}")
         elif first in values:
             raise RecipeError(f"{name} receives its {first!r} from the model; remove it", (first,))
         return Call(recipe, takes or recipe.takes, recipe.prepare(values), slices, nested)

@@ -73,7 +73,8 @@ def _listed_groups(spec: OptimizerSpec, plan: Plan, source: Source) -> Iterator[
                 )
         chosen = set(members)
         rest = [member for member in rest if member not in chosen]
-        name = group.name or ",".join(group.match or group.type) or f"group {index}"
+        selectors = group.match or group.type or [f"{ndim}-d" for ndim in group.ndim]
+        name = group.name or ",".join(selectors) or f"group {index}"
         thaws_at = math.inf if group.frozen else group.frozen_until_epoch
         yield Selection(name, members, call, args, thaws_at, ("groups", index))
     if rest:
@@ -162,6 +163,8 @@ class Freezer:
         for place, selection in enumerate(selections):
             as_learner = selection.call.core.recipe.follows_learner
             for member in selection.members:
+                if not (member.tensor.is_floating_point() or member.tensor.is_complex()):
+                    continue
                 own_place = math.inf if spec.train_norms and member.is_norm(as_learner) else place
                 if selection.thaws_at or own_place < max(self._boundaries.values()):
                     self._rules.append((member.tensor, own_place, selection.thaws_at))

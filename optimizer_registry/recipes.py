@@ -37,6 +37,8 @@ class Recipe:
     couples_parameters: bool = False
 
     built_in: ClassVar[bool] = False
+    wraps: ClassVar[bool] = False
+    """Whether its first argument must be a built optimizer."""
     follows_learner: ClassVar[bool] = False
     """Whether norms and biases are those that fastai's Learner finds, flagged as it flags them."""
 
@@ -135,8 +137,11 @@ def find(name: str) -> Recipe:
         return _for_callable(name, import_callable(name))
     if name in _built_in_names():
         library, _, attribute = name.partition(".")
-        module = "torch.optim" if library == "torch" else "fastai.optimizer"
-        return _for_callable(name, import_callable(f"{module}:{attribute}"))
+        if library == "torch":
+            return _for_callable(name, getattr(torch.optim, attribute))
+        from optimizer_registry.fastai.recipes import recipe_for
+
+        return recipe_for(name, import_callable(f"fastai.optimizer:{attribute}"))
     for entry_point in entry_points(group=ENTRY_POINT_GROUP, name=name):
         factory = import_callable(f"{entry_point.module}:{entry_point.attr}")
         return _registered.get(name) or _for_callable(name, factory)

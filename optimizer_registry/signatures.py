@@ -8,7 +8,7 @@ from importlib import import_module
 from inspect import Parameter
 from typing import Any
 
-from optimizer_registry.families.hypers import locate
+from optimizer_registry.families.hypers import locate, spellings
 from optimizer_registry.spec import RecipeError, suggest
 
 _NEVER_NEGATIVE = ("lr", "eps", "wd", "weight_decay", "mom", "momentum", "sqr_mom")
@@ -70,7 +70,8 @@ def check_names(
     for name in names:
         if name in known:
             continue
-        if not open or locate(known, name) or get_close_matches(name, known, cutoff=0.9):
+        is_synonym = any(spelling in known for spelling in spellings(name))
+        if not open or is_synonym or get_close_matches(name, known, cutoff=0.9):
             raise unknown_argument(owner, name, known)
 
 

@@ -1,5 +1,6 @@
 """Lengths in a run's own units, as numbers of optimizer steps."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -44,7 +45,8 @@ class Metronome:
             return step // self._every.steps
         if step < self._since:
             self._count, self._since, self._until = 0, 0, self._timeline.steps(self._every)
-        while self._until <= step:
+        end = self._timeline.total_steps or math.inf  # steps_at may go no further than this.
+        while self._until <= step and self._since < end:
             self._count += 1
             self._since = self._until
             self._until = self._timeline.steps(self._every, self._count + 1)

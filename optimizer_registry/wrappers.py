@@ -82,6 +82,14 @@ class _Around(Delegating):
             raise AttributeError(name)
         return getattr(self.optimizer, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # fastai 1's schedules assign `optimizer.lr`.
+        inner = vars(self).get("optimizer")
+        if isinstance(getattr(type(inner), name, None), property):
+            setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         _zero_grad(self.optimizer, set_to_none)
 

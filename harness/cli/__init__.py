@@ -21,6 +21,7 @@ COMMANDS = {
     "compare": "runs",
     "report": "runs",
     "export": "runs",
+    "recipes": "recipes",
     "schema": "project",
     "install-horovod": "install",
     "doctor": "install",

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from optimizer_registry.families import hypers
-from optimizer_registry.families.state import State, copied, plain
+from optimizer_registry.families.state import State, copied, device_of, plain
 from optimizer_registry.spec import RecipeError, suggest
 
 ParamGroup = MutableMapping[str, Any]
@@ -49,7 +49,8 @@ class Family:
 
     def load_state_dict(self, state: State) -> None:
         """Continue exactly from `state`, which is left as it is."""
-        self.optimizer.load_state_dict(copied(state, self.parameters()))
+        parameters = self.parameters()
+        self.optimizer.load_state_dict(copied(state, parameters, like=device_of(parameters)))
 
     @property
     def needs_closure(self) -> bool:

@@ -57,6 +57,11 @@ def copied(value: Any, parameters: Sequence[Tensor] = (), like: Tensor | None = 
     return convert(value, like)
 
 
+def device_of(parameters: Sequence[Tensor]) -> Tensor | None:
+    """A `like` for state that belongs to no parameter in particular."""
+    return torch.empty(0, device=parameters[0].device) if parameters else None
+
+
 def _copy_beside(tensor: Tensor, like: Tensor | None) -> Tensor:
     if like is None:
         return tensor.clone()
@@ -87,9 +92,7 @@ def counters(optimizer: Any) -> State:
 
 
 def restore_counters(optimizer: Any, saved: State, parameters: Sequence[Tensor]) -> None:
-    like = parameters[0].new_empty(0) if parameters else None
-    for name, value in saved.items():
-        vars(optimizer)[name] = copied(value, like=like)
+    vars(optimizer).update(copied(saved, like=device_of(parameters)))
 
 
 def _is_numeric(value: Any) -> bool:

@@ -86,8 +86,8 @@ class TorchFamily(Family):
         if _has_torch_layout(own):
             self._load_torch_layout(own)
         else:
-            if isinstance(self.optimizer.state_dict().get("state"), dict):
-                require_same("its layout", sorted(own), sorted(self.optimizer.state_dict()))
+            if _has_torch_layout(current := self.optimizer.state_dict()):
+                require_same("its layout", sorted(own), sorted(current))
             super().load_state_dict(own)
         restore_counters(self.optimizer, state.get("attributes", {}), self.parameters())
 

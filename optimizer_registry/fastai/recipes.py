@@ -99,13 +99,11 @@ class LookaheadRecipe(Recipe):
     """Lookahead(opt, k, alpha), around a nested fastai recipe."""
 
     built_in = True
+    wraps = True
 
     def create(self, first: tuple[Any, ...], args: Args, tensors: Sequence[Tensor]) -> Any:
         if not isinstance(first[0], fastai.Optimizer | fastai.OptimWrapper):
-            raise ValueError(
-                "'opt' must be a fastai recipe, as in opt: {recipe: fastai.Adam, args: {lr: 1e-3}}; "
-                "for any other, use wrappers: [lookahead]"
-            )
+            raise ValueError("'opt' is no fastai optimizer; for others, use wrappers: [lookahead]")
         return super().create(first, args, tensors)
 
 
