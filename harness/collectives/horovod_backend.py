@@ -40,12 +40,13 @@ class HorovodCollectives(Collectives):
         super().__init__(seat, device, pulse)
         if cycle_time is None:
             cycle_time = _CYCLE_MILLISECONDS[device.type]
-        _join(seat, rendezvous, cycle_time)
+        if not hvd.is_initialized():
+            _join(seat, rendezvous, cycle_time)
         self._issued: Counter[str] = Counter()
         self._in_flight: dict[str, _Handle] = {}
 
     def close(self) -> None:
-        hvd.shutdown()
+        """Horovod crashes if it is started twice, so it runs on until its own exit handler."""
 
     def _allreduce(self, tensor: Tensor) -> Pending:
         # Horovod matches operations by name, and skips a round of negotiation for a name that it

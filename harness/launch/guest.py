@@ -50,8 +50,9 @@ def run_as_guest(
         board = Board(job, placement.start_timeout)
         watchdog = Watchdog(board, pulse, placement.start_timeout)
         stack.callback(watchdog.close)
-        if log_dir:
-            stack.enter_context(_logging_to(log_path(log_dir, job.rank), shown=job.rank == 0))
+        log = log_dir and log_path(log_dir, job.rank)
+        if log:
+            stack.enter_context(_logging_to(log, shown=job.rank == 0))
         try:
             rendezvous = Rendezvous(board.interface(), board.share)
             collectives = join(placement, board.seat, pulse, rendezvous)
@@ -63,6 +64,9 @@ def run_as_guest(
         except (Exception, SystemExit) as error:
             raised = describe_exception(error, pulse.read())
             own = failure.raised(job.rank, job.size, raised)
+            if log:
+                with suppress(OSError), log.open("a", encoding="utf-8") as file:
+                    print(own, file=file)
             raise watchdog.first_cause(own, secondary=raised.secondary) from None
         collectives.close()
         return results

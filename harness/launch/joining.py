@@ -1,6 +1,9 @@
 """Turns a process into a rank: its threads, its device, and its connection to the others."""
 
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 
@@ -23,17 +26,40 @@ def join(placement: Placement, seat: Seat, pulse: Pulse, rendezvous: Rendezvous)
     backend, notice = choose_backend(placement.backend, on_gpu=device.type == "cuda")
     # Machines can differ, and two back ends would wait for each other until the timeout.
     rendezvous = rendezvous.agreeing_on(f"{backend} on {device.type}")
-    collectives: Collectives
-    if backend == "horovod":
-        from harness.collectives.horovod_backend import HorovodCollectives
+    with _unhurried_threads() if device.type == "cpu" else nullcontext():
+        collectives: Collectives
+        if backend == "horovod":
+            from harness.collectives.horovod_backend import HorovodCollectives
 
-        collectives = HorovodCollectives(seat, device, pulse, rendezvous, placement.cycle_time)
-    else:
-        from harness.collectives.torch_backend import TorchCollectives
+            collectives = HorovodCollectives(seat, device, pulse, rendezvous, placement.cycle_time)
+        else:
+            from harness.collectives.torch_backend import TorchCollectives
 
-        collectives = TorchCollectives(seat, device, pulse, rendezvous)
+            collectives = TorchCollectives(seat, device, pulse, rendezvous)
     collectives.notice = notice
     return collectives
+
+
+@contextmanager
+def _unhurried_threads() -> Iterator[None]:
+    """Threads started inside keep their share of the CPU, but do not preempt others on waking.
+
+    Gloo's socket thread spins until it gets a lock. When training fills the cores, it tends to
+    preempt the very thread that holds that lock, and then spins for a whole time slice.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    _set_policy(os.SCHED_BATCH)  # Of this thread alone, and inherited.
+    try:
+        yield
+    finally:
+        _set_policy(os.SCHED_OTHER)
+
+
+def _set_policy(policy: int) -> None:
+    with suppress(OSError):  # Some sandboxes have one policy only.
+        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def _take_threads(threads: int) -> None:

@@ -52,12 +52,15 @@ class Watchdog:
     def first_cause(self, error: RankFailure, *, secondary: bool) -> RankFailure:
         """`error` if it is the first of all ranks', and otherwise one line about the first."""
         self.close()
+        if self._rank > 0:
+            time.sleep(_TICK)  # If all ranks fail alike, rank 0 is the one to say so.
         with suppress(dist.DistError):  # Rank 0, and the store with it, may be gone.
             verdict = self._board.claimed("verdict") if secondary else self._claim(error)
+            if verdict and json.loads(verdict)["by"] != self._rank:
+                time.sleep(4 * _TICK)  # The first exit may end the job, so the cause goes first.
+                return self._echo(verdict)
             if self._rank == 0:
                 time.sleep(2 * _TICK)  # Lets the others read it.
-            if verdict and json.loads(verdict)["by"] != self._rank:
-                return self._echo(verdict)
         return error
 
     def close(self) -> None:

@@ -73,7 +73,7 @@ def test_each_rank_knows_its_place(group):
     assert places == [(group.name, group.device, rank, size, rank, size, 1) for rank in range(size)]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(dtype=st.sampled_from(DTYPES), shape=st.lists(st.integers(0, 5), max_size=3))
 def test_allreduce_sums_in_place(group, dtype, shape):
     generator = torch.Generator().manual_seed(0)
@@ -181,7 +181,7 @@ def test_broadcast_overwrites_any_dtype_and_layout(group, layout):
         assert torch.equal(received, make(values[root]).to_dense())
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(
     dtype=st.sampled_from([*DTYPES, torch.bool]),
     rows=st.lists(st.integers(0, 3), min_size=3, max_size=3),

@@ -7,6 +7,8 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
+
 from harness.errors import HarnessError
 from harness.launch.external import external_rank
 from harness.launch.ranks import Placement, launch
@@ -22,6 +24,11 @@ def meet(c, link):
         "answer": link.ask(20),
         "env": os.environ["GIVEN"],
     }
+
+
+def addresses(c, link):
+    c.barrier()
+    return sorted({each.laddr.ip for each in psutil.Process().net_connections()})
 
 
 def stop(c, link):

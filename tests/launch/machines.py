@@ -11,7 +11,7 @@ ROOT = os.getuid() == 0
 TOOLS = {**os.environ, "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Machine:
     address: str
     holder: int

@@ -79,6 +79,15 @@ def test_cpu_threads_are_shared_out(monkeypatch):
     assert launch(work, Placement(threads=2)) == [2]
 
 
+@both_backends
+def test_the_back_ends_threads_do_not_preempt_training(backend):
+    def work(c, _):
+        others = {thread.id for thread in psutil.Process().threads()} - {os.getpid()}
+        return os.sched_getscheduler(0), {os.sched_getscheduler(thread) for thread in others}
+
+    assert launch(work, Placement(2, backend, "cpu")) == [(os.SCHED_OTHER, {os.SCHED_BATCH})] * 2
+
+
 def test_every_ranks_output_is_kept_and_rank_zeros_is_shown(tmp_path, capsys):
     def work(c, _):
         print(f"python {c.rank}")

@@ -44,12 +44,12 @@ def run_together(*commands):
 
 
 def srun(machines, *arguments):
-    """One task on each machine, with the variables that Slurm's manual gives for a step."""
+    """Two tasks, on the given machines, with the variables that Slurm's manual gives for a step."""
     step = {
         "SLURM_JOB_ID": "41",
         "SLURM_STEP_ID": "0",
         "SLURM_STEP_NUM_TASKS": "2",
-        "SLURM_STEP_NUM_NODES": "2",
+        "SLURM_STEP_NUM_NODES": str(len(set(machines))),
         "SLURM_STEP_NODELIST": "10.77.0.[1-2]",
     }
     return run_together(
@@ -116,6 +116,13 @@ def test_hosts_are_reached_over_ssh(machines, tmp_path):
     with ssh_server(second, tmp_path) as env:
         assert run_together((command, env)) == [(0, "output of rank 0\n")]
     assert_one_job(tmp_path / "a run", "horovod", machines=2)
+
+
+@pytest.mark.xfail(reason="Horovod 0.28.1 ignores HOROVOD_GLOO_IFACE for its process sets")
+def test_one_machine_keeps_to_loopback_though_its_name_resolves_outwards(machines, tmp_path):
+    assert srun([machines[0]] * 2, tmp_path, "addresses:horovod") == [(0, "")] * 2
+    for addresses in json.loads((tmp_path / "addresses:horovod.json").read_text()):
+        assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
 
 
 def test_a_host_that_refuses_ssh_is_named(machines, tmp_path):
