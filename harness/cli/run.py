@@ -45,12 +45,15 @@ def run(
     from harness.launch.external import external_rank
     from harness.search import experiment
     from harness.search.formatting import nearby
+    from harness.search.result import Aborted, Result
 
     overrides = overrides or []
     try:
         result = experiment.run(
             file, overrides=overrides, output=output, resume=resume, test=test, profile=profile
         )
+    except Aborted as aborted:
+        result = Result("interrupted", aborted.folder, trials=[], best=None)
     except HarnessError as error:
         if external_rank() and error.exit_code == UsageError.exit_code:
             raise typer.Exit(error.exit_code) from None  # Rank 0 has the same to say.

@@ -59,7 +59,11 @@ def show_trials(
     table = Table(box=None, pad_edge=False, header_style="bold")
     names = searched[trials[0].number]
     for name in ("trial", "state", "batches", searcher.metric, *names):
-        table.add_column(Text(brief(name)), justify="left" if name == "state" else "right")
+        # A nested name takes a line for each level, so that more columns fit a terminal.
+        heading = brief(name).replace(".", ".\n" if display.console.is_terminal else ".")
+        table.add_column(
+            Text(heading), justify="left" if name == "state" else "right", overflow="fold"
+        )
     for trial in ranked(trials, searcher.smaller_is_better)[:MOST_ROWS]:
         table.add_row(
             str(trial.number),

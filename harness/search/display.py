@@ -32,12 +32,12 @@ class _Meter:
     total: int | None
 
     def __post_init__(self) -> None:
-        self._began, self._done_before = monotonic(), self.done
+        self.began, self._done_before = monotonic(), self.done
 
     def time_left(self) -> str:
         if self.total is None or self.done <= self._done_before:
             return ""
-        pace = (monotonic() - self._began) / (self.done - self._done_before)
+        pace = (monotonic() - self.began) / (self.done - self._done_before)
         return f"{duration(pace * max(self.total - self.done, 0))} left"
 
     def fraction(self) -> str:
@@ -103,7 +103,7 @@ class Display:
 
     def announce_stop(self) -> None:
         """Safe in a signal handler, which may have interrupted this very thread's printing."""
-        text = "Stopping at a checkpoint. Ctrl-C stops at once."
+        text = "Stopping at a checkpoint. A further Ctrl-C stops at once."
         threading.Thread(target=self.warn, args=[text]).start()
 
     def count_trials(self, done: int, total: int) -> None:
@@ -134,6 +134,8 @@ class Display:
         line.append(f"{trial.state:<11}", STATE_STYLES.get(trial.state, ""))
         line.append("  " + "  ".join(outcome))
         line.append(f"  {pairs(searched)}" if outcome else pairs(searched), "dim")
+        if self._draws_bars:
+            line.truncate(self.console.width, overflow="ellipsis")
         self.console.print(line, soft_wrap=True)
         if trial.error:
             # One traceback is enough: the others are in their trials' folders.
@@ -177,7 +179,7 @@ class Display:
             return []
         lines = []
         for number, trial in self._running.items():
-            if trial.progress:
+            if trial.progress and now - trial.batches.began >= shortest:
                 self._last_line = now
                 parts = [f"trial {number:<3}" if self._search else ""]
                 parts += [f"batch {trial.batches.fraction()}", trial.figures(all_of_them=True)]

@@ -25,7 +25,7 @@ from harness.search.amend import amend
 from harness.search.display import Display
 from harness.search.formatting import nearby
 from harness.search.preflight import preflight
-from harness.search.result import Result
+from harness.search.result import Aborted, Result
 from harness.search.resume import check_folder, new_folder
 from harness.search.runner import Runner
 from harness.search.single import follow_single, run_single
@@ -84,7 +84,10 @@ def run(
             check_folder(Path(output), search=is_search, resume=resume)  # Before the slow imports.
         preflight(experiment)
         with _folder(config.name, output, temporary=test) as folder:
-            return _run_in(folder, runner, is_search, resume, keep=output is not None or not test)
+            try:
+                return _run_in(folder, runner, is_search, resume, keep=bool(output) or not test)
+            except KeyboardInterrupt:
+                raise Aborted(folder) from None
     except UsageError as error:
         if not isinstance(error, RankFailure):
             dismiss_followers(runner.job(config, Path()), Placement.from_config(config), error)

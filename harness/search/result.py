@@ -60,6 +60,14 @@ class Result:
         return self.best.best_checkpoint if self.best else None
 
 
+class Aborted(KeyboardInterrupt):
+    """A second Ctrl-C, which waited for no checkpoint. `folder` can still be resumed."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+
+
 def ranked(trials: Iterable[TrialResult], smaller_is_better: bool) -> list[TrialResult]:
     """Best first; of equals, the one that trained longer. Those with no score come last."""
     sign = 1 if smaller_is_better else -1

@@ -24,7 +24,7 @@ except ImportError:
     ) from None
 
 
-class MLflowCallback(Callback):
+class MLflow(Callback):
     """One MLflow run for each trial. A resumed trial continues its run.
 
     Args:

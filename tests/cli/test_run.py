@@ -120,7 +120,7 @@ def test_a_failed_trial_exits_with_1_and_the_users_traceback_once(harness):
         (["run", "missing.yaml"], "missing.yaml"),
         (["run", "line.yaml", "--set", "searcher.nam=grid"], "did you mean 'name'"),
         (["run", "line.yaml", "--set", "entrypoint=null"], "entrypoint: required"),
-        (["run", "line.yaml", "--set", "entrypoint=tests.search.trials:Lime"], "'Line'"),
+        (["run", "line.yaml", "--set", "entrypoint=tests.search.trials:Lines"], "'Line'"),
         (["run", "line.yaml", "--set", "optimizers.main.args.momentun=1"], "'momentum'"),
         (["run", "line.yaml", "--resume"], "add --output DIR"),
         (["run", "line.yaml", "--resume", "--test", "-o", "run"], "cannot be combined"),
