@@ -1,6 +1,7 @@
 """Dividing an optimizer's parameters among ranks, and its state back and forth."""
 
 import heapq
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,11 @@ from optimizer_registry.families import Family
 from optimizer_registry.families.state import State
 from optimizer_registry.spec import RecipeError
 
-# Well-known optimizers outside torch that use a norm or step size over all parameters.
-_COUPLED_CLASSES = ("Prodigy", "DAdapt", "DoG", "DoWG", "Ranger21", "Ranger25", "TRAC", "Mechanic")
+# Optimizers outside torch whose steps use statistics, or random numbers, across parameters.
+_COUPLED_CLASSES = re.compile(
+    r"Prodigy\w*|DAdapt\w*|L?DoW?G|Ranger2\d|TRAC|Mechanic|AdaGC|Adai|AdamS|AvaGrad|DASH|LoRARite"
+    r"|Gravity|Kron"
+)
 
 
 def refuse(reason: str, *path: str | int) -> RecipeError:
@@ -24,9 +28,11 @@ def require_independent(name: str, family: Family) -> None:
     """Refuse an optimizer whose update of one parameter is known to depend on the others."""
     settings = {**getattr(family.optimizer, "__dict__", {}), **family.defaults}
     clips_globally = bool(settings.get("max_grad_norm"))
-    known = type(family.optimizer).__name__.startswith(_COUPLED_CLASSES)
+    known = _COUPLED_CLASSES.fullmatch(type(family.optimizer).__name__)
     if family.needs_closure or clips_globally or known:
         raise refuse(f"{name} couples all parameters, so no rank can step a share alone", "recipe")
+    for inner in getattr(family, "inner", ()):
+        require_independent(name, inner)
 
 
 def deal(tensors: Sequence[Tensor], idle: Collection[Tensor], ranks: int) -> dict[Tensor, int]:

@@ -242,6 +242,6 @@ class Sam(_Around):
 
 
 def wrap(optimizer: Any, wrapper: Wrapper) -> Any:
-    kinds = {"lookahead": Lookahead, "sam": Sam, "ema": Ema}
+    kinds: dict[str, Callable[..., Any]] = {"lookahead": Lookahead, "sam": Sam, "ema": Ema}
     [(name, arguments)] = wrapper.model_dump(exclude_none=True).items()
     return kinds[name](optimizer, **arguments)

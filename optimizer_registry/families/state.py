@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,8 @@ def is_data(value: Any) -> bool:
         return all(map(is_data, value.values()))
     if isinstance(value, list | tuple):
         return all(map(is_data, value))
-    return value is None or isinstance(value, int | float | str | Tensor | np.generic)
+    simple = isinstance(value, int | float | str | Tensor | np.generic | None)
+    return simple and not isinstance(value, Enum)
 
 
 def counters(optimizer: Any) -> State:

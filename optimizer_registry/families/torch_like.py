@@ -130,13 +130,15 @@ class TorchFamily(Family):
         return not built_in or any(g.get("fused") or g.get("capturable") for g in groups)
 
     def split_state(self, state: State, sizes: Sequence[int]) -> tuple[Any, Entries]:
-        if not _has_torch_layout(state) or not all(isinstance(key, int) for key in state["state"]):
+        if not _has_torch_layout(state):
             return super().split_state(state, sizes)
         groups = state["param_groups"]
         require_same("each group's size", [len(group["params"]) for group in groups], list(sizes))
         entries = [[state["state"].get(index) for index in group["params"]] for group in groups]
         settings = [{**group, "params": []} for group in groups]
-        return {**state, "state": {}, "param_groups": settings}, entries
+        # Some optimizers keep a step count in `state`, under a name.
+        named = {key: value for key, value in state["state"].items() if not isinstance(key, int)}
+        return {**state, "state": named, "param_groups": settings}, entries
 
     def join_state(self, shared: Any, entries: Entries) -> State:
         indices = count()
@@ -146,4 +148,4 @@ class TorchFamily(Family):
         ]
         flat = enumerate(chain.from_iterable(entries))
         state = {index: entry for index, entry in flat if entry is not None}
-        return {**shared, "state": state, "param_groups": groups}
+        return {**shared, "state": shared["state"] | state, "param_groups": groups}

@@ -78,7 +78,8 @@ def default_hypers(callbacks: Sequence[Callback]) -> dict[str, Any]:
 
     fastai itself overlooks those of a callback with arguments, and those spelled `_defaults`.
     """
-    overlooked, declared = {}, {}
+    overlooked: dict[str, Any] = {}
+    declared: dict[str, Any] = {}
     for callback in callbacks:
         function, _ = unbind(callback)
         overlooked.update(getattr(function, "_defaults", {}) | getattr(function, "defaults", {}))
