@@ -55,7 +55,7 @@ class Bucket:
 
     def release(self) -> None:
         """Give the memory back until the next `load`, unless a slot is still in use."""
-        if self.slots and not self._is_borrowed([None] * len(self.slots)):
+        if self.slots and self._storage.resizable() and not self._is_borrowed([None] * len(self.slots)):
             self._storage.resize_(0)
 
     def _allocate(self, tail_length: int) -> None:

@@ -11,6 +11,8 @@ from functools import reduce
 from operator import or_
 
 import numpy as np
+import torch
+from torch import Tensor
 
 _RECORD = struct.Struct("<dqH")  # weight, digest of the calls made, votes
 _WORDS = _RECORD.size // 2  # 16 bits to an element, so that float32 holds them exactly
@@ -34,7 +36,7 @@ def length(parameters: int, ranks: int) -> int:
 
 
 def write(
-    header: np.ndarray,
+    tail: Tensor,
     parameters: int,
     rank: int,
     *,
@@ -42,14 +44,16 @@ def write(
     pending: Collection[int],
     record: tuple[float, int, int],
 ) -> None:
-    header[:] = 0
+    header = np.zeros(len(tail), np.float32)
     header[list(present)] = 1
     header[parameters:][list(pending)] = 1
     start = 2 * parameters + rank * _WORDS
     header[start : start + _WORDS] = np.frombuffer(_RECORD.pack(*record), "<u2")
+    tail.copy_(torch.from_numpy(header))
 
 
-def read(header: np.ndarray, parameters: int) -> Tally:
+def read(tail: Tensor, parameters: int) -> Tally:
+    header = tail.clone().numpy()  # memory that numpy has seen can never be released
     flags = header[: 2 * parameters] > 0
     records = header[2 * parameters :].astype("<u2").tobytes()
     weights, digests, votes = zip(*_RECORD.iter_unpack(records), strict=True)

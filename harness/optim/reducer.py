@@ -171,7 +171,7 @@ class Reduction:
             message = tail = torch.empty(self._header_length, dtype=torch.float32, device="cpu")
         agreement = self._reducer.agreement
         header.write(
-            tail.numpy(),
+            tail,
             self._parameters,
             self._collectives.rank,
             present=self._present,
@@ -180,7 +180,7 @@ class Reduction:
         )
         self._in_flight.append(self._collectives.allreduce_async(message).wait)
         self._reducer.wait_for(self._in_flight)
-        tally = header.read(tail.numpy(), self._parameters)
+        tally = header.read(tail, self._parameters)
         agreement.conclude(tally.same_calls, tally.votes)
         return tally
 

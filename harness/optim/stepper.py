@@ -228,7 +228,7 @@ class Stepper:
             raise self._refusal(f"was stepped twice in batch {sync.batch}")
         if len(sync.weights_before_step) > 1 and (self.length > 1 or sync.deferring):
             raise self._refusal(
-                f"got backward calls with different `weight=` before one step in batch {sync.batch}",
+                f"got backward calls with different `weight=` for one step, in batch {sync.batch}",
                 "Add the losses and call `context.backward` once",
             )
         if self.tasks and self.tasks.waiting and sync.watch.was_read:

@@ -132,7 +132,7 @@ class TrialContext:
         for_training: bool = True,
         for_validation: bool = True,
     ) -> Any:
-        """Add a metric of your own. A function gets all that was passed to the result's `update`."""
+        """Add a metric. A function gets all that was passed to the result's `update`."""
         return self._reducers.add(reducer, name, for_training, for_validation)
 
     def backward(

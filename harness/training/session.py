@@ -206,8 +206,8 @@ class Session:
         share = getattr(sampler, "batch_size", None)
         if asked and is_cut and share != asked and share == self.context.get_per_slot_batch_size():
             raise HarnessError(
-                f"{type(sampler).__name__} makes batches of {share}, which would be cut again among "
-                f"{size} ranks. Give a batch sampler `context.get_global_batch_size()`."
+                f"{type(sampler).__name__} makes batches of {share}, which would be cut again "
+                f"among {size} ranks. Give a batch sampler `context.get_global_batch_size()`."
             )
 
     def _warn_of_unused(self) -> None:

@@ -1,0 +1,83 @@
+"""Runs many jobs in one launch of real ranks, since starting them costs more than most tests."""
+
+import tempfile
+import traceback
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.config import load
+from harness.errors import HarnessError
+from harness.launch.ranks import Placement, launch
+from harness.runs import RunFolder
+from harness.runs.metrics import read_metrics
+from harness.training.job import Job, Notice, Outcome
+from harness.training.loop import Loop
+from harness.training.session import open_session
+
+ROOT = Path(__file__).parent.parent
+SETUPS = [(1, "torch"), (2, "torch"), (3, "torch"), (2, "horovod"), (3, "horovod")]
+"""Ranks and back end. One rank uses no back end, whichever is named."""
+
+
+@dataclass
+class Result:
+    """One rank's view of a finished job."""
+
+    outcome: Outcome
+    found: Any
+    """What the trial's `found()` returned, or else its models' parameters."""
+    notices: list[str]
+    rows: list[dict]
+    bytes_reduced: int
+
+
+def run_job(collectives, trial, config, folder=None):
+    """On a rank: train `trial` under the `config` mapping. An error of ours comes back as text."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(collectives.broadcast_object(folder or scratch))
+        config = load({"searcher": {"max_length": {"batches": 1}}} | config, project=ROOT).config
+        job = Job(config, ROOT, folder, config.reproducibility.experiment_seed, trial=trial)
+        if collectives.rank == 0:
+            RunFolder(folder).create(config, ROOT, job.seed)
+        events, before = [], collectives.bytes_reduced
+        try:
+            with open_session(job, collectives, events.append) as session:
+                outcome = Loop(session).run()
+        except HarnessError as error:
+            return str(error)
+        except Exception:
+            raise AssertionError(f"{trial!r}:\n{traceback.format_exc()}") from None
+        parameters = [p.detach().cpu() for m in session.context.models for p in m.parameters()]
+        return Result(
+            outcome,
+            getattr(session.trial, "found", lambda: parameters)(),
+            [event.text for event in events if isinstance(event, Notice)],
+            [] if collectives.rank else list(read_metrics(folder / "metrics.jsonl")),
+            collectives.bytes_reduced - before,
+        )
+
+
+def run_jobs(jobs, ranks, backend, **placement):
+    """`jobs` maps names to `run_job`'s arguments. Returns each name's results, by rank."""
+    by_rank = launch(
+        partial(_run_all, jobs),
+        Placement(ranks=ranks, backend=backend, **{"device": "cpu", "timeout": 120} | placement),
+        preload=["harness.training.loop", "fastai.optimizer"],
+    )
+    return {name: [results[name] for results in by_rank] for name in jobs}
+
+
+def _run_all(jobs, collectives, link):
+    return {name: run_job(collectives, *arguments) for name, arguments in jobs.items()}
+
+
+def assert_same_weights(results, expected, tolerance=1e-9):
+    """Every rank has rank 0's bits, and those are the reference's to within `tolerance`."""
+    assert not any(isinstance(result, str) for result in results), results
+    for result in results[1:]:
+        torch.testing.assert_close(result.found, results[0].found, rtol=0, atol=0)
+    torch.testing.assert_close(results[0].found, expected, rtol=0, atol=tolerance)
