@@ -74,7 +74,8 @@ def serve_store(address: str, port: int = 0) -> dist.TCPStore:
     """A store that listens on `address` alone. Left to itself, it listens on every interface."""
     listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
     return dist.TCPStore(
-        *listener.getsockname(),
+        address,
+        listener.getsockname()[1],
         is_master=True,
         timeout=_TIMEOUT,
         wait_for_workers=False,

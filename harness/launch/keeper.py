@@ -26,7 +26,7 @@ from harness.launch.messages import Assignment, Exited, Order, Output, Report
 from harness.launch.rank import run_rank
 from harness.launch.signals import STOP_SIGNALS
 
-READING_INTERVAL = 0.25
+_READING_INTERVAL = 0.25
 _DUMP_SIGNAL = signal.SIGUSR2
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -92,17 +92,17 @@ class _Keeper:
         sources: list[Any] = [self._output, self._rank, self._launcher]
         next_reading = 0.0
         while not self._has_exited():
+            if time.monotonic() >= next_reading:
+                self._launcher.send(self._pulse.read())
+                next_reading = time.monotonic() + _READING_INTERVAL
             exiting = self._rank not in sources
-            for source in wait(sources, 0.002 if exiting else READING_INTERVAL):
+            for source in wait(sources, 0.002 if exiting else _READING_INTERVAL):
                 if source is self._launcher:
                     if (message := self._launcher.recv()) is Order.KILL:
                         return
                     self._obey(message)
                 elif not (self._pass_message() if source is self._rank else self._pass_output()):
                     sources.remove(source)
-            if time.monotonic() >= next_reading:
-                self._launcher.send(self._pulse.read())
-                next_reading = time.monotonic() + READING_INTERVAL
 
     def _obey(self, message: object) -> None:
         if message is Order.STOP:

@@ -56,6 +56,7 @@ class RankState:
     keeper: Connection
     output: RankOutput
     reading: Reading = field(default_factory=Reading)
+    heard: bool = False
     joined: bool = False
     finished: Finished | None = None
     stack: str | None = None
@@ -95,7 +96,8 @@ class Supervisor:
         finally:
             self._on_event = None
             self._tell_all(Order.KILL)
-            self._listen_until(self._all_gone, _KILL_TIMEOUT)
+            started = [each for each in self._ranks if each.heard]  # The rest will find the order.
+            self._listen_until(lambda: all(each.gone for each in started), _KILL_TIMEOUT)
         return [pickle.loads(each.finished.result) for each in self._ranks if each.finished]
 
     def _supervise(self) -> None:
@@ -163,6 +165,7 @@ class Supervisor:
                     self._hear(state, message)
 
     def _hear(self, state: RankState, message: object) -> None:
+        state.heard = True
         match message:
             case Reading() if not state.finished:
                 state.reading = message
