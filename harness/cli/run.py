@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from harness.errors import HarnessError, UsageError
+from harness.errors import HarnessError
 
 INTERRUPTED = 128 + signal.SIGINT
 
@@ -55,9 +55,11 @@ def run(
     except Aborted as aborted:
         result = Result("interrupted", aborted.folder, trials=[], best=None)
     except HarnessError as error:
-        if external_rank() and error.exit_code == UsageError.exit_code:
-            raise typer.Exit(error.exit_code) from None  # Rank 0 has the same to say.
-        raise
+        if not (rank := external_rank()):
+            raise
+        # Rank 0 tells it in full, unless the launcher ends rank 0 first.
+        print(f"rank {rank}: {str(error).splitlines()[-1]}", file=sys.stderr)
+        raise typer.Exit(error.exit_code) from None
     if result.state == "interrupted":
         if result.folder and not test and not external_rank():
             flags = [word for override in overrides for word in ("--set", override)]

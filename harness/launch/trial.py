@@ -69,15 +69,17 @@ def follow_trial(
     job: Job, placement: Placement, log_dir: Path | None, work: Work = train
 ) -> tuple[Path, Outcome]:
     """Under an external launcher, train as a rank other than 0, in the folder that rank 0 names."""
-    return _launch(job, placement, partial(_on_rank, job, work), log_dir=log_dir)
+    folder, outcome = _launch(job, placement, partial(_on_rank, job, work), log_dir=log_dir)
+    if isinstance(outcome, HarnessError):
+        raise outcome
+    return folder, outcome
 
 
 def dismiss_followers(job: Job, placement: Placement, reason: Outcome | HarnessError) -> None:
     """Under an external launcher, tell the other ranks, which are waiting, that none will train."""
     if external_rank() is not None:
         message = (job.folder, reason)
-        with suppress(RankFailure):  # The others raise an error that they are sent.
-            _launch(job, placement, lambda collectives, _: collectives.broadcast_object(message))
+        _launch(job, placement, lambda collectives, _: collectives.broadcast_object(message))
 
 
 def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Work) -> Outcome:
@@ -104,23 +106,26 @@ def _launch(job: Job, placement: Placement, work: ranks.Work, **options: Any) ->
     preload = ["harness.training.loop", *filter(sys.modules.__contains__, _WORTH_PRELOADING)]
     env = _variables(job.config)
     results = ranks.launch(work, placement, env=env, cwd=job.project, preload=preload, **options)
-    return results[0]
+    return results[external_rank() or 0]
 
 
 class _Rejected(HarnessError):
     """Carries InvalidHP, or any subclass of it, out of a rank without a traceback."""
 
 
-def _on_rank(job: Job, work: Work, collectives: Collectives, link: Link) -> tuple[Path, Outcome]:
+def _on_rank(
+    job: Job, work: Work, collectives: Collectives, link: Link
+) -> tuple[Path, Outcome | HarnessError]:
     # Under an external launcher, only rank 0 knows the folder, and whether there is work to do.
     folder, dismissal = collectives.broadcast_object((job.folder, None))
-    if isinstance(dismissal, HarnessError):
-        raise dismissal
     if dismissal is not None:
         return folder, dismissal
 
     def observer(event: Event) -> bool | None:
-        return link.ask(event) if isinstance(event, Validated) else link.send(event)
+        if isinstance(event, Validated):
+            return link.ask(event)
+        link.send(event)
+        return None
 
     try:
         return folder, work(replace(job, folder=folder), collectives, observer)

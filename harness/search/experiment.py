@@ -12,14 +12,14 @@ from typing import Any
 import yaml
 
 from harness.config import Config, Experiment, dump_yaml, load
-from harness.errors import UsageError
+from harness.errors import HarnessError, UsageError
 from harness.launch.external import external_rank
-from harness.launch.ranks import Placement, RankFailure, check_placement
+from harness.launch.ranks import Placement, check_placement
 from harness.launch.signals import graceful_stop
 from harness.launch.trial import Work, dismiss_followers, evaluate_checkpoint, train, warm_up
 from harness.runs.files import read_document
 from harness.runs.folder import FORMAT, RECORD_FILE
-from harness.runs.lock import lock_folder
+from harness.runs.lock import LOCK_FILE, lock_folder
 from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT
 from harness.search.amend import amend
 from harness.search.display import Display
@@ -77,21 +77,18 @@ def run(
     runner = Runner(experiment, display, work, trial, test, profile)
     if rank:
         return follow_single(runner, None if output is None else Path(output))
-    try:
+    with _telling_followers(runner, HarnessError):
         warm_up(config)
         check_placement(Placement.from_config(config))
-        if output is not None and not Path(output, ".lock").exists():
-            check_folder(Path(output), search=is_search, resume=resume)  # Before the slow imports.
+        if output is not None and not Path(output, LOCK_FILE).exists():
+            # Locking would leave a file in a folder that may not be ours to use.
+            check_folder(Path(output), search=is_search, resume=resume)
         preflight(experiment)
-        with _folder(config.name, output, temporary=test) as folder:
-            try:
-                return _run_in(folder, runner, is_search, resume, keep=bool(output) or not test)
-            except KeyboardInterrupt:
-                raise Aborted(folder) from None
-    except UsageError as error:
-        if not isinstance(error, RankFailure):
-            dismiss_followers(runner.job(config, Path()), Placement.from_config(config), error)
-        raise
+    with _telling_followers(runner, UsageError), _folder(config.name, output, test) as folder:
+        try:
+            return _run_in(folder, runner, is_search, resume, keep=output is not None or not test)
+        except KeyboardInterrupt:
+            raise Aborted(folder) from None
 
 
 def evaluate(
@@ -112,8 +109,8 @@ def evaluate(
     project = Path(checkpoint.info["project"])
     if not project.is_dir():
         project = Path.cwd()
-    here = {"resources": {}, "distributed": {}, "callbacks": {}, "initial_weights": None}
-    trained = amend(Config.model_validate(checkpoint.info["config"]), here)
+    defaults = dict.fromkeys(["resources", "distributed", "callbacks", "initial_weights"])
+    trained = amend(Config.model_validate(checkpoint.info["config"]), defaults)
     experiment = load(yaml.safe_load(dump_yaml(trained)), overrides, project=project)
     if trial is None and experiment.config.entrypoint is None:
         raise UsageError(
@@ -158,7 +155,18 @@ def _check_request(experiment: Experiment, is_search: bool, *, has_trial: bool) 
 
 
 @contextmanager
-def _folder(name: str, output: str | os.PathLike[str] | None, *, temporary: bool) -> Iterator[Path]:
+def _telling_followers(runner: Runner, refusal: type[HarnessError]) -> Iterator[None]:
+    """Under an external launcher, the other ranks wait for rank 0 even if it refuses to start."""
+    try:
+        yield
+    except refusal as error:
+        config = runner.experiment.config
+        dismiss_followers(runner.job(config, Path()), Placement.from_config(config), error)
+        raise
+
+
+@contextmanager
+def _folder(name: str, output: str | os.PathLike[str] | None, temporary: bool) -> Iterator[Path]:
     if output is not None:
         yield Path(os.path.abspath(output))
     elif temporary:

@@ -13,6 +13,7 @@ from typing import Any
 from harness.config import Config
 from harness.errors import UsageError
 from harness.runs.folder import RECORD_FILE
+from harness.runs.lock import LOCK_FILE
 from harness.runs.summary import SEARCH_FILE, differences
 from harness.search.formatting import brief, nearby
 from optimizer_registry.spec import OptimizerSpec
@@ -23,6 +24,11 @@ class Change:
     key: str
     old: Any
     new: Any
+
+    @property
+    def is_overruled(self) -> bool:
+        """Whether loading an optimizer's state brings the old value back."""
+        return bool(re.match(r"optimizers\.[^.]+\.(args|groups|layer_decay)\b", self.key))
 
     def __str__(self) -> str:
         old, new = (
@@ -102,7 +108,7 @@ _WRITTEN = (
 
 def _is_taken(folder: Path, name: str) -> bool:
     # A run that was killed as its folder was being made leaves a config and its lock, no more.
-    ours = name == "config.yaml" and (folder / ".lock").exists()
+    ours = name == "config.yaml" and (folder / LOCK_FILE).exists()
     return (folder / name).exists() and not ours
 
 

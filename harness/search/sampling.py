@@ -37,8 +37,9 @@ def quiet_study(smaller_is_better: bool, **options: Any) -> optuna.Study:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        direction = "minimize" if smaller_is_better else "maximize"
-        return optuna.create_study(direction=direction, **options)
+        return optuna.create_study(
+            direction="minimize" if smaller_is_better else "maximize", **options
+        )
     finally:
         optuna.logging.set_verbosity(verbosity)
 

@@ -76,11 +76,17 @@ def _prepare_to_resume(runner: Runner, folder: RunFolder, config: Config) -> boo
     record, display = folder.record(), runner.display
     if record.get("test"):
         raise UsageError(f"{nearby(folder.path)} holds a --test run. Choose another --output.")
-    if record.get("checkpoint") or folder.checkpoints().latest(lambda damage: None):
+    has_state = record.get("checkpoint") or folder.checkpoints().latest(lambda damage: None)
+    if has_state:
         refuse_changes(folder.path, foundations(folder.config()), foundations(config))
     if changes := [Change(*change) for change in folder.config_changes(config)]:
         display.say("\n".join(["Changed since the run last started:", *map(str, changes)]))
-    if record["state"] not in ("completed", "stopped") or has_more_to_do(folder, config):
-        return True
-    display.say("This run has finished: nothing to do. A larger searcher.max_length continues it.")
-    return False
+    if record["state"] in ("completed", "stopped") and not has_more_to_do(folder, config):
+        display.say("This run has finished: nothing to do. A larger max_length continues it.")
+        return False
+    if has_state and (keys := [change.key for change in changes if change.is_overruled]):
+        display.warn(
+            f"The optimizer keeps the hyperparameters in its checkpoint, whatever {keys[0]} says. "
+            "To train on with new ones, start a new run with `initial_weights`."
+        )
+    return True

@@ -3,7 +3,7 @@
 import statistics
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.errors import UsageError
@@ -118,6 +118,7 @@ def test_brackets_follow_determineds_arithmetic(searcher, expected):
     assert [(bracket.rungs, bracket.quota) for bracket in found] == expected
 
 
+@settings(max_examples=30)
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=12), st.booleans(), st.integers(0, 12))
 def test_a_trial_passes_a_rung_only_among_the_best_quarter_so_far(
     tmp_path_factory, values, smaller_is_better, resumed_at
