@@ -33,7 +33,8 @@ class Plain:
     """Whether one reduction per window is enough."""
 
     def __init_subclass__(cls):
-        PATTERNS[cls.__name__] = cls
+        if cls.__module__ == __name__:
+            PATTERNS[cls.__name__] = cls
 
     def __init__(self, kit):
         self.kit = kit

@@ -1,0 +1,134 @@
+"""Whole training programs, drawn at random, against the serial loop."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from queue import Queue
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from harness.launch.ranks import Placement, launch
+from tests.exactness import serial
+from tests.exactness.patterns import Branches, sgd
+from tests.exactness.under_harness import job
+from tests.jobs import assert_same_weights, run_job
+
+LAYERS = 6
+
+
+class Program:
+    """Interprets one list of instructions per batch. Each layer has one optimizer, or none."""
+
+    def __init__(self, owners, frequencies, script, kit):
+        self.script = script
+        self.model = kit.model(Branches())
+        self.layers = [m for m in self.model.modules() if isinstance(m, nn.Linear)]
+        self.optimizers = []
+        for number, frequency in enumerate(frequencies):
+            own = [layer for layer, owner in zip(self.layers, owners) if owner == number]
+            parameters = nn.ModuleList(own or self.layers[number:]).parameters()
+            self.optimizers.append(kit.optimizer(sgd(parameters, 0.02), frequency))
+
+    def train(self, x, y, index):
+        stepped = set()
+        for name, which, flag in self.script[index % len(self.script)]:
+            optimizer = self.optimizers[which % len(self.optimizers)]
+            if name == "backward":
+                rows = x[:, which % 4] > 0.5 if flag else None
+                (self.model(x, rows) - y).pow(2).mean().backward()
+            elif name == "step" and id(optimizer) not in stepped:
+                stepped.add(id(optimizer))
+                optimizer.step()
+            elif name == "zero_grad":
+                (optimizer if which < 4 else self.model).zero_grad(set_to_none=flag)
+            elif name == "freeze" and which:  # the first layer stays, so that backward has work
+                self.layers[which].requires_grad_(flag)
+            elif name == "edit" and (grad := self.layers[which].weight.grad) is not None:
+                (grad.data if flag else grad).clamp_(-0.05, 0.05)
+
+    def weights(self):
+        return [p.detach() for p in self.model.parameters()]
+
+
+def serve(collectives, link):
+    results = None
+    while arguments := collectives.broadcast_object(collectives.rank or link.ask(results)):
+        results = collectives.gather_object(run_job(collectives, *arguments))
+
+
+@contextmanager
+def live_ranks(ranks, backend):
+    """Yields a function that runs a job on ranks which outlive it."""
+    jobs, answers = Queue(), Queue()
+
+    def exchange(results):
+        answers.put(results)
+        return jobs.get()
+
+    def run(arguments):
+        jobs.put(arguments)
+        return answers.get() or launched.result()
+
+    with ThreadPoolExecutor(1) as pool:
+        placement = Placement(ranks=ranks, backend=backend, device="cpu", timeout=60)
+        launched = pool.submit(launch, serve, placement, on_event=exchange)
+        launched.add_done_callback(lambda _: answers.put(None))
+        answers.get()
+        try:
+            yield run
+        finally:
+            jobs.put(None)
+
+
+@pytest.fixture(scope="module", params=[(3, "torch"), (2, "horovod")], ids=str)
+def run(request):
+    with live_ranks(*request.param) as run:
+        yield run
+
+
+def instruction(*names):
+    return st.tuples(st.sampled_from(names), st.integers(0, LAYERS - 1), st.booleans())
+
+
+any_order = st.lists(
+    instruction("backward", "backward", "step", "step", "zero_grad", "freeze", "edit"), max_size=7
+)
+usual_order = st.tuples(
+    instruction("freeze", "zero_grad"),
+    instruction("backward"),
+    st.just(("step", 0, True)),
+    st.just(("step", 1, True)),
+    st.tuples(st.just("zero_grad"), st.just(5), st.booleans()),
+)
+frequency = st.integers(1, 4) | st.fixed_dictionaries({0: st.integers(1, 3), 1: st.integers(1, 3)})
+
+
+@settings(max_examples=40)
+@given(
+    owners=st.lists(st.integers(0, 2), min_size=LAYERS, max_size=LAYERS),
+    frequencies=st.lists(st.none() | st.integers(1, 3), min_size=1, max_size=2),
+    script=st.lists(any_order | usual_order, min_size=1, max_size=4),
+    frequency=frequency,
+    average=st.booleans(),
+    samples=st.integers(5, 20),
+    batch_size=st.integers(1, 8),
+    batches=st.integers(4, 12),
+    bucket_bytes=st.sampled_from([100, 500, 2**20]),
+)
+def test_any_program_gives_the_serial_weights(
+    run, owners, frequencies, script, frequency, average, bucket_bytes, **sizes
+):
+    program = partial(Program, owners, frequencies, script)
+    expected = serial.train(program, frequency, average=average, **sizes)
+    options = {
+        "average_aggregated_gradients": average,
+        "tensor_fusion_threshold": bucket_bytes / 2**20,
+    }
+    results = run(job(program, frequency, **sizes, **options))
+    # A habit that first shows after the first window is announced, with the setting that covers it.
+    if any("every_backward" in notice for notice in results[0].notices):
+        results = run(job(program, frequency, reduce="every_backward", **sizes, **options))
+    assert_same_weights(results, expected)
