@@ -4,7 +4,7 @@ A kernel takes a Batch and the same hyperparameters as the callback that it stan
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,8 @@ from fastai import optimizer as fastai
 from torch import Tensor
 
 from optimizer_registry.torch_recipes import can_fuse
+
+_CPU_PIECE, _GPU_PIECE = 2**18, 2**26  # elements
 
 
 @dataclass
@@ -36,6 +38,17 @@ class Batch:
     @property
     def decays(self) -> bool:
         return self.states[0].get("do_wd", True)
+
+    def pieces(self) -> Iterator["Batch"]:
+        """Parts whose temporaries are small enough to reuse memory, and a CPU's cache."""
+        limit = _CPU_PIECE if self.parameters[0].is_cpu else _GPU_PIECE
+        start = size = 0
+        for end, parameter in enumerate(self.parameters, 1):
+            size += parameter.numel()
+            if size >= limit or end == len(self.parameters):
+                part = slice(start, end)
+                yield Batch(self.parameters[part], self.gradients[part], self.states[part])
+                start, size = end, 0
 
     def statistic(self, key: str) -> list[Tensor]:
         """Each parameter's running statistic, which starts at zero."""
@@ -242,6 +255,9 @@ def _laid_out_alike(parameters: list[Tensor], *others: list[Tensor]) -> bool:
 
 
 Kernel = Callable[..., None]
+
+ALLOCATING = (rms_prop_step, adam_step, radam_step, qhadam_step, lamb_step)
+"""The kernels that need temporaries as large as their batch."""
 
 KERNELS: dict[Callable[..., Any], Kernel] = {
     getattr(fastai, kernel.__name__): kernel

@@ -64,9 +64,11 @@ class GroupedOptimizer(fastai.Optimizer):
             batch.parameters.append(parameter)
             batch.gradients.append(gradient)
             batch.states.append(state)
+        allocates = any(stage.kernel in kernels.ALLOCATING for stage in stages)
         for batch in batches.values():
-            for kernel, args in stages:
-                kernel(batch, **args)
+            for piece in batch.pieces() if allocates else [batch]:
+                for kernel, args in stages:
+                    kernel(piece, **args)
         return left
 
     def _one_by_one(

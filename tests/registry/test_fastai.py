@@ -159,6 +159,17 @@ def test_grouped_steps_keep_fastais_weights_and_state(name, extra, absences, dec
     check_against_fastai(name, args, absences)
 
 
+@pytest.mark.parametrize("name", ["QHAdam", "Lamb"])
+def test_a_group_too_large_for_the_cache_is_stepped_in_pieces(name):
+    ours = [nn.Parameter(torch.randn(100_000, dtype=torch.float64)) for _ in range(7)]
+    theirs = [nn.Parameter(parameter.detach().clone()) for parameter in ours]
+    for mine, other in zip(ours, theirs, strict=True):
+        mine.grad = other.grad = torch.randn_like(mine)
+    registry.build(f"fastai.{name}", ours, lr=0.1, wd=0.1).step()
+    getattr(fastai, name)(theirs, lr=0.1, wd=0.1).step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "extra"), CHAINS)
 def test_grouped_steps_keep_fastais_weights_on_a_gpu(name, extra):
