@@ -1,0 +1,1 @@
+"""Time and memory of a training step, under the harness and under its peers."""
