@@ -14,6 +14,7 @@ from harness.errors import HarnessError, UsageError
 COMMANDS = {
     "init": "project",
     "check": "project",
+    "verify": "verify",
     "run": "run",
     "evaluate": "run",
     "ls": "runs",

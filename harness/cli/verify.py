@@ -1,0 +1,58 @@
+"""`harness verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.cli.run import Overrides
+
+
+def verify(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The experiment file.")],
+    overrides: Overrides = None,
+    ranks: Annotated[
+        int | None,
+        typer.Option(
+            min=2, metavar="N", help="Ranks to compare with one: by default the file's, or 2."
+        ),
+    ] = None,
+    steps: Annotated[
+        int, typer.Option(min=1, metavar="K", help="Optimizer steps in each run.")
+    ] = 3,
+    own_precision: Annotated[
+        bool,
+        typer.Option("--own-precision", help="Do not widen to float64: less memory, less keen."),
+    ] = False,
+) -> None:
+    """Check that ranks and accumulation leave the weights unchanged.
+
+    Trains a few steps on 1 rank and on N, and exits with 1 if the weights differ. Then compares
+    accumulated batches with one large batch, which is only reported. Nothing is kept.
+    """
+    from harness.config import load
+
+    experiment = load(file, overrides or ())
+
+    from rich.console import Console
+
+    from harness.search.formatting import brief
+    from harness.verify import report, verification
+
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    searched = ", with the first value of each range" if experiment.space else ""
+    console.print(f"Verifying {brief(experiment.config.name)}{searched}", style="bold")
+    findings = []
+    with console.status("Loading the trial") as status:
+        for finding in verification.verify(
+            experiment,
+            ranks=ranks,
+            steps=steps,
+            float64=not own_precision,
+            on_run=lambda run: status.update(report.activity(run)),
+        ):
+            findings.append(finding)
+            console.print()
+            console.print(report.render(finding, min(console.width, 100)))
+    if isinstance(findings[0], verification.Finding) and not findings[0].comparison.agrees:
+        raise typer.Exit(1)

@@ -1,0 +1,278 @@
+"""Why two runs part, from what they were seen to do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from harness.search.formatting import count
+from harness.verify.comparison import Comparison
+from harness.verify.trace import Moment, Trace
+
+
+@dataclass(frozen=True)
+class Cause:
+    what: str
+    evidence: str
+    remedy: str
+
+
+def suspects(comparison: Comparison, *, syncs_batch_norm: bool) -> Iterator[Cause]:
+    """What ran that is known to depend on the cut, and that a calm run switches off."""
+    trace, across_ranks = comparison.traces[0], comparison.run.ranks > 1
+    if trace.batch_norms and not (across_ranks and syncs_batch_norm):
+        yield Cause(
+            f"BatchNorm takes its statistics from one {_piece(comparison)}'s samples.",
+            f"{_listed(trace.batch_norms)} ran in training mode.",
+            "Set `optimizations.sync_batch_norm: true`."
+            if across_ranks
+            else "Use GroupNorm or LayerNorm, or keep BatchNorm in eval mode. Or accept it, and "
+            "keep each batch large enough for good statistics.",
+        )
+    if trace.random_draws:
+        yield Cause(
+            "Dropout or other noise gives a sample other random numbers when the batch is cut "
+            "otherwise.",
+            f"{_listed(trace.random_draws)} drew random numbers.",
+            "None is needed: the runs differ as those of two seeds do. For equal weights, set "
+            "dropout to 0, and draw other noise in the data set, which is seeded per sample.",
+        )
+
+
+def explain(comparison: Comparison) -> Cause:
+    """The likeliest cause of a difference that no suspect accounts for."""
+    moment = comparison.parting
+    if moment is None:
+        return _replicas(comparison)
+    tests: Sequence[Callable[[Comparison, Moment], Cause | None]] = {
+        "gradient": (_samples, _order, _weighting, _data, _draws, _edits),
+        "weights": (_samples, _settings, _update),
+        "buffers": (_samples, _buffers),
+    }[moment.kind]
+    found = (test(comparison, moment) for test in tests)
+    return next(filter(None, found), None) or _mixing(comparison)
+
+
+def _samples(comparison: Comparison, moment: Moment) -> Cause | None:
+    if comparison.run.ranks == 1:
+        return None
+    ours, theirs = _totals(comparison, moment, "samples")
+    if ours != theirs:
+        return Cause(
+            "The global batch depends on the number of ranks.",
+            f"By this step {comparison.run.ranks} ranks had seen {ours:,.0f} samples, and one "
+            f"rank {theirs:,.0f}.",
+            "A loader's `batch_size` is per rank: give it `context.get_per_slot_batch_size()`.",
+        )
+    if comparison.traces[0].shards_own_data and _data(comparison, moment):
+        return Cause(
+            "The loader shards the data itself, so a global batch has other samples on one rank.",
+            "The batches of the two runs hold different values.",
+            "Give every rank the whole data set and drop `sharded=True`. Or accept it: the runs "
+            "differ as two shuffles do.",
+        )
+    return None
+
+
+def _order(comparison: Comparison, moment: Moment) -> Cause | None:
+    if comparison.run.ranks > 1 or not moment.follows:
+        return None
+    return Cause(
+        "This gradient depends on an update made earlier in the same batch, as in a GAN. Under "
+        "accumulation that update waits for the window's last batch.",
+        f"Optimizer {moment.follows!r} had stepped just before, on a gradient that agreed.",
+        "Compute all gradients before stepping any optimizer. Or accept it: it is a slightly "
+        "different algorithm, not a wrong one.",
+    )
+
+
+def _weighting(comparison: Comparison, moment: Moment) -> Cause | None:
+    """If the right gradient can be made of the pieces' own, they were only weighed wrongly."""
+    if moment.ours is None or moment.theirs is None:
+        return None
+    tolerance, piece = _tolerance(comparison, moment), _piece(comparison)
+    parts, counted = _parts(comparison)
+    [factor], misfit = _fit([moment.theirs], moment.ours)
+    is_sum = len(parts) > 1 and math.isclose(factor * len(parts), 1, rel_tol=0.2) and misfit < 0.3
+    if not is_sum and misfit < tolerance < abs(factor - 1):
+        return Cause(
+            f"The loss or the gradient is scaled by something that depends on the {piece}'s size "
+            "or number.",
+            f"The gradient is {factor:.3g} times the reference's, in the same direction.",
+            "Leave the loss a plain mean. The harness averages over ranks and batches itself.",
+        )
+    if is_sum:
+        return Cause(
+            f"The loss is a sum over the {piece}'s samples, where a mean is assumed; or it is "
+            "divided once more than it should be.",
+            f"Cut in {len(parts)}, the gradient is {factor:.3g} times the reference's.",
+            "Make the loss a mean over the samples that `train_batch` was given, and do not "
+            "divide it by the number of ranks or accumulated batches.",
+        )
+    if len(parts) < 2 or len(moment.theirs) <= 2 * len(parts) or _edits(comparison, moment):
+        return None
+    needed, misfit = _fit(parts, moment.theirs)
+    if misfit > min(tolerance, _fit([moment.ours], moment.theirs)[1] / 3) or min(needed) < -1e-3:
+        return None
+    return Cause(
+        "The loss is a mean over tokens, or other items of which samples have unequal numbers, "
+        "and the harness is not told how many.",
+        f"The {count(len(parts), piece if comparison.run.window else 'piece')} of this step "
+        f"counted for {_percentages(counted)}. At {_percentages(needed)} they give the right "
+        "gradient.",
+        "Pass the number that the mean is over: `context.backward(loss, weight=tokens)`.",
+    )
+
+
+def _data(comparison: Comparison, moment: Moment) -> Cause | None:
+    ours, theirs = _totals(comparison, moment, "checksum")
+    if math.isclose(ours, theirs, rel_tol=1e-9):
+        return None
+    return Cause(
+        "A sample's data depends on the batch that it is in.",
+        "The batches of the two runs hold different values, for the same samples.",
+        "If `collate_fn` draws random numbers (masking, mixup), none is needed; for equal weights, "
+        "draw them in the data set. If it pads, keep the padding out of the model and the loss.",
+    )
+
+
+def _draws(comparison: Comparison, moment: Moment) -> Cause | None:
+    if not comparison.traces[0].draws_outside_torch:
+        return None
+    return Cause(
+        "Random numbers from outside torch may fall otherwise when the batch is cut otherwise.",
+        "`train_batch` moved the generator of `random` or numpy, which cannot be switched off.",
+        "Draw them in the data set, which is seeded per sample, and verify again.",
+    )
+
+
+def _edits(comparison: Comparison, moment: Moment) -> Cause | None:
+    parts, counted = _parts(comparison)
+    if moment.ours is None or not parts:
+        return None
+    mean = np.average(parts, axis=0, weights=counted)
+    if _fit([mean], moment.ours)[1] <= _tolerance(comparison, moment):
+        return None
+    return Cause(
+        f"The trial does non-linear work on one {_piece(comparison)}'s gradient, such as clipping "
+        "or PCGrad by hand.",
+        "What reached the optimizer is not the mean of what the backward calls produced.",
+        "Work on `.grad` after `backward()`, which is global. `autograd.grad` gives one rank's."
+        if comparison.run.ranks > 1
+        else "Leave it to the harness, which does it once per step: `clip:` or `combine:` on the "
+        "optimizer, or `context.step_optimizer(optimizer, clip_grads=...)`.",
+    )
+
+
+def _mixing(comparison: Comparison) -> Cause:
+    across_ranks = comparison.run.ranks > 1
+    position = "the rank" if across_ranks else "`batch_idx` or on earlier calls"
+    return Cause(
+        "The loss probably mixes the samples of a batch, as a contrastive loss or a batch's "
+        f"statistics do. Or it has means over different counts, or depends on {position}.",
+        f"The data is the same, yet the gradient is no weighted mean of each {_piece(comparison)}"
+        "'s own.",
+        "Compute it from `context.distributed.all_gather(tensor)`, which is differentiable."
+        if across_ranks
+        else "Accumulation cannot stand in for a larger batch here. Raise `global_batch_size`, "
+        "over more ranks if need be, with `context.distributed.all_gather`.",
+    )
+
+
+def _settings(comparison: Comparison, moment: Moment) -> Cause | None:
+    ours, theirs = (
+        trace.batches[moment.batch].settings
+        for trace in (comparison.traces[0], comparison.reference)
+    )
+    name = next((name for name in ours if ours[name] != theirs.get(name, ours[name])), None)
+    if name is None:
+        return None
+    evidence = f"The {name} is {ours[name]:.4g}, and {theirs[name]:.4g} in the reference."
+    if comparison.run.ranks > 1:
+        return Cause(
+            "The optimizer's settings depend on the number of ranks.",
+            evidence,
+            "Do not scale them by it: the global batch is the same on any number of ranks.",
+        )
+    return Cause(
+        "A scheduler that `train_batch` steps advances on every batch, not on every real step.",
+        evidence,
+        "Give it to `context.wrap_lr_scheduler` with `STEP_EVERY_OPTIMIZER_STEP`, or use "
+        "`schedule:` on the optimizer.",
+    )
+
+
+def _update(comparison: Comparison, moment: Moment) -> Cause:
+    if comparison.traces[0].replicas_differ:
+        return _replicas(comparison)
+    when = "from one rank's data" if comparison.run.ranks > 1 else "on every batch"
+    return Cause(
+        f"Something besides the gradient changes the weights {when}: a moving average, noise, or "
+        "a step that only one of the runs takes.",
+        "The gradients and the optimizer's settings agreed.",
+        "Make that update once per real step, and alike on all ranks. For a moving average, use "
+        "`wrappers: [ema]`.",
+    )
+
+
+def _buffers(comparison: Comparison, moment: Moment) -> Cause:
+    return Cause(
+        f"A buffer is updated from each {_piece(comparison)}'s own samples or forward pass.",
+        "The gradients and the parameters agreed.",
+        "Update it from `context.distributed.all_gather(tensor)`. Checkpoints hold rank 0's."
+        if comparison.run.ranks > 1
+        else "Update it once per real step. Or accept it, if it only tracks a statistic.",
+    )
+
+
+def _replicas(comparison: Comparison) -> Cause:
+    evidence, _, remedy = (comparison.traces[0].replicas_differ or "").partition(". ")
+    return Cause("The ranks' weights drift apart.", f"A{evidence[1:]}.", remedy)
+
+
+def _parts(comparison: Comparison) -> tuple[list[np.ndarray], list[float]]:
+    """The gradient of each rank's each batch in the step where the runs part, and its weight."""
+    assert comparison.parts_at is not None
+    moments = [trace.moments[comparison.parts_at] for trace in comparison.traces]
+    parts = [part for moment in moments for part in moment.parts if part.weight]
+    return [part.values for part in parts], [part.weight for part in parts]
+
+
+def _fit(terms: Sequence[np.ndarray], target: np.ndarray) -> tuple[list[float], float]:
+    """The multiples of `terms` whose sum is nearest to `target`, and the share of it left over."""
+    matrix = np.stack(terms, axis=1)
+    if not (np.isfinite(matrix).all() and np.isfinite(target).all() and target.any()):
+        return [math.nan] * len(terms), math.inf
+    factors = np.linalg.lstsq(matrix, target, rcond=None)[0]
+    misfit = np.linalg.norm(matrix @ factors - target) / np.linalg.norm(target)
+    return factors.tolist(), float(misfit)
+
+
+def _tolerance(comparison: Comparison, moment: Moment) -> float:
+    return median(comparison.tolerance.allowed(moment.kind, gap.name) for gap in moment.gaps)
+
+
+def _totals(comparison: Comparison, moment: Moment, field: str) -> tuple[float, float]:
+    def total(traces: list[Trace]) -> float:
+        batches = (batch for trace in traces for batch in trace.batches[: moment.batch + 1])
+        return sum(getattr(batch, field) for batch in batches)
+
+    return total(comparison.traces), total([comparison.reference])
+
+
+def _piece(comparison: Comparison) -> str:
+    return "rank" if comparison.run.ranks > 1 else "batch"
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) > 3:
+        return f"{', '.join(names[:2])} and {len(names) - 2} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _percentages(weights: list[float]) -> str:
+    return _listed([f"{weight / sum(weights):.1%}" for weight in weights])

@@ -1,0 +1,146 @@
+"""Trains in two ways, and tells a real difference from rounding."""
+
+import math
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from harness.config import Config
+from harness.errors import HarnessError
+from harness.launch import ranks
+from harness.search.amend import amend
+from harness.training.job import Job
+from harness.verify.trace import Gap, Kind, Moment, Run, Trace
+
+# What always passes for rounding, as a share of a tensor's norm. Below float64 that must cover an
+# activation which falls on the other side of a ReLU: too rare an event to be measured.
+_FLOAT64_FLOOR: dict[Kind, float] = {"gradient": 1e-6, "buffers": 1e-6, "weights": 1e-9}
+_NARROW_FLOOR: dict[Kind, float] = {"gradient": 5e-3, "buffers": 5e-3, "weights": 1e-6}
+_MARGIN_OVER_NOISE = 4
+_WORTH_PRELOADING = ("fastai.optimizer", "torchvision", "sklearn.datasets", "pandas")
+
+
+def shares(moment: Moment) -> dict[str, float]:
+    """Each tensor's distance from the reference's, as a share of that one's norm.
+
+    A gradient that should be zero, as of a bias before a normalisation, is all rounding. So every
+    norm is taken to be at least a hundredth of what is usual for a tensor of its size.
+    """
+    size = sum(gap.size for gap in moment.gaps)
+    usual = sum(gap.norm**2 for gap in moment.gaps) / (size or 1)
+    return {
+        gap.name: gap.distance / (max(gap.norm, math.sqrt(usual * gap.size) / 100) or 1)
+        for gap in moment.gaps
+    }
+
+
+@dataclass
+class Tolerance:
+    floor: dict[Kind, float]
+    noise: dict[tuple[Kind, str], float] = field(default_factory=lambda: defaultdict(float))
+
+    def calibrate(self, jittered: Trace) -> None:
+        for moment in jittered.moments:
+            for name, share in shares(moment).items():
+                if math.isfinite(share):
+                    self.noise[moment.kind, name] = max(self.noise[moment.kind, name], share)
+
+    def allowed(self, kind: Kind, name: str) -> float:
+        return self.floor[kind] + _MARGIN_OVER_NOISE * self.noise[kind, name]
+
+    def exceeded(self, moment: Moment) -> dict[str, float]:
+        found = shares(moment).items()
+        return {name: share for name, share in found if share > self.allowed(moment.kind, name)}
+
+    def first_exceeded(self, trace: Trace) -> int | None:
+        return next((i for i, moment in enumerate(trace.moments) if self.exceeded(moment)), None)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    run: Run
+    reference: Trace
+    traces: list[Trace]
+    """By rank, of the run that was judged."""
+    tolerance: Tolerance
+    largest: Gap
+    """Among the weights, when both runs are left to themselves."""
+    parts_at: int | None
+    was_pinned: bool
+
+    @property
+    def agrees(self) -> bool:
+        return self.parts_at is None and not self.traces[0].replicas_differ
+
+    @property
+    def parting(self) -> Moment | None:
+        return None if self.parts_at is None else self.traces[0].moments[self.parts_at]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where one experiment's runs take place."""
+
+    config: Config
+    project: Path
+    on_run: Callable[[Run], None]
+
+    def compare(self, reference: Run, other: Run) -> Comparison:
+        with tempfile.TemporaryDirectory(prefix="harness-verify-") as scratch:
+            train = partial(self._train, Path(scratch))
+            [recorded] = train(reference, is_reference=True)
+            if not recorded.gradients_seen:
+                raise HarnessError(
+                    "no optimizer took a step on a finite gradient, so there is nothing to "
+                    "compare. If the trial steps only later, raise --steps."
+                )
+            traces = free = train(other)
+            tolerance = Tolerance(_FLOAT64_FLOOR if other.float64 else _NARROW_FLOOR)
+            if not other.float64 and tolerance.first_exceeded(free[0]) is not None:
+                tolerance.calibrate(train(replace(reference, pinned=True, jittered=True))[0])
+            # Past the very first gradient, Adam and its like may have blown rounding up.
+            if tolerance.first_exceeded(free[0]):
+                traces = train(replace(other, pinned=True))
+        weights = [gap for each in free[0].moments if each.kind == "weights" for gap in each.gaps]
+        largest = max(weights, key=lambda gap: gap.largest, default=None)
+        if largest is None:
+            raise HarnessError("the runs never end a step at the same batch: none can be compared.")
+        parts_at = tolerance.first_exceeded(traces[0])
+        return Comparison(other, recorded, traces, tolerance, largest, parts_at, traces is not free)
+
+    def _train(self, scratch: Path, run: Run, is_reference: bool = False) -> list[Trace]:
+        self.on_run(run)
+        config = self._config_for(run)
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        job = Job(config, self.project, folder, config.reproducibility.experiment_seed)
+        variables = (each.partition("=") for each in config.environment.environment_variables)
+        return ranks.launch(
+            partial(_on_rank, job, run, scratch, is_reference),
+            replace(ranks.Placement.from_config(config), ranks=run.ranks, hosts=(), share_gpus=True),
+            env={name: value for name, _, value in variables},
+            cwd=self.project,
+            preload=["harness.verify.rehearsal", *filter(sys.modules.get, _WORTH_PRELOADING)],
+        )
+
+    def _config_for(self, run: Run) -> Config:
+        settings = self.config.optimizations
+        changes: dict[str, Any] = {"compile": False, "gradient_compression": False}
+        if run.float64:
+            changes["precision"] = "fp32"
+        if run.calm:
+            changes["sync_batch_norm"] = True
+        silent: dict[str, Any] = {"callbacks": {}, "checkpoint_storage": {}}
+        return amend(self.config, silent).model_copy(
+            update={"optimizations": settings.model_copy(update=changes)}
+        )
+
+
+def _on_rank(job: Job, run: Run, tape: Path, is_reference: bool, collectives: Any, _: Any) -> Trace:
+    from harness.verify.rehearsal import rehearse  # It imports torch, which only the ranks need.
+
+    return rehearse(job, run, tape, is_reference, collectives)

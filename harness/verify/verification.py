@@ -1,0 +1,95 @@
+"""Checks each promise, and follows a difference up with further runs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from harness.config import Experiment
+from harness.errors import HarnessError, UsageError
+from harness.launch.external import external_rank
+from harness.launch.failure import RankDied, RankFailure
+from harness.launch.ranks import Placement, check_placement
+from harness.launch.trial import warm_up
+from harness.search.preflight import preflight
+from harness.verify.causes import Cause, explain, suspects
+from harness.verify.comparison import Bench, Comparison
+from harness.verify.trace import Run
+
+
+@dataclass
+class Finding:
+    comparison: Comparison
+    suspects: list[Cause] = field(default_factory=list)
+    calm: Comparison | None = None
+    """The same comparison, with the suspects switched off."""
+    cause: Cause | None = None
+    """Of the difference that the suspects leave unexplained."""
+    float64_failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """Accumulation could not be tried."""
+
+    window: int
+    reason: str
+
+
+def verify(
+    experiment: Experiment,
+    *,
+    ranks: int | None = None,
+    steps: int = 3,
+    float64: bool = True,
+    on_run: Callable[[Run], None] = lambda _: None,
+) -> Iterator[Finding | Unchecked]:
+    """The finding on ranks (promise A), and then that on accumulation (promise B)."""
+    config = experiment.config
+    if not isinstance(config.entrypoint, str) or " " in config.entrypoint:
+        raise experiment.error(("entrypoint",), "required: the trial's class, as in trial:MyTrial")
+    if external_rank() is not None:
+        raise UsageError("`harness verify` starts its own ranks. Run it without a launcher.")
+    warm_up(config)
+    check_placement(replace(Placement.from_config(config), hosts=()))
+    preflight(experiment)
+    bench = Bench(config, experiment.project, on_run)
+
+    ranks = ranks or (2 if config.distributed.hosts else max(config.resources.slots_per_trial, 2))
+    alone = Run(steps, float64=float64)
+    across_ranks = _in_float64_if_possible(bench, alone, replace(alone, ranks=ranks))
+    yield across_ranks
+
+    window = max(across_ranks.comparison.reference.frequency, 2)
+    accumulating = replace(alone, window=window, float64=across_ranks.comparison.run.float64)
+    try:
+        yield _in_float64_if_possible(bench, replace(accumulating, merged=True), accumulating)
+    except HarnessError as error:
+        yield Unchecked(window, _last_line(error))
+
+
+def _in_float64_if_possible(bench: Bench, reference: Run, other: Run) -> Finding:
+    try:
+        return _investigate(bench, reference, other)
+    except RankFailure as failure:
+        # Wider numbers may exhaust the memory or break the trial's code, but cause no refusal.
+        is_ours = failure.cause_type.startswith("harness.") and not isinstance(failure, RankDied)
+        if is_ours or not other.float64:
+            raise
+        reason = _last_line(failure)
+    finding = _investigate(bench, replace(reference, float64=False), replace(other, float64=False))
+    return replace(finding, float64_failure=reason)
+
+
+def _investigate(bench: Bench, reference: Run, other: Run) -> Finding:
+    finding = Finding(last := bench.compare(reference, other))
+    if last.agrees:
+        return finding
+    syncs = bench.config.optimizations.sync_batch_norm
+    finding.suspects = list(suspects(last, syncs_batch_norm=syncs))
+    if finding.suspects:
+        finding.calm = last = bench.compare(replace(reference, calm=True), replace(other, calm=True))
+    finding.cause = None if last.agrees else explain(last)
+    return finding
+
+
+def _last_line(error: HarnessError) -> str:
+    return str(error).strip().splitlines()[-1]
