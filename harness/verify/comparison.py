@@ -121,7 +121,9 @@ class Bench:
         variables = (each.partition("=") for each in config.environment.environment_variables)
         return ranks.launch(
             partial(_on_rank, job, run, scratch, is_reference),
-            replace(ranks.Placement.from_config(config), ranks=run.ranks, hosts=(), share_gpus=True),
+            replace(
+                ranks.Placement.from_config(config), ranks=run.ranks, hosts=(), share_gpus=True
+            ),
             env={name: value for name, _, value in variables},
             cwd=self.project,
             preload=["harness.verify.rehearsal", *filter(sys.modules.get, _WORTH_PRELOADING)],

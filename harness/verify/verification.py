@@ -86,7 +86,9 @@ def _investigate(bench: Bench, reference: Run, other: Run) -> Finding:
     syncs = bench.config.optimizations.sync_batch_norm
     finding.suspects = list(suspects(last, syncs_batch_norm=syncs))
     if finding.suspects:
-        finding.calm = last = bench.compare(replace(reference, calm=True), replace(other, calm=True))
+        finding.calm = last = bench.compare(
+            replace(reference, calm=True), replace(other, calm=True)
+        )
     finding.cause = None if last.agrees else explain(last)
     return finding
 
