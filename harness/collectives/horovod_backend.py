@@ -18,7 +18,10 @@ from harness.collectives.network import Rendezvous
 from harness.collectives.pulse import Pulse
 from harness.collectives.seat import Seat
 
-# Horovod's thread wakes once a cycle and talks to all ranks, even with nothing to send. Beside a
+# Our build of Horovod sleeps until it has something to send, or for this long.
+_IDLE_MILLISECONDS = 200
+
+# Any other build wakes once a cycle and talks to all ranks, even with nothing to send. Beside a
 # GPU it has a core to itself; on the CPU each cycle is taken from training.
 _CYCLE_MILLISECONDS = {"cuda": 1.0, "cpu": 2.0}
 
@@ -40,6 +43,7 @@ class HorovodCollectives(Collectives):
         super().__init__(seat, device, pulse)
         if cycle_time is None:
             cycle_time = _CYCLE_MILLISECONDS[device.type]
+            os.environ["HOROVOD_IDLE_TIME"] = str(_IDLE_MILLISECONDS)
         if not hvd.is_initialized():
             _join(seat, rendezvous, cycle_time)
         self._issued: Counter[str] = Counter()

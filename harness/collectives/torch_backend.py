@@ -80,6 +80,7 @@ def serve_store(address: str, port: int = 0) -> dist.TCPStore:
         timeout=_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
+        use_libuv=False,  # whose server cannot take over a socket in older versions of torch
     )
 
 

@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -152,6 +153,8 @@ def serve(descriptor: int) -> None:
 
 def _preload(modules: list[str]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An import may run a program and wait for it.
+    # fastai scripts a function as it loads; users can do nothing about torch's notice.
+    warnings.filterwarnings("ignore", message=".*torch.jit.script.*")
     with _gpus_hidden():
         for module in modules:
             with suppress(Exception):  # The rank that needs it will fail, and can say why.

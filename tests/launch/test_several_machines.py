@@ -118,7 +118,6 @@ def test_hosts_are_reached_over_ssh(machines, tmp_path):
     assert_one_job(tmp_path / "a run", "horovod", machines=2)
 
 
-@pytest.mark.xfail(reason="Horovod 0.28.1 ignores HOROVOD_GLOO_IFACE for its process sets")
 def test_one_machine_keeps_to_loopback_though_its_name_resolves_outwards(machines, tmp_path):
     assert srun([machines[0]] * 2, tmp_path, "addresses:horovod") == [(0, "")] * 2
     for addresses in json.loads((tmp_path / "addresses:horovod.json").read_text()):

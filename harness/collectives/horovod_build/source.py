@@ -1,4 +1,4 @@
-"""Horovod's source release: fetching it, checking it, and the edits that make it compile."""
+"""Horovod's source release: fetching it, checking it, and the edits that it needs."""
 
 import hashlib
 import tarfile
@@ -36,6 +36,45 @@ _EDITS = (
     Edit("setup.py", "'RelWithDebInfo'", "'Release'"),
     # Nothing uses cffi, and setuptools would go to an index for it in the middle of the build.
     Edit("setup.py", "require_list.append('cffi>=1.4.0')", "pass"),
+    # Process sets forget HOROVOD_GLOO_IFACE, and listen on the host name's address instead.
+    Edit(
+        "horovod/common/gloo/gloo_context.cc",
+        "assert(global_context.IsEnabled());",
+        "assert(global_context.IsEnabled()); gloo_iface_ = global_context.gloo_iface_;",
+    ),
+)
+# Horovod's thread looks for work once a cycle: a short one steals time from training, a long one
+# delays every message. With HOROVOD_IDLE_TIME set, it sleeps for that many milliseconds or until
+# there is work. Without it, nothing changes.
+_WAKE_ON_REQUEST = (
+    Edit(
+        "horovod/common/tensor_queue.h",
+        "#include <iostream>",
+        "#include <chrono>\n#include <condition_variable>\n#include <iostream>",
+    ),
+    Edit(
+        "horovod/common/tensor_queue.h",
+        "protected:",
+        """void AwaitRequest(long milliseconds) {
+          std::unique_lock<std::mutex> lock(mutex_);
+          requested_.wait_for(lock, std::chrono::milliseconds(milliseconds),
+                              [this] { return !tensor_table_.empty(); });
+        }
+        protected: std::condition_variable requested_;""",
+    ),
+    Edit(
+        "horovod/common/tensor_queue.cc",
+        "tensor_table_.emplace(e.tensor_name, std::move(e));",
+        "tensor_table_.emplace(e.tensor_name, std::move(e)); requested_.notify_one();",
+    ),
+    Edit(
+        "horovod/common/operations.cc",
+        "if (sleep_duration > std::chrono::steady_clock::duration::zero()) {",
+        """static const int idle_time = GetIntEnvOrDefault("HOROVOD_IDLE_TIME", 0);
+        if (idle_time > 0) {
+          state.process_set_table.Get(0).tensor_queue.AwaitRequest(idle_time);
+        } else if (sleep_duration > std::chrono::steady_clock::duration::zero()) {""",
+    ),
 )
 # A CUDA build of torch and any nvcc would otherwise pull CUDA in.
 _WITHOUT_CUDA = Edit(
@@ -50,7 +89,7 @@ _WITH_CUDA = Edit(
 
 
 def edits_for(nccl: bool) -> tuple[Edit, ...]:
-    return (*_EDITS, _WITH_CUDA if nccl else _WITHOUT_CUDA)
+    return (*_EDITS, *_WAKE_ON_REQUEST, _WITH_CUDA if nccl else _WITHOUT_CUDA)
 
 
 def fetch(cache: Path, log: Path) -> Path:
