@@ -36,7 +36,7 @@ def make_feed(
     if isinstance(loader, data.DataLoader) and type(loader).__iter__ is data.DataLoader.__iter__:
         loader = DataLoader.from_torch(loader)
     if isinstance(loader, AsGiven):
-        return OwnStreamFeed(loader.loader, collectives, seed, measure)
+        return OwnStreamFeed(loader.loader, collectives, seed, measure, allows_copies=True)
     if isinstance(loader, data.Dataset) or not isinstance(loader, Iterable):
         raise HarnessError(
             f"expected a data loader from the trial, but got {type(loader).__name__}. Return "

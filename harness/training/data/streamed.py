@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils import data
@@ -12,6 +12,8 @@ from harness.errors import HarnessError
 from harness.training.data.batches import Share, cut, digest, length_of, mark_last
 from harness.training.data.loader import DataLoader
 from harness.training.randomness import PrivateStream, derive
+
+T = TypeVar("T")
 
 
 class SharedStreamFeed:
@@ -25,7 +27,9 @@ class SharedStreamFeed:
 
     def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
         collate = _Cutter(self._loader.collate_fn, self._shares, self._collectives.rank)
-        loader = self._loader.to_torch(batch_size=self.batch_size, collate_fn=collate)
+        # Without a generator of its own, the loader seeds its workers from the epoch's stream.
+        options = {"batch_size": self.batch_size, "collate_fn": collate, "generator": None}
+        loader = self._loader.to_torch(**options)
         batches = _iterate(loader, derive(self._seed, epoch), epoch)
         first = list(islice(batches, 1))
         if len(set(self._collectives.allgather_object(first[0][3] if first else None))) > 1:
@@ -34,7 +38,7 @@ class SharedStreamFeed:
                 "rank, pass `sharded=True` to `harness.DataLoader`; if it shuffles, seed it alike "
                 "on all ranks."
             )
-        for batch, is_last in islice(mark_last(chain(first, batches)), skip, None):
+        for batch, is_last in _after(skip, chain(first, batches), self._collectives):
             yield Share(batch[0], batch[1], batch[2], is_last)
 
 
@@ -47,21 +51,25 @@ class OwnStreamFeed:
         collectives: Collectives,
         seed: int,
         measure: Callable[[Any], int],
+        allows_copies: bool = False,
     ) -> None:
         self._loader, self._collectives = loader, collectives
-        self._seed, self._measure = seed, measure
+        self._seed, self._measure, self._allows_copies = seed, measure, allows_copies
         found = collectives.allgather_object((getattr(loader, "batch_size", 0), length_of(loader)))
         sizes, lengths = zip(*found, strict=True)
         self.batch_size: int | None = sum(sizes) if all(sizes) else None
         self.batches_per_epoch: int | None = None if None in lengths else max(lengths)
 
     def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
-        for batch, is_last in islice(mark_last(self._in_step(epoch)), skip, None):
+        for batch, is_last in _after(skip, self._in_step(epoch), self._collectives):
             yield Share(*batch, is_last)
 
     def _in_step(self, epoch: int) -> Iterator[tuple[Any, int, int]]:
         collectives = self._collectives
-        batches = _iterate(self._loader, derive(self._seed, epoch, collectives.rank), epoch)
+        seed = derive(self._seed, epoch, collectives.rank)
+        if isinstance(self._loader, DataLoader):
+            _reseed_generators(self._loader, seed)
+        batches = _iterate(self._loader, seed, epoch)
         first = list(islice(batches, 1))
         latest = self._compare_first(first)
         batches = chain(first, batches)
@@ -79,8 +87,9 @@ class OwnStreamFeed:
         collectives = self._collectives
         if collectives.size == 1:
             return None
-        digests = collectives.allgather_object(digest(first[0]) if first else None)
-        if first and len(set(digests)) == 1:
+        own = digest(first[0], unknown=b"%d" % collectives.rank) if first else None
+        digests = collectives.allgather_object(own)
+        if first and len(set(digests)) == 1 and not self._allows_copies:
             raise HarnessError(
                 "the data loader is said to be sharded, but all ranks got the same first batch. "
                 "Split the data by `context.distributed.get_rank()`, or drop `sharded=True`."
@@ -105,6 +114,21 @@ class _Cutter:
         # Ranks collate different samples, which must not move their streams' generators apart.
         with PrivateStream.seeded(derive(int(torch.randint(2**31, ())), own.start)):
             return self._collate(chosen), len(own), len(samples), witness
+
+
+def _after(skip: int, batches: Iterable[T], collectives: Collectives) -> Iterator[tuple[T, bool]]:
+    """The batches after the first `skip`, each with whether it is the last."""
+    marked = mark_last(batches)
+    for index, _ in enumerate(islice(marked, skip)):
+        collectives.pulse.mark(index, "replaying the epoch")  # which may be slow, but is no hang
+    return marked
+
+
+def _reseed_generators(loader: DataLoader, seed: int) -> None:
+    """Or an epoch's order would depend on the epochs before, which resuming does not replay."""
+    for owner in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            generator.manual_seed(seed)
 
 
 def _iterate(loader: Iterable[Any], seed: int, epoch: int) -> Iterator[Any]:
