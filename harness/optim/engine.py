@@ -38,6 +38,8 @@ class Engine:
         self.models: list[nn.Module] = []
         self.steppers: list[Stepper] = []
         self.losses = LossCheck(collectives.rank)
+        self.watched_until = 0
+        """The batch before which probation does not end, for a run that starts midway."""
         self._scales_by_itself = settings.precision == "fp16"
         if self._scales_by_itself:
             self.runtime.scaler = LossScaler(torch.amp.GradScaler("cpu"))
@@ -125,7 +127,8 @@ class Engine:
             runtime.train_batch, sync.watch.listening = None, False
         if self._scales_by_itself and runtime.scaler:
             runtime.scaler.update()
-        if sync.on_probation and all(stepper.windows_closed for stepper in steppers):
+        may_trust = sync.on_probation and batch >= self.watched_until
+        if may_trust and all(stepper.windows_closed for stepper in steppers):
             sync.end_probation()
         return result
 

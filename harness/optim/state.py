@@ -12,6 +12,7 @@ from harness.optim.engine import Engine
 from harness.optim.gradients import get_grads, set_grad
 from harness.optim.replicas import to_host
 from harness.optim.stepper import Stepper
+from harness.optim.window import Window
 
 State = dict[str, Any]
 
@@ -27,6 +28,8 @@ def capture(engine: Engine) -> tuple[State, State]:
     # A deferring trial carries no gradient into the next batch; but zeros still differ from None.
     zeroed = [i for i, grad in grads.items() if not grad.is_sparse]
     zeroed = [i for i in zeroed if sync.deferring or not grads[i].any()]
+    # One that defers because it was told to may well carry a gradient, which is this rank's own.
+    is_forced = sync.deferring and engine.runtime.settings.reduce == "once_per_window"
     shared = {
         "names": roster.names,
         "trainable": [parameter.requires_grad for parameter in roster.parameters],
@@ -37,6 +40,7 @@ def capture(engine: Engine) -> tuple[State, State]:
     }
     own = {
         "zeroed": zeroed,
+        "grads": grads if is_forced else {},
         "windows": {each.name: each.window.state_dict() for each in engine.steppers},
         "tasks": {each.name: each.tasks.state_dict() for each in engine.steppers if each.tasks},
     }
@@ -59,20 +63,16 @@ def restore(engine: Engine, shared: State, own: Sequence[State], same_ranks: boo
         _restore_optimizer(stepper, shared["optimizers"][stepper.name])
     for parameter, trainable in zip(parameters, shared["trainable"], strict=False):
         parameter.requires_grad = trainable
-    for index, grad in shared["grads"].items():
-        set_grad(parameters[index], grad.to(parameters[index].device))
+    _set_grads(parameters, shared["grads"])
     if engine.runtime.scaler and shared["scaler"]:
         engine.runtime.scaler.load_state_dict(shared["scaler"])
     for state in own:
         _absorb(engine, state)
     if same_ranks:
+        _set_grads(parameters, own[0]["grads"])
         sync.load_state_dict(shared["sync"])
-        return
-    zeroed = sync.collectives.broadcast_object([i for state in own for i in state["zeroed"]])
-    _zero(parameters, zeroed)
-    for stepper in engine.steppers:
-        has_sums = sync.collectives.broadcast_object(stepper.window.weight > 0)
-        stepper.window.is_local = has_sums and sync.collectives.size > 1
+    else:
+        _share_out(engine, own)
 
 
 def equalize_optimizers(engine: Engine) -> None:
@@ -100,6 +100,7 @@ def _capture_optimizer(engine: Engine, stepper: Stepper) -> State:
         "groups": groups,
         "setup": setup and setup.state_dict(),
         "closures_trusted": stepper.closures.are_trusted,
+        "task_cosine": stepper.tasks and stepper.tasks.cosine,
         **{name: getattr(stepper, name) for name in _PLACE},
         **{name: getattr(stepper.update, name) for name in _COUNTS},
     }
@@ -113,6 +114,8 @@ def _restore_optimizer(stepper: Stepper, state: State) -> None:
     if stepper.setup and state["setup"] is not None:
         stepper.setup.load_state_dict(state["setup"])
     stepper.closures.are_trusted = state["closures_trusted"]
+    if stepper.tasks:
+        stepper.tasks.cosine = state["task_cosine"]
     for name in _PLACE:
         setattr(stepper, name, state[name])
     for name in _COUNTS:
@@ -124,9 +127,10 @@ def _regain_groups(engine: Engine, shared: State) -> None:
     roster = engine.sync.roster
     by_name = dict(zip(roster.names, roster.parameters, strict=True))
     for stepper in engine.steppers:
-        for group in shared["optimizers"][stepper.name]["groups"][
-            len(stepper.family.param_groups) :
-        ]:
+        if not hasattr(stepper.optimizer, "add_param_group"):
+            continue  # Loading its state will say if any are missing.
+        groups = shared["optimizers"][stepper.name]["groups"]
+        for group in groups[len(stepper.family.param_groups) :]:
             names = [shared["names"][index] for index in group]
             if all(name in by_name for name in names):  # or renumbering will name the missing one
                 stepper.optimizer.add_param_group({"params": [by_name[name] for name in names]})
@@ -139,6 +143,25 @@ def _absorb(engine: Engine, state: State) -> None:
         stepper.window.absorb(state["windows"][stepper.name], parameters)
         if stepper.tasks:
             stepper.tasks.absorb(state["tasks"].get(stepper.name, []), parameters)
+
+
+def _share_out(engine: Engine, own: Sequence[State]) -> None:
+    """On a new number of ranks: rank 0 has taken over all sums, and the others have none."""
+    parameters, collectives = engine.sync.roster.parameters, engine.sync.collectives
+    _zero(parameters, collectives.broadcast_object([i for state in own for i in state["zeroed"]]))
+    for stepper in engine.steppers:
+        has_sums = collectives.broadcast_object(stepper.window.weight > 0)
+        stepper.window.is_local = has_sums and collectives.size > 1
+        if stepper.tasks:
+            tasks = collectives.broadcast_object(len(stepper.tasks.state_dict()))
+            stepper.tasks.absorb([Window().state_dict()] * tasks, parameters)
+    # How the trial treats `.grad` is found out again, which takes a whole window.
+    engine.watched_until = max(each.window_end + each.length for each in engine.steppers) - 1
+
+
+def _set_grads(parameters: Sequence[Tensor], grads: dict[int, Tensor]) -> None:
+    for index, grad in grads.items():
+        set_grad(parameters[index], grad.to(parameters[index].device))
 
 
 def _zero(parameters: Sequence[Tensor], indices: Sequence[int]) -> None:

@@ -181,10 +181,12 @@ class GradientSync:
         self._hear()
         self.agreement.poll()
         habits = self.agreement.decided & (Vote.NEEDS_GLOBAL_GRAD | Vote.TOUCHED_GRAD)
-        return {"on_probation": self.on_probation, "habits": habits} | self.reducer.state_dict()
+        carried = sorted(self._carried | self._fresh)
+        state = {"on_probation": self.on_probation, "habits": habits, "carried": carried}
+        return state | self.reducer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.on_probation = state["on_probation"]
+        self.on_probation, self._carried = state["on_probation"], set(state["carried"])
         self.agreement.decided |= state["habits"]
         self.reducer.load_state_dict(state)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from harness.config.project import import_object
-from harness.errors import HarnessError
+from harness.errors import HarnessError, UsageError
 
 if TYPE_CHECKING:
     from harness.training.context import TrialContext
@@ -69,11 +70,17 @@ class Callbacks:
     """Those of the trial and those of the experiment file, by name."""
 
     def __init__(self, context: TrialContext, of_trial: Mapping[str, Callback]) -> None:
+        if not isinstance(of_trial, Mapping):
+            raise HarnessError("`build_callbacks` must return a dict: names key the saved state.")
         self.by_name = dict(of_trial)
         for name, spec in context._config.callbacks.items():
             if name in self.by_name:
                 raise HarnessError(f"callbacks.{name}: the trial has a callback of that name too.")
             make = import_object(_BUILT_IN.get(spec.callback, spec.callback))
+            try:
+                inspect.signature(make).bind(**spec.args)
+            except TypeError as error:
+                raise UsageError(f"callbacks.{name}.args: {spec.callback}: {error}.") from None
             self.by_name[name] = make(**spec.args)
         for name, callback in self.by_name.items():
             if not isinstance(callback, Callback):

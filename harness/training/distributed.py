@@ -20,7 +20,7 @@ class DistributedContext:
         self.rank, self.size = collectives.rank, collectives.size
         self.local_rank, self.local_size = collectives.local_rank, collectives.local_size
         self.cross_rank, self.cross_size = collectives.cross_rank, collectives.cross_size
-        self._has_gathered_tensors = False
+        self._calls = 0
         self._is_idle = False
 
     def get_rank(self) -> int:
@@ -38,13 +38,16 @@ class DistributedContext:
 
     def gather(self, stuff: T) -> list[T] | None:
         """Every rank's object on rank 0, and None elsewhere."""
+        self._calls += 1
         return self._collectives.gather_object(stuff)
 
     def allgather(self, stuff: T) -> list[T]:
+        self._calls += 1
         return self._collectives.allgather_object(stuff)
 
     def broadcast(self, stuff: T) -> T:
         """Rank 0's object."""
+        self._calls += 1
         return self._collectives.broadcast_object(stuff)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
@@ -54,7 +57,7 @@ class DistributedContext:
         """
         if self.size == 1:
             return tensor
-        self._has_gathered_tensors = True
+        self._calls += 1
         if tensor.requires_grad:
             # Its backward is a collective, which buckets sent at each rank's own pace would cross.
             self._sync.reducer.overlap = False

@@ -1,7 +1,7 @@
 """The training loop. Every rank runs it, and all take each decision alike."""
 
 import math
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from numbers import Real
 from typing import Literal
@@ -10,6 +10,7 @@ from harness.collectives import Collectives
 from harness.config import Period
 from harness.errors import HarnessError
 from harness.optim.agreement import Vote
+from harness.training import randomness
 from harness.training.data.batches import Share
 from harness.training.job import Job, Observer, Outcome, Started, Validated
 from harness.training.periods import Recurring
@@ -47,7 +48,7 @@ class Loop:
         self.max_epochs = searcher.max_length.value if in_epochs else math.inf
         self.total_batches = 1 if session.job.test else session.total_batches
         self.max_batches = math.inf if in_epochs else self.total_batches or 0
-        self.owes_checkpoint = False
+        self.owes_validation = self.owes_checkpoint = False
 
     def run(self) -> Outcome:
         session = self.session
@@ -61,13 +62,14 @@ class Loop:
             session.callbacks.call("on_trial_shutdown")
 
     def _train(self) -> Ending:
-        session = self.session
-        with session.training(), self.profiler.running():
-            session.callbacks.call("on_training_start")
-            if self.config.perform_initial_validation and not self.records.checkpoint:
-                self._validate()
+        session, is_resumed = self.session, bool(self.records.checkpoint)
+        with session.training(), self.profiler.running(self.total_batches):
+            # What the hook draws was drawn before the checkpoint, and must not count twice.
+            with randomness.preserved(session.context.device) if is_resumed else nullcontext():
+                session.callbacks.call("on_training_start")
+            self.owes_validation = self.config.perform_initial_validation and not is_resumed
+            ending = "completed" if self._has_run_its_length() else self._do_what_is_due()
             self.reporter.restart_clock()
-            ending: Ending | None = "completed" if self._has_run_its_length() else None
             while not ending:
                 ending = self._train_epoch()
             self._finish(ending)
@@ -94,10 +96,8 @@ class Loop:
         session, milestones = self.session, self.session.milestones
         context, engine, position = session.context, session.engine, session.context._position
         position.batch, position.epoch = milestones.batches, milestones.epoch
-        position.starts_epoch, position.ends_epoch = (
-            not milestones.batches_in_epoch,
-            share.ends_epoch,
-        )
+        position.starts_epoch = not milestones.batches_in_epoch
+        position.ends_epoch = share.ends_epoch
         session.collectives.pulse.mark(position.batch, "train_batch")
         if session.collectives.pulse.stop_requested:
             self.agreement.vote(Vote.INTERRUPT)
@@ -117,7 +117,8 @@ class Loop:
         milestones.epoch += share.ends_epoch
         milestones.batches_in_epoch = 0 if share.ends_epoch else milestones.batches_in_epoch + 1
         for scheduler, stepper in context._schedulers:
-            catch_up(scheduler, stepper, milestones.epoch, session.training_feed.batches_per_epoch)
+            per_epoch = session.training_feed.batches_per_epoch
+            catch_up(scheduler, stepper, milestones.epoch, milestones.batches_in_epoch, per_epoch)
         session.training_metrics.add(metrics, engine.sync.weight)
         self.reporter.count(share.total_samples)
         if share.ends_epoch:
@@ -126,21 +127,32 @@ class Loop:
     def _after_batch(self, ended_epoch: bool) -> Ending | None:
         if self._has_run_its_length():
             return "completed"
-        validates = self.validations.is_due(ended_epoch)
+        self.owes_validation |= self.validations.is_due(ended_epoch)
         self.owes_checkpoint |= self.checkpoints.is_due(ended_epoch)
-        if validates or self.session.milestones.batches % self.config.scheduling_unit == 0:
+        if self.session.milestones.batches % self.config.scheduling_unit == 0:
             self.reporter.report()
-        if validates:
+        return self._do_what_is_due()
+
+    def _do_what_is_due(self) -> Ending | None:
+        must_end = self.agreement.decided & (Vote.STOP | Vote.INTERRUPT)
+        if not (self.owes_validation or self.owes_checkpoint or must_end):
+            return None
+        # Closures cannot be stored. Validation waits too, or the best weights might go unsaved.
+        if self.session.engine.holds_closures:
+            return None
+        if self.owes_validation:
+            self.reporter.report()
             self._validate()
-        if not (self.owes_checkpoint or self.agreement.decided & (Vote.STOP | Vote.INTERRUPT)):
-            return None
-        if self.session.engine.holds_closures:  # which cannot be stored: wait for the window's end
-            return None
+        if self.session.collectives.pulse.stop_requested:
+            self.agreement.vote(Vote.INTERRUPT)
+        self.agreement.poll()  # so that no request is left out of the checkpoint, and lost
         if self.agreement.take(Vote.STOP):
             return "stopped"
         if self.agreement.take(Vote.INTERRUPT):
             return "interrupted"
-        self._checkpoint()
+        if self.owes_checkpoint:
+            self._checkpoint()
+        self.reporter.restart_clock()
         return None
 
     def _finish(self, ending: Ending) -> None:
@@ -170,8 +182,7 @@ class Loop:
         event = Validated(milestones.batches, session.context.current_train_epoch(), metrics)
         if session.tell(event) or (searcher.early_stopping and self._is_on_plateau(value)):
             self.agreement.vote(Vote.STOP)
-        self.agreement.poll()
-        self.reporter.restart_clock()
+        self.owes_validation = False
 
     def _checkpoint(self) -> None:
         milestones = self.session.milestones

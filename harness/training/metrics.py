@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class TrainingMetrics:
     def merge(self) -> None:
         """Average each batch over the ranks."""
         own = [
-            {name: (plain(value), weight) for name, value in metrics.items()}
+            {name: (_if_numeric(plain(value)), weight) for name, value in metrics.items()}
             for metrics, weight in self._own
         ]
         self._own = []
@@ -53,6 +54,9 @@ def reduce_validation(
     how: Reducer | Mapping[str, Reducer],
 ) -> dict[str, Any]:
     """Over every element of every batch's value. `outputs` has each batch's samples too."""
+    ways = how.values() if isinstance(how, Mapping) else [how]
+    if not all(isinstance(way, Reducer) for way in ways):
+        raise HarnessError("`evaluation_reducer` must return a `Reducer`, or a dict of them.")
     columns = defaultdict(list)
     for metrics, samples in outputs:
         for name, value in metrics.items():
@@ -69,6 +73,11 @@ def reduce_validation(
         is_mean = way is Reducer.AVG
         result = np.average(values, weights=weights) if is_mean else _WITHIN_BATCH[way](values)
         reduced[name] = result.item()
+    if isinstance(how, Mapping) and (unknown := [name for name in how if name not in reduced]):
+        raise HarnessError(
+            f"`evaluation_reducer` names {unknown[0]!r}, which `evaluate_batch` never returned. "
+            f"It returned: {', '.join(map(str, reduced)) or 'nothing'}."
+        )
     return reduced
 
 
@@ -103,6 +112,11 @@ _WITHIN_BATCH: dict[Reducer, Any] = {
 }
 
 
+def _if_numeric(value: Any) -> Any:
+    """Anything else has no mean, and may not survive the trip to another rank."""
+    return value if isinstance(value, Number | np.ndarray) else None
+
+
 def _numbers(name: str, value: Any) -> np.ndarray:
     array = np.asarray(plain(value))
     if array.dtype.kind not in "biuf":
@@ -128,7 +142,7 @@ def _weighted_mean(column: list[tuple[Any, float]]) -> tuple[Any, float]:
     total = sum(weight for _, weight in column)
     try:
         return sum(value * float(weight) for value, weight in column) / total, total
-    except (TypeError, ValueError):  # text, or arrays of unequal shape
+    except (TypeError, ValueError):  # arrays of text, or of unequal shape
         return None, total
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from harness.collectives import Collectives, SingleProcess
 from harness.config import Config
-from harness.config.project import enter_project
+from harness.config.project import enter_project, forgetting_imports
+from harness.errors import UsageError
 from harness.runs.checkpoints import Checkpoint, open_checkpoint
 from harness.training import randomness
 from harness.training.job import Event, Job, Notice
@@ -74,10 +75,16 @@ def load_trial(
     """
     checkpoint = open_checkpoint(path)
     info = checkpoint.info
-    folder = Path(project or info["project"])
+    folder = Path(project or info["project"]).absolute()
     folder = Path.cwd() if trial and not folder.is_dir() else folder
     job = Job(Config.model_validate(info["config"]), folder, Path.cwd(), info["seed"], trial=trial)
-    with enter_project(folder), randomness.preserved():
+    if not (trial or isinstance(job.config.entrypoint, str)):
+        raise UsageError(
+            f"{path} names no trial class. Give it: `load_trial(path, trial=MyTrial)`."
+        )
+    if not folder.is_dir():
+        raise UsageError(f"The code of {path} is not in {folder}. Give its folder as `project=`.")
+    with forgetting_imports(folder), enter_project(folder), randomness.preserved():
         session = Session(job, SingleProcess(device), lambda _: None)
         loaded = session.make_trial()
         _load_for_evaluation(session, loaded, checkpoint)
@@ -87,7 +94,7 @@ def load_trial(
 
 
 def _load_for_evaluation(session: Session, trial: Any, checkpoint: Checkpoint) -> None:
-    part = "evaluation_models" if "evaluation_models" in checkpoint.parts else "models"
+    prefix = "evaluation_" if "evaluation_models" in checkpoint.parts else ""
     trial.load_state_dict(checkpoint.load("rank-0")["trial"])
-    load_models(session.context.models, checkpoint.load(part), checkpoint.location)
-    load_loose_parameters(session.engine, checkpoint.load("parameters"))
+    load_models(session.context.models, checkpoint.load(f"{prefix}models"), checkpoint.location)
+    load_loose_parameters(session.engine, checkpoint.load(f"{prefix}parameters"))

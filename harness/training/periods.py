@@ -19,7 +19,7 @@ class Recurring:
             self._epochs = period.value
         elif period:
             self._batches = session.batches_in(period.unit, period.value) or 0
-        self._deadline = time.monotonic() + self._seconds
+        self._deadline: float | None = None
 
     def is_due(self, ended_epoch: bool) -> bool:
         """Asked once after each batch."""
@@ -33,9 +33,11 @@ class Recurring:
     def _time_is_up(self) -> bool:
         """Clocks differ, so rank 0's is put to the vote."""
         agreement, now = self._session.engine.sync.agreement, time.monotonic()
+        if self._deadline is None:  # From now, so that a slow validation leaves time to train.
+            self._deadline = now + self._seconds
         if now >= self._deadline and self._session.collectives.rank == 0:
             agreement.vote(self._vote)
             self._deadline = float("inf")
         if is_up := bool(agreement.take(self._vote)):
-            self._deadline = now + self._seconds
+            self._deadline = None
         return is_up

@@ -23,12 +23,16 @@ class Profiler:
         self._session = session
         self._seconds = dict.fromkeys(_PARTS, 0.0)
         self._batches = self._timed_batches = 0
+        self._first_traced = _WARM_UP_BATCHES
         self._nested_seconds: list[float] = []
         self._trace: torch.profiler.profile | None = None
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, total_batches: int | None) -> Iterator[None]:
         if self._session.job.profile:
+            if total_batches:
+                remaining = total_batches - self._session.milestones.batches
+                self._first_traced = min(_WARM_UP_BATCHES, remaining - 1)
             self._instrument()
         try:
             yield
@@ -68,12 +72,10 @@ class Profiler:
             stepper.zero_grad = self._timed("optimizer", stepper.zero_grad)
 
     def _advance(self) -> None:
-        total = self._session.total_batches or 1 << 30
-        first_traced = min(_WARM_UP_BATCHES, total - 1)
-        if self._batches == first_traced and self._session.collectives.rank == 0:
+        if self._batches == self._first_traced and self._session.collectives.rank == 0:
             self._trace = torch.profiler.profile()
             self._trace.start()
-        elif self._batches == first_traced + _TRACED_BATCHES:
+        elif self._batches == self._first_traced + _TRACED_BATCHES:
             self._write_trace()
             self._session.collectives.barrier()
             self._seconds, self._timed_batches = dict.fromkeys(_PARTS, 0.0), 1

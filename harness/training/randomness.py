@@ -2,8 +2,11 @@
 
 import hashlib
 import random
-from collections.abc import Iterable, Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +16,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
+_STORAGE_THREADS = ("checkpoint-writer", "fsspecIO")
 
 
 def derive(*parts: object) -> int:
@@ -66,6 +70,33 @@ def preserved(device: torch.device = CPU) -> Iterator[None]:
         yield
     finally:
         set_state(state, device)
+
+
+@cache
+def shield_from_storage() -> None:
+    """Give the threads that upload checkpoints a `random` of their own.
+
+    Storage clients draw from it to space their retries: on rank 0 alone, and at any moment.
+    """
+    spare = random.Random()
+    for name in ("random", "uniform", "randint", "randrange", "choice"):
+        setattr(random, name, _by_thread(getattr(random, name), getattr(spare, name)))
+    if retries := sys.modules.get("botocore.retries.standard"):  # It took the function on import.
+        backoff = retries.ExponentialBackoff.__init__
+        backoff.__defaults__ = tuple(
+            random.random if getattr(value, "__name__", "") == "random" else value
+            for value in backoff.__defaults__
+        )
+
+
+def _by_thread(usual: Callable[..., T], spare: Callable[..., T]) -> Callable[..., T]:
+    @wraps(usual)
+    def draw(*args: Any, **options: Any) -> T:
+        is_storing = threading.current_thread().name in _STORAGE_THREADS
+        return (spare if is_storing else usual)(*args, **options)
+
+    draw.__module__, draw.__qualname__ = "random", usual.__name__  # for pickle
+    return draw
 
 
 class PrivateStream:

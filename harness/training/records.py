@@ -1,11 +1,15 @@
-"""Writes a session's metrics and checkpoints. All ranks call; rank 0 does the writing."""
+"""Writes a session's metrics and checkpoints. All ranks call; rank 0 does the writing.
+
+None of it moves the random generators: they stay equal on all ranks, and training does not depend
+on when it was checkpointed.
+"""
 
 from typing import Any, Literal
 
 from harness.errors import HarnessError
 from harness.runs import RunFolder
 from harness.runs.metrics import MetricsLog
-from harness.training import state
+from harness.training import randomness, state
 from harness.training.session import Session
 
 
@@ -14,14 +18,16 @@ class Records:
         self._session = session
         self._folder = RunFolder(session.job.folder)
         self._is_chief = session.collectives.rank == 0
-        self._store = self._folder.checkpoints(session.config) if self._is_chief else None
+        with randomness.preserved():
+            self._store = self._folder.checkpoints(session.config) if self._is_chief else None
         self._log: MetricsLog | None = None
         self.checkpoint: str | None = None
 
     def resume(self) -> None:
         """Continue from the latest whole checkpoint, or start afresh if there is none."""
         session = self._session
-        latest = self._store and self._store.latest(session.notify)
+        with randomness.preserved():
+            latest = self._store.latest(session.notify) if self._store else None
         self.checkpoint, batches = session.collectives.broadcast_object(
             (latest.location, latest.batches) if latest else (None, 0)
         )
@@ -41,34 +47,29 @@ class Records:
             batches = session.milestones.batches
             self._log.tensorboard = session.context._logs_to_tensorboard
             self._log.append(kind, batches, session.context.current_train_epoch(), metrics)
-            session.callbacks.call("on_metrics", kind, batches, metrics)
+            with randomness.preserved():
+                session.callbacks.call("on_metrics", kind, batches, metrics)
 
     def save(self, metric: float | None) -> None:
-        session, milestones = self._session, self._session.milestones
-        collectives, callbacks = session.collectives, session.callbacks
-        collectives.pulse.mark(milestones.batches, "checkpoint")
+        session, batches = self._session, self._session.milestones.batches
+        session.collectives.pulse.mark(batches, "checkpoint")
         session.engine.losses.drain()
-        parts = state.capture(session)
-        if parts and self._store and self._log:
-            self._log.sync()
-            self.checkpoint = self._store.save(
-                milestones.batches,
-                parts,
-                metric=metric,
-                info=self._info(),
-                on_stored=lambda location: self._folder.update(checkpoint=location),
-            )
-        if any(map(callbacks.any_defines, ("on_checkpoint_write_end", "on_checkpoint_upload_end"))):
-            if self._store:
-                self._store.wait()
-                callbacks.call("on_checkpoint_write_end", self.checkpoint)
-            callbacks.call(
-                "on_checkpoint_upload_end", collectives.broadcast_object(self.checkpoint)
-            )
+        with randomness.preserved(session.context.device):
+            parts = state.capture(session)
+            if parts and self._store and self._log:
+                self._log.sync()
+                self.checkpoint = self._store.save(
+                    batches,
+                    parts,
+                    metric=metric,
+                    info=self._info(),
+                    on_stored=lambda location: self._folder.update(checkpoint=location),
+                )
+            self._tell_callbacks_once_stored()
 
     def best_checkpoint(self) -> str | None:
         """Waits until everything is stored."""
-        best = self._store and self._store.best()
+        best = self._store.best() if self._store else None
         return best[0] if best else None
 
     def close(self) -> None:
@@ -80,6 +81,16 @@ class Records:
                 self._store.wait()
             except HarnessError as error:
                 self._session.notify(str(error))
+
+    def _tell_callbacks_once_stored(self) -> None:
+        callbacks, collectives = self._session.callbacks, self._session.collectives
+        hooks = "on_checkpoint_write_end", "on_checkpoint_upload_end"
+        if not any(map(callbacks.any_defines, hooks)):
+            return
+        if self._store:
+            self._store.wait()
+            callbacks.call("on_checkpoint_write_end", self.checkpoint)
+        callbacks.call("on_checkpoint_upload_end", collectives.broadcast_object(self.checkpoint))
 
     def _info(self) -> dict[str, Any]:
         session = self._session

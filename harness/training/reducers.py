@@ -4,14 +4,20 @@ import copy
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_any_only, tree_map, tree_map_only
 
 from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.optim.replicas import to_host
+from harness.runs.checkpoints.encoding import encode
+
+State = list[list[dict[str, tuple[Any, bool]]]]
 
 
 class Reducer(enum.Enum):
@@ -66,6 +72,11 @@ class _Entry:
     name: str | None
     for_training: bool
     for_validation: bool
+    inherited: list[MetricReducer] = field(default_factory=list)
+    """What other ranks had collected, in a run that was resumed on a new number of them."""
+
+    def slots(self) -> list[MetricReducer]:
+        return [self.reducer, *self.inherited]
 
 
 class Reducers:
@@ -82,12 +93,14 @@ class Reducers:
             if not callable(reducer):
                 raise HarnessError("`wrap_reducer` takes a function or a `MetricReducer`.")
             reducer = FunctionReducer(reducer)
+        reducer.reset()
         self._entries.append(_Entry(reducer, name, for_training, for_validation))
         return reducer
 
     def reset(self) -> None:
         for entry in self._entries:
             entry.reducer.reset()
+            entry.inherited = []
 
     def reduce(self, for_training: bool) -> dict[str, Any]:
         chosen = [
@@ -95,13 +108,14 @@ class Reducers:
         ]
         if not chosen:
             return {}
-        own = [to_host(entry.reducer.per_slot_reduce()) for entry in chosen]
+        own = [[to_host(slot.per_slot_reduce()) for slot in entry.slots()] for entry in chosen]
         by_reducer = zip(*self._collectives.allgather_object(own), strict=True)
         metrics: dict[str, Any] = {}
-        for entry, parts in zip(chosen, by_reducer, strict=True):
+        for entry, by_rank in zip(chosen, by_reducer, strict=True):
+            parts = list(chain.from_iterable(by_rank))
             if isinstance(entry.reducer, FunctionReducer) and not any(parts):
                 continue  # fed in the other phase only
-            result = entry.reducer.cross_slot_reduce(list(parts))
+            result = entry.reducer.cross_slot_reduce(parts)
             if isinstance(result, Mapping) == (entry.name is not None):
                 raise HarnessError(
                     f"a reducer with name={entry.name!r} returned a {type(result).__name__}. "
@@ -112,15 +126,50 @@ class Reducers:
 
     @contextmanager
     def deaf(self) -> Iterator[None]:
-        """Undo whatever the reducers are told meanwhile, which is about a repeated sample."""
-        before = [_copy_of_fields(entry.reducer) for entry in self._entries]
-        yield
-        for entry, fields in zip(self._entries, before, strict=True):
-            entry.reducer.__dict__ = fields
+        """Let copies take whatever the reducers are told, which is about a repeated sample."""
+        originals = [vars(entry.reducer) for entry in self._entries]
+        for entry, fields in zip(self._entries, originals, strict=True):
+            entry.reducer.__dict__ = tree_map(_duplicate, fields)
+        try:
+            yield
+        finally:
+            for entry, fields in zip(self._entries, originals, strict=True):
+                entry.reducer.__dict__ = fields
+
+    def state_dict(self) -> State:
+        """What this rank's training reducers have collected since the last report."""
+        return [list(map(_storable_fields, entry.slots())) for entry in self._for_training()]
+
+    def absorb(self, state: State, is_own: bool) -> None:
+        """Go on from a stored rank's state: as that rank, or else on its behalf."""
+        for entry, slots in zip(self._for_training(), state, strict=False):
+            for place, fields in enumerate(slots):
+                reducer = entry.reducer
+                if place or not is_own:
+                    entry.inherited.append(reducer := copy.copy(reducer))
+                    reducer.__dict__ = tree_map(_duplicate, vars(reducer))
+                for name, (value, was_on_gpu) in fields.items():
+                    vars(reducer)[name] = self._to_device(value) if was_on_gpu else value
+
+    def _for_training(self) -> list[_Entry]:
+        return [entry for entry in self._entries if entry.for_training]
+
+    def _to_device(self, value: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self._collectives.device), value)
 
 
-def _copy_of_fields(reducer: MetricReducer) -> dict[str, Any]:
-    def shallow(value: Any) -> Any:
+def _storable_fields(reducer: MetricReducer) -> dict[str, tuple[Any, bool]]:
+    """Those that are data. The rest, such as a function or the context, are taken for settings."""
+    fields = {}
+    for name, value in vars(reducer).items():
+        with suppress(HarnessError):
+            encode(value, name)
+            fields[name] = value, tree_any_only(Tensor, lambda tensor: tensor.is_cuda, value)
+    return fields
+
+
+def _duplicate(value: Any) -> Any:
+    try:
         return value.clone() if hasattr(value, "clone") else copy.copy(value)
-
-    return {name: shallow(value) for name, value in vars(reducer).items()}
+    except TypeError:  # a lock or a file, say, which collects no values
+        return value

@@ -29,7 +29,6 @@ class Reporter:
 
     def report(self) -> None:
         session, reducers = self._session, self._session.context._reducers
-        session.engine.sync.agreement.poll()
         mean, batches = session.training_metrics.take()
         if not batches:
             return
@@ -42,6 +41,7 @@ class Reporter:
         if scaler := session.engine.runtime.scaler:
             row["loss_scale"] = scaler.get_scale()
         self._records.log("training", row)
+        session.engine.sync.agreement.poll()  # A callback may just have asked to stop.
         self._glimpse()
         self.restart_clock()
 

@@ -20,6 +20,8 @@ class LRScheduler:
             raise TypeError(f"step_mode must be an LRScheduler.StepMode, not {step_mode!r}")
         if frequency < 1:
             raise ValueError(f"frequency must be at least 1, not {frequency}")
+        if not hasattr(scheduler, "state_dict"):
+            raise TypeError(f"{type(scheduler).__name__} needs a state_dict() to be checkpointed")
         self._scheduler, self._step_mode, self._frequency = scheduler, step_mode, frequency
         self._counted = 0
 
@@ -37,7 +39,11 @@ class LRScheduler:
 
 
 def catch_up(
-    scheduler: LRScheduler, stepper: Stepper, epochs_done: int, batches_per_epoch: int | None
+    scheduler: LRScheduler,
+    stepper: Stepper,
+    epochs_done: int,
+    batches_in_epoch: int,
+    batches_per_epoch: int | None,
 ) -> None:
     """After a batch: take the steps that have come due, if the batch ended a window."""
     mode, modes = scheduler._step_mode, LRScheduler.StepMode
@@ -49,8 +55,9 @@ def catch_up(
         count = stepper.windows_closed
     elif batches_per_epoch:
         # An update takes the rate of the epoch that it happens in, wherever its window opened.
-        next_update = stepper.window_end - 1 + stepper.cadence.length_at(epochs_done)
-        count = next_update // batches_per_epoch
+        place = min(batches_in_epoch, batches_per_epoch - 1)  # A stream may outlast its `len`.
+        next_update = place + stepper.cadence.length_at(epochs_done) - 1
+        count = epochs_done + next_update // batches_per_epoch
     else:
         count = epochs_done
     for _ in range(scheduler._counted // scheduler._frequency, count // scheduler._frequency):

@@ -63,6 +63,8 @@ class Session:
         collectives.pulse.mark(0, "building the trial")
         if collectives.notice:
             self.notify(collectives.notice)
+        if collectives.rank == 0 and "://" in (job.config.checkpoint_storage.url or ""):
+            randomness.shield_from_storage()
         randomness.seed_all(job.seed)
 
     def tell(self, event: Event) -> bool | None:
@@ -110,10 +112,9 @@ class Session:
     def load_initial_weights(self) -> None:
         """Rank 0 reads them, so that no file system need be shared."""
         if location := self.config.initial_weights:
-            states = None if self.collectives.rank else load_weights(location)
-            load_models(
-                self.context.models, self.collectives.broadcast_object(states) or [], location
-            )
+            with randomness.preserved():
+                states = [] if self.collectives.rank else load_weights(location)
+            load_models(self.context.models, self.collectives.broadcast_object(states), location)
 
     def begin_epoch(self) -> None:
         epoch = self.context._position.epoch = self.milestones.epoch
@@ -138,9 +139,11 @@ class Session:
     @contextmanager
     def _idling(self) -> Iterator[None]:
         self.context.distributed._is_idle = True
-        with self.context._reducers.deaf():
-            yield
-        self.context.distributed._is_idle = False
+        try:
+            with self.context._reducers.deaf():
+                yield
+        finally:
+            self.context.distributed._is_idle = False
 
     def reseed_rank(self) -> None:
         """Make dropout and noise differ. Python's `random` stays equal: PCGrad shuffles with it."""

@@ -1,16 +1,20 @@
 """Everything that a run needs to go on as if it had never stopped, as the parts of a checkpoint."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from harness.errors import UsageError
 from harness.optim import state as engine_state
 from harness.optim.evaluation import evaluation_weights
 from harness.optim.replicas import to_host
 from harness.runs.checkpoints import Checkpoint
 from harness.training import randomness
+from harness.training.context import Position
 from harness.training.session import Milestones, Session
 from harness.training.weights import (
     load_loose_parameters,
@@ -18,6 +22,7 @@ from harness.training.weights import (
     loose_parameters,
     model_states,
 )
+from optimizer_registry import RecipeError
 
 Parts = dict[str, Any]
 
@@ -30,27 +35,27 @@ def capture(session: Session) -> Parts | None:
     session.training_metrics.merge()
     with evaluation_weights(session.engine.steppers) as differ:
         is_needed = differ and collectives.rank == 0
-        for_evaluation = copy.deepcopy(model_states(context.models)) if is_needed else None
+        for_evaluation = copy.deepcopy(_weights(session, "evaluation_")) if is_needed else {}
     shared, own = engine_state.capture(session.engine)
     ranks = collectives.gather_object(to_host(_own_state(session) | {"engine": own}))
     if ranks is None:
         return None
     extra: dict[str, Any] = {}
     session.callbacks.call("on_checkpoint_save_start", extra)
-    parts = {
-        "models": model_states(context.models),
-        "parameters": loose_parameters(session.engine),
+    return {
+        **_weights(session),
+        **for_evaluation,
         "optimizers": shared,
         "trial": extra,
         "loop": {
             "milestones": asdict(session.milestones),
+            "position": asdict(context._position),
             "unreported": session.training_metrics.merged,
             "schedulers": [[each.state_dict(), each._counted] for each, _ in context._schedulers],
             "attributes": {name: each.state_dict() for name, each in _unwrapped(session).items()},
         },
         **{f"rank-{rank}": state for rank, state in enumerate(ranks)},
     }
-    return parts | {"evaluation_models": for_evaluation} if for_evaluation else parts
 
 
 def restore(session: Session, checkpoint: Checkpoint | None) -> None:
@@ -58,7 +63,7 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     collectives, context = session.collectives, session.context
 
     def load(part: str) -> Any:
-        return collectives.broadcast_object(checkpoint and checkpoint.load(part))
+        return collectives.broadcast_object(checkpoint.load(part) if checkpoint else None)
 
     location, stored_ranks = collectives.broadcast_object(
         (checkpoint.location, checkpoint.info["ranks"]) if checkpoint else ("", 0)
@@ -72,17 +77,36 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
         if rank == (collectives.rank if same_ranks else 0):
             own = state
         if collectives.rank == (rank if same_ranks else 0):
-            inherited.append(state["engine"])
+            inherited.append(state)
 
     session.callbacks.call("on_checkpoint_load_start", load("trial"))
     session.trial.load_state_dict(own["trial"])
     load_models(context.models, load("models"), location)
     load_loose_parameters(session.engine, load("parameters"))
     _restore_loop(session, load("loop"))
-    engine_state.restore(session.engine, load("optimizers"), inherited, same_ranks)
+    with _blaming(location):
+        engines = [state["engine"] for state in inherited]
+        engine_state.restore(session.engine, load("optimizers"), engines, same_ranks)
+    for state in inherited:
+        context._reducers.absorb(state["reducers"], is_own=same_ranks)
     _restore_own(session, own)
     if not same_ranks:
         session.reseed_rank()
+
+
+@contextmanager
+def _blaming(location: str) -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        raise UsageError(f"{location}: {error.message}.") from None
+
+
+def _weights(session: Session, prefix: str = "") -> Parts:
+    return {
+        f"{prefix}models": model_states(session.context.models),
+        f"{prefix}parameters": loose_parameters(session.engine),
+    }
 
 
 def _own_state(session: Session) -> Parts:
@@ -92,6 +116,7 @@ def _own_state(session: Session) -> Parts:
         "random": randomness.get_state(session.context.device),
         "trial": session.trial.state_dict(),
         "callbacks": {name: each.state_dict() for name, each in session.callbacks.by_name.items()},
+        "reducers": session.context._reducers.state_dict(),
         "modes": [[m.training for m in model.modules()] for model in session.context.models],
         "buffers": [
             {name: state[name] for name, _ in model.named_buffers() if name in state}
@@ -115,6 +140,8 @@ def _restore_own(session: Session, own: Parts) -> None:
 
 def _restore_loop(session: Session, loop: Parts) -> None:
     session.milestones = Milestones(**loop["milestones"])
+    position = loop["position"] | {"initial_batch": session.milestones.batches}
+    session.context._position = Position(**position)
     session.training_metrics.merged = loop["unreported"]
     wrapped = [scheduler for scheduler, _ in session.context._schedulers]
     for scheduler, (state, counted) in zip(wrapped, loop["schedulers"], strict=False):

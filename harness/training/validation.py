@@ -1,7 +1,7 @@
 """One pass over the validation data, which leaves no trace on the training."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from harness.training.session import Session, defines
 class Validation:
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._uses_collectives: bool | None = None
 
     @cached_property
     def _feed(self) -> Feed:
@@ -44,6 +45,7 @@ class Validation:
         context = self._session.context
         # Each module's own mode, so that a BatchNorm that the trial froze stays frozen.
         modes = [(m, m.training) for model in context.models for m in model.modules()]
+        roots = [(model, model.training) for model in context.models]
         for model in context.models:
             model.eval()
         try:
@@ -55,23 +57,26 @@ class Validation:
             ):
                 yield
         finally:
-            for model in context.models:
-                model.train()
+            for model, was_training in roots:
+                model.train(was_training)  # which a model may override
             for module, was_training in modes:
                 module.training = was_training
 
     def _by_batch(self) -> dict[str, Any]:
         session = self._session
-        context, evaluate = session.context, session.trial.evaluate_batch
+        context, distributed = session.context, session.context.distributed
+        evaluate: Callable[..., Any] = session.trial.evaluate_batch
         takes_index = len(inspect.signature(evaluate).parameters) > 1
         outputs = []
         session.callbacks.call("on_validation_epoch_start")
         for index, share in enumerate(self._feed.epoch(0)):
-            # A rank with no sample sits the batch out, unless the others might wait for it.
-            if share.samples or context.distributed._has_gathered_tensors:
+            session.collectives.pulse.mark(session.milestones.batches, "validation")
+            if share.samples or self._might_be_awaited():
+                calls = distributed._calls
                 batch = context.to_device(share.data) if context._moves_batches else share.data
                 with session.idle_unless(share.samples):
-                    returned = evaluate(batch, index) if takes_index else evaluate(batch)  # type: ignore[call-arg]
+                    returned = evaluate(batch, index) if takes_index else evaluate(batch)
+                self._uses_collectives = self._uses_collectives or distributed._calls > calls
                 if share.samples:
                     outputs.append((held(returned, "evaluate_batch"), share.samples))
             if session.job.test:
@@ -79,8 +84,15 @@ class Validation:
         session.callbacks.call("on_validation_epoch_end", [metrics for metrics, _ in outputs])
         return reduce_validation(session.collectives, outputs, session.trial.evaluation_reducer())
 
+    def _might_be_awaited(self) -> bool:
+        """A rank with no sample sits a batch out, unless `evaluate_batch` talks to other ranks."""
+        if self._uses_collectives is None:
+            return self._session.context.distributed._calls > 0
+        return self._uses_collectives
+
     def _all_at_once(self) -> dict[str, Any]:
-        session, metrics = self._session, {}
+        session = self._session
+        metrics: dict[str, Any] = {}
         if session.collectives.rank == 0:
             loader = getattr(session.validation_loader, "loader", session.validation_loader)
             loader = loader.to_torch() if hasattr(loader, "to_torch") else loader

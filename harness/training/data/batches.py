@@ -66,17 +66,20 @@ def batch_length(data: Any) -> int:
     )
 
 
-def digest(data: Any) -> bytes:
-    """Equal for equal contents. Of an object that is no tensor or container, only its type."""
+def digest(data: Any, unknown: bytes = b"") -> bytes:
+    """Equal for equal contents. `unknown` stands for each object that cannot be looked into."""
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        data = [getattr(data, field.name) for field in dataclasses.fields(data)]
     if isinstance(data, Tensor):
         data = data.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy()
     if isinstance(data, np.ndarray) and data.dtype.kind != "O":
         content = data.tobytes()
     elif isinstance(data, Mapping | list | tuple):
-        content = b"".join(map(digest, data.values() if isinstance(data, Mapping) else data))
+        items = data.values() if isinstance(data, Mapping) else data
+        content = b"".join(digest(item, unknown) for item in items)
     else:
-        is_plain = isinstance(data, str | bytes | int | float | np.generic)
-        content = repr(data if is_plain else type(data)).encode()
+        is_plain = isinstance(data, str | bytes | int | float | np.generic | None)
+        content = repr(data).encode() if is_plain else unknown
     return hashlib.sha256(content).digest()
 
 

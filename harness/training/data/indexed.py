@@ -24,11 +24,11 @@ class IndexedFeed:
         self._deals = loader.deals_batches and loader.batch_sampler is not None
         self._epochs_drawn = 0
 
-        found = collectives.allgather_object((loader.batch_size, length_of(loader.dataset)))
-        if len(lengths := {length for _, length in found}) > 1:
+        found = collectives.allgather_object((loader.batch_size, _outline(loader.dataset)))
+        if len({outline for _, outline in found}) > 1:
             raise HarnessError(
-                f"the ranks' data sets differ in length ({sorted(lengths)}). Give every rank the "
-                "whole data set, or pass `sharded=True` to `harness.DataLoader`."
+                "the ranks' data sets differ, in length or in the subset chosen. Give every rank "
+                "the whole data set, or pass `sharded=True` to `harness.DataLoader`."
             )
         self._shares = [share for share, _ in found]
         self.batch_size = None if loader.batch_sampler is not None else sum(self._shares)
@@ -139,6 +139,12 @@ def _simplified(loader: DataLoader) -> DataLoader:
     if is_special or not len(sampler) == len(sampler.data_source) == len(loader.dataset):
         return loader
     return replace(loader, sampler=None, shuffle=type(sampler) is data.RandomSampler)
+
+
+def _outline(dataset: Any) -> tuple[int | None, ...]:
+    """What can be compared between ranks without loading a sample."""
+    chosen = dataset.indices[:100] if isinstance(dataset, data.Subset) else ()
+    return length_of(dataset), *(int(key) for key in chosen if not isinstance(key, str))
 
 
 def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
