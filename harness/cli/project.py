@@ -43,15 +43,10 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Validate an experiment and print its plan. Nothing is trained."""
-    from harness.config import load
-
-    experiment = load(file, overrides or ())
-
     from harness.cli.plan import plan_lines
-    from harness.search.preflight import preflight, rehearse
+    from harness.determined import commands
 
-    preflight(experiment)
-    print(*plan_lines(experiment, *rehearse(experiment)), sep="\n")
+    print(*plan_lines(*commands.check(file, overrides or ())), sep="\n")
     print(f"\n{file} is valid.")
 
 

@@ -42,14 +42,14 @@ def run(
     ] = False,
 ) -> None:
     """Train an experiment's trial, or run its search."""
+    from harness.determined import commands
     from harness.launch.external import external_rank
-    from harness.search import experiment
     from harness.search.formatting import nearby
     from harness.search.result import Aborted, Result
 
     overrides = overrides or []
     try:
-        result = experiment.run(
+        result = commands.run(
             file, overrides=overrides, output=output, resume=resume, test=test, profile=profile
         )
     except Aborted as aborted:
@@ -77,12 +77,12 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
     """Validate a checkpoint again. This imports the project's code."""
+    from harness.determined import commands
     from harness.runs.files import flatten, to_strict_json
-    from harness.search import experiment
     from harness.search.formatting import printable
 
     with redirect_stdout(sys.stderr):  # What the trial prints is no part of the answer.
-        metrics = to_strict_json(experiment.evaluate(run, overrides=overrides or [], best=best))
+        metrics = to_strict_json(commands.evaluate(run, overrides=overrides or [], best=best))
     if as_json:
         print(json.dumps(metrics, indent=2))
         return

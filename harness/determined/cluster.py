@@ -1,0 +1,93 @@
+"""The trial that this process is running, and `get_cluster_info()`, which describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from harness.errors import HarnessError
+
+if TYPE_CHECKING:
+    from harness.determined.context import PyTorchTrialContext
+    from harness.determined.units import Fit
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a script's `pytorch.init()` and `Trainer.fit()` lead to."""
+
+    context: PyTorchTrialContext
+    fit: Callable[[Any, Fit], None]
+    is_managed: bool = True
+    """Whether an experiment file drives the run, which is Determined's "on the cluster"."""
+
+
+host: Host | None = None
+
+
+def running_context(caller: str) -> PyTorchTrialContext:
+    if host is None:
+        raise HarnessError(f"{caller} needs a running trial: use it in the trial's methods.")
+    return host.context
+
+
+@dataclass(frozen=True)
+class TrialInfo:
+    hparams: dict[str, Any]
+    trial_id: int
+    experiment_id: int
+    trial_seed: int
+    _config: dict[str, Any]
+    _steps_completed: int
+
+
+@dataclass(frozen=True)
+class ClusterInfo:
+    trial: TrialInfo
+    latest_checkpoint: str | None
+    user_data: dict[str, Any]
+    slot_ids: list[int]
+    gpu_uuids: list[str]
+    container_addrs: list[str]
+    container_rank: int
+    container_slot_counts: list[int]
+    task_id: str
+    allocation_id: str
+    task_type: str = "TRIAL"
+    master_url: str = ""
+
+
+def get_cluster_info() -> ClusterInfo | None:
+    """None unless `harness run` drives this process."""
+    if host is None or not host.is_managed:
+        return None
+    context = host.context
+    ranks, config = context.distributed, context._job.config
+    hosts = [entry.partition(":")[0] for entry in config.distributed.hosts]
+    return ClusterInfo(
+        trial=TrialInfo(
+            hparams=config.hyperparameters,
+            trial_id=context.get_trial_id(),
+            experiment_id=context.get_experiment_id(),
+            trial_seed=context.get_trial_seed(),
+            _config=context.get_experiment_config(),
+            _steps_completed=context._origin.batches,
+        ),
+        latest_checkpoint=context._origin.location,
+        user_data=config.data,
+        slot_ids=list(range(ranks.local_size)),
+        gpu_uuids=_gpu_uuids(ranks.local_size) if context.device.type == "cuda" else [],
+        container_addrs=hosts[: ranks.cross_size] or ["127.0.0.1"] * ranks.cross_size,
+        container_rank=ranks.cross_rank,
+        container_slot_counts=[ranks.local_size] * ranks.cross_size,
+        task_id=context.get_run_folder().name,
+        allocation_id=context.get_run_folder().name,
+    )
+
+
+def _gpu_uuids(slots: int) -> list[str]:
+    from torch import cuda
+
+    gpus = range(min(slots, cuda.device_count()))
+    return [f"GPU-{cuda.get_device_properties(index).uuid}" for index in gpus]

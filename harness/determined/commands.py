@@ -1,0 +1,98 @@
+"""`harness run`, `check` and `evaluate` for any project: a native one passes straight through."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.config import Config, Experiment
+from harness.determined import cluster
+from harness.determined.origin import state_file
+from harness.determined.project import Project, load_project
+from harness.errors import UsageError
+
+if TYPE_CHECKING:
+    from harness.search.result import Result
+    from harness.training.offline import Plan
+
+
+def run(file: Path, overrides: Sequence[str] = (), **options: Any) -> Result:
+    """`options` are those of `harness.run`."""
+    from harness.search.experiment import project_of, run
+
+    folder = project_of(file)
+    experiment, project = load_project(file, overrides, folder)
+    if project is None:
+        return run(experiment, **options)
+    _announce(project)
+    if project.length_from == "script" and (length := _length_last_time(options.get("output"))):
+        experiment = load_project(file, [*overrides, f"searcher.max_length={length}"], folder)[0]
+    with project.surroundings():
+        return run(experiment, work=project.train, **options)
+
+
+def check(file: Path, overrides: Sequence[str] = ()) -> tuple[Experiment, Config, Plan]:
+    experiment, project = load_project(file, overrides)
+
+    from harness.search.preflight import preflight, rehearse  # Slow, so after the file's errors.
+
+    if project is None:
+        preflight(experiment)
+        return experiment, *rehearse(experiment)
+
+    from harness.determined import ranks
+
+    _announce(project)
+    project.entrypoint = experiment.config.entrypoint
+    with project.surroundings():
+        preflight(experiment)
+        try:
+            config, plan = ranks.rehearsal(project, lambda more: _rehearse(file, overrides, more))
+        finally:
+            cluster.host = None
+    return experiment, config.model_copy(update={"entrypoint": project.entrypoint}), plan
+
+
+def evaluate(location: str, overrides: Sequence[str] = (), *, best: bool = False) -> dict[str, Any]:
+    if state_file(location):
+        raise UsageError(
+            f"{location} is a checkpoint of Determined's. To validate it, run its project with "
+            f"--set initial_weights={location} --set perform_initial_validation=true."
+        )
+
+    from harness.determined.checkpoints import remembered
+    from harness.runs.checkpoints import open_checkpoint
+    from harness.search.experiment import evaluate
+
+    checkpoint = open_checkpoint(location, best=best)
+    if (memo := remembered(checkpoint)) is None:
+        return evaluate(checkpoint.location, overrides=overrides)
+    project = Project(ignored=memo["ignored"], variables=memo["variables"])
+    with project.surroundings():
+        return evaluate(checkpoint.location, overrides=overrides, trial=project.make_trial)
+
+
+def _rehearse(file: Path, overrides: Sequence[str], more: Sequence[str]) -> tuple[Config, Plan]:
+    from harness.search.preflight import rehearse
+
+    return rehearse(load_project(file, [*overrides, *more])[0])
+
+
+def _length_last_time(output: Path | None) -> dict[str, int] | None:
+    """What the script asked for when the run in `output` started, which the file cannot say."""
+    from harness.runs import RunFolder
+
+    with suppress(UsageError):
+        return output and RunFolder(output).record()["config"]["searcher"]["max_length"]
+    return None
+
+
+def _announce(project: Project) -> None:
+    from harness.launch.external import external_rank
+    from harness.search.formatting import printable
+
+    for notice in () if external_rank() else project.notices:
+        print(printable(notice), file=sys.stderr)

@@ -1,0 +1,45 @@
+"""Where a trial starts: nowhere, or at a checkpoint that Determined or the harness wrote."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from harness.errors import UsageError
+
+STATE_FILE = "state_dict.pth"
+
+Use = Literal["weights", "warm start", "resume", "own"]
+"""The models alone; all state, from batch 0; all state and the batch; or the run's own latest."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    location: str | None = None
+    use: Use = "own"
+    batches: int = 0
+
+
+def state_file(location: str | os.PathLike[str]) -> Path | None:
+    """The file with the state, if `location` is a checkpoint of Determined's or that file."""
+    path = Path(location).expanduser()
+    candidates = [path] if path.name == STATE_FILE else []
+    candidates += [path / STATE_FILE, path / "determined" / STATE_FILE]
+    return next(filter(os.path.isfile, candidates), None)
+
+
+def locate(name: str, folders: Sequence[Path]) -> str:
+    """The checkpoint that a path or a UUID names: in `folders`, or where local training stores."""
+    if "://" in name:
+        return name
+    data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
+    places = [folder / os.path.expanduser(name) for folder in (*folders, data / "determined")]
+    if found := next(filter(os.path.exists, places), None):
+        return os.path.abspath(found)
+    raise UsageError(
+        f"there is no checkpoint at {' or '.join(dict.fromkeys(map(str, places)))}. Give the path "
+        "of its folder; `det checkpoint download` fetches one from a cluster."
+    )

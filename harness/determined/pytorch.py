@@ -1,0 +1,49 @@
+"""The names of `determined.pytorch`."""
+
+from typing import Any
+
+import torch
+
+from harness.determined import samplers
+from harness.determined.clipping import ClipGradsL2Norm, ClipGradsL2Value
+from harness.determined.cluster import get_cluster_info
+from harness.determined.context import PyTorchTrialContext
+from harness.determined.data import DataLoader, TorchData, adapt_batch_sampler
+from harness.determined.loading import CheckpointLoadContext, load_trial_from_checkpoint_path
+from harness.determined.trainer import Trainer, init
+from harness.determined.trial import PyTorchCallback, PyTorchTrial
+from harness.determined.units import Batch, Epoch, TrainUnit
+from harness.training.data import batches
+from harness.training.data.batches import batch_length as data_length
+from harness.training.reducers import MetricReducer, Reducer
+from harness.training.schedulers import LRScheduler
+
+__all__ = [
+    "Batch",
+    "CheckpointLoadContext",
+    "ClipGradsL2Norm",
+    "ClipGradsL2Value",
+    "DataLoader",
+    "Epoch",
+    "LRScheduler",
+    "MetricReducer",
+    "PyTorchCallback",
+    "PyTorchTrial",
+    "PyTorchTrialContext",
+    "Reducer",
+    "TorchData",
+    "TrainUnit",
+    "Trainer",
+    "adapt_batch_sampler",
+    "data_length",
+    "get_cluster_info",
+    "init",
+    "load_trial_from_checkpoint_path",
+    "samplers",
+    "to_device",
+]
+
+
+def to_device(data: Any, device: torch.device | str, warned_types: Any = None) -> Any:
+    """Move the tensors in any nesting."""
+    return batches.to_device(data, torch.device(device))

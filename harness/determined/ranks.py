@@ -1,0 +1,101 @@
+"""What a rank does for a project: make its trial's class, or run its script."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any, NoReturn
+
+from harness.collectives import Collectives
+from harness.config import Config
+from harness.config.project import enter_project, import_object
+from harness.determined import cluster, entrypoint
+from harness.determined.adapter import adapt
+from harness.determined.cluster import Host
+from harness.determined.context import PyTorchTrialContext
+from harness.determined.project import Project
+from harness.determined.training import Training
+from harness.determined.units import Fit
+from harness.errors import HarnessError
+from harness.training.context import TrialContext
+from harness.training.job import Job, Observer, Outcome
+from harness.training.offline import Plan
+from harness.training.trial import Trial
+
+
+def train(project: Project, job: Job, collectives: Collectives, observer: Observer) -> Outcome:
+    with enter_project(job.project):
+        training = Training(project, job, collectives, observer)
+        try:
+            with closing(training.context):
+                _run_entrypoint(project, Host(training.context, training.fit))
+        finally:
+            cluster.host = None
+    if training.outcome is None:
+        raise _never_fitted()
+    return training.outcome
+
+
+def build(project: Project, context: TrialContext) -> tuple[Trial, Fit]:
+    """The trial, untrained. A script is run as far as its call of `fit`."""
+
+    def stop(trial: Any, fit: Fit) -> NoReturn:
+        raise _ReachedFit(trial, fit)
+
+    host = Host(PyTorchTrialContext(context, project), stop)
+    try:
+        _run_entrypoint(project, host)
+    except _ReachedFit as reached:
+        trial, fit = reached.args
+        return adapt(trial, host.context), fit
+    raise _never_fitted()
+
+
+def rehearsal(
+    project: Project, rehearse: Callable[[Sequence[str]], tuple[Config, Plan]]
+) -> tuple[Config, Plan]:
+    """`rehearse` takes overrides, and builds whatever the entrypoint then names."""
+    asked = []
+
+    def make(context: TrialContext) -> Trial:
+        trial, fit = build(project, context)
+        asked.append(fit.length)
+        return trial
+
+    _Rehearsed.make = make
+    overrides = [f"entrypoint={__name__}:_Rehearsed.make"]
+    config, plan = rehearse(overrides)
+    is_overruled = asked[-1] not in (None, config.searcher.max_length.model_dump())
+    if is_overruled and project.length_from != "flag":
+        return rehearse([*overrides, f"searcher.max_length={asked[-1]}"])
+    return config, plan
+
+
+class _Rehearsed:
+    make: Callable[[TrialContext], Trial]
+
+
+class _ReachedFit(BaseException):
+    """Passes a script's `except Exception`."""
+
+
+def _run_entrypoint(project: Project, host: Host) -> None:
+    cluster.host, context = host, host.context
+    command = entrypoint.parse(project.entrypoint or context._config.entrypoint or "")
+    if context._config.distributed.backend == "torch" and context.distributed.size > 1:
+        _set_torchrun_variables(context)
+    if command.trial:
+        host.fit(import_object(command.trial)(context), Fit())
+    else:
+        command.run()
+
+
+def _set_torchrun_variables(context: PyTorchTrialContext) -> None:
+    ranks = context.distributed
+    os.environ.update(RANK=str(ranks.rank), LOCAL_RANK=str(ranks.local_rank))
+    os.environ.update(WORLD_SIZE=str(ranks.size), LOCAL_WORLD_SIZE=str(ranks.local_size))
+
+
+def _never_fitted() -> HarnessError:
+    return HarnessError(
+        "entrypoint: the script ended without calling `pytorch.Trainer(trial, context).fit()`."
+    )

@@ -1,0 +1,166 @@
+"""A script that `python` runs: it trains in this process, into a new folder under `runs/`."""
+
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from harness.collectives import Collectives, SingleProcess
+from harness.collectives.network import Rendezvous
+from harness.collectives.pulse import Pulse
+from harness.collectives.seat import Seat
+from harness.collectives.torch_backend import TorchCollectives
+from harness.config import Config
+from harness.determined import cluster
+from harness.determined.cluster import Host
+from harness.determined.core import DistributedContext
+from harness.determined.project import Project
+from harness.determined.training import Training
+from harness.determined.units import Fit
+from harness.errors import UsageError
+from harness.launch.board import Board
+from harness.launch.external import external_job
+from harness.launch.joining import join
+from harness.launch.placement import Placement
+from harness.launch.signals import graceful_stop
+from harness.runs import RunFolder
+from harness.search import closing as summary
+from harness.search.display import Display
+from harness.search.formatting import nearby
+from harness.search.result import TrialResult
+from harness.search.resume import new_folder
+from harness.training import randomness
+from harness.training.job import Job, Outcome
+
+
+@contextmanager
+def by_itself(
+    hparams: dict[str, Any] | None,
+    exp_conf: dict[str, Any] | None,
+    distributed: DistributedContext | None,
+) -> Iterator[Host]:
+    with ExitStack() as stack:
+        collectives = stack.enter_context(closing(_collectives(distributed)))
+        config = local_config(hparams, exp_conf, collectives.size)
+        # Seeding is the script's business. If it has seeded torch, the order of samples repeats.
+        folder, seed = collectives.broadcast_object(
+            None if collectives.rank else (new_folder(config.name), torch.initial_seed() % 2**32)
+        )
+        if collectives.rank == 0:
+            stack.callback(_remove_if_empty, folder)
+        display = Display(config.searcher.metric, quiet=bool(collectives.rank), bars=False)
+        job, project = Job(config, Path.cwd(), folder, seed), Project(length_from="script")
+        with randomness.preserved(collectives.device):
+            training = Training(project, job, collectives, partial(display.observe, 1))
+        stack.enter_context(closing(training.context))
+        training.context._exp_conf = exp_conf
+        cluster.host = Host(training.context, partial(_fit, training, display), is_managed=False)
+        stack.callback(setattr, cluster, "host", None)
+        yield cluster.host
+
+
+def local_config(
+    hparams: dict[str, Any] | None, exp_conf: dict[str, Any] | None, ranks: int = 1
+) -> Config:
+    """As much of a config as there is without an experiment file. `fit` gives the length."""
+    given = exp_conf or {}
+    searcher, script = given.get("searcher") or {}, Path(sys.argv[0])
+    judging = {key: searcher.get(key) for key in ("metric", "smaller_is_better")}
+    fields = {
+        "name": given.get("name") or script.stem.strip("-") or None,
+        "entrypoint": ["python3", *sys.argv] if script.is_file() else None,
+        "hyperparameters": hparams,
+        "data": given.get("data"),
+        "searcher": judging | {"max_length": {"batches": 1}},
+        "resources": {"slots_per_trial": ranks},
+        "checkpoint_policy": "all",
+        "checkpoint_storage": {"save_trial_latest": sys.maxsize},
+    }
+    return Config.model_validate(json.loads(json.dumps(fields, default=repr, skipkeys=True)))
+
+
+def _fit(training: Training, display: Display, trial: Any, fit: Fit) -> None:
+    session = training.session
+    if fit.latest_checkpoint:
+        training.start_from(fit.latest_checkpoint, "resume")
+    # With no metric to judge by, Determined takes every validation for the best.
+    is_best = fit.checkpoint_policy == "best"
+    training.configure(replace(fit, checkpoint_policy=None) if is_best else fit)
+    with ExitStack() as stack:
+        stop = stack.enter_context(graceful_stop())
+        stop.listeners += [session.collectives.pulse.request_stop, display.announce_stop]
+        if session.collectives.rank == 0:
+            stack.enter_context(_recording(training, display))
+        outcome = training.run(trial, fit, needs_metric=False)
+    if outcome.state == "interrupted":
+        display.say(f"To resume, pass latest_checkpoint={outcome.checkpoint!r} to `fit`.")
+        raise SystemExit(128 + signal.SIGINT)
+
+
+@contextmanager
+def _recording(training: Training, display: Display) -> Iterator[None]:
+    session = training.session
+    job, ranks, folder = session.job, session.collectives, RunFolder(session.job.folder)
+    with folder.lock():
+        folder.create(session.config, job.project, job.seed)
+        folder.update(backend=ranks.name, ranks=ranks.size, device=ranks.device.type)
+        display.say(f"Starting {session.config.name} in {nearby(folder.path)}", "bold")
+        try:
+            yield
+        except Exception as error:
+            folder.update(state="failed", error=str(error) or None)
+            raise
+        assert isinstance(training.outcome, Outcome)
+        outcome = asdict(training.outcome)
+        folder.update(**{key: value for key, value in outcome.items() if value is not None})
+    hparams = session.config.hyperparameters
+    result = TrialResult(1, hyperparameters=hparams, folder=folder.path, **outcome)
+    report = summary.write_report(folder.path, display)
+    summary.show_trial(display, result, session.config.searcher.metric, report)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _collectives(distributed: DistributedContext | None) -> Collectives:
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        return _BesideTheScripts(distributed or DistributedContext.from_torch_distributed())
+    if job := external_job():
+        # Never Horovod's: a script that has started it owns it.
+        placement = Placement(ranks=job.size, backend="torch")
+        board = Board(job, placement.start_timeout)
+        return join(placement, board.seat, Pulse(), Rendezvous(board.interface(), board.share))
+    if distributed and distributed.size > 1:
+        raise UsageError("distributed=: start the script with torchrun or `horovodrun --gloo`.")
+    return SingleProcess(_device(0))
+
+
+def _device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+class _BesideTheScripts(TorchCollectives):
+    """A group of our own, over the ranks that the script has joined by itself."""
+
+    def __init__(self, ranks: DistributedContext) -> None:
+        device = _device(ranks.local_rank)
+        Collectives.__init__(self, Seat(**asdict(ranks)), device, Pulse())
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        self._group, self._sum = dist.new_group(backend=backend), dist.AllreduceOptions()
+
+    def close(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group(self._group)

@@ -1,0 +1,102 @@
+"""`pytorch.init` and `pytorch.Trainer`, for projects whose entrypoint is a script."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from harness.determined import cluster
+from harness.determined.context import PyTorchTrialContext
+from harness.determined.core import DistributedContext
+from harness.determined.standalone import by_itself
+from harness.determined.units import Batch, Epoch, Fit, TrainUnit
+from harness.errors import HarnessError
+from harness.training import randomness
+
+
+@contextmanager
+def init(
+    *,
+    hparams: dict[str, Any] | None = None,
+    exp_conf: dict[str, Any] | None = None,
+    distributed: DistributedContext | None = None,
+    aggregation_frequency: int = 1,
+    enable_tensorboard_logging: bool = True,
+) -> Iterator[PyTorchTrialContext]:
+    """The trial's context. Under `harness run`, the file replaces `exp_conf` and `distributed`."""
+    with ExitStack() as stack:
+        host = cluster.host or stack.enter_context(by_itself(hparams, exp_conf, distributed))
+        context = host.context
+        if host.is_managed:
+            _warn_of_unread_keys(context, aggregation_frequency)
+            randomness.seed_all(context.get_trial_seed())
+        if hparams is not None:
+            context._use_hparams(hparams)
+        context._aggregation_frequency, context._averages = aggregation_frequency, True
+        context.set_enable_tensorboard_logging(enable_tensorboard_logging)
+        yield context
+
+
+class Trainer:
+    def __init__(self, trial: Any, context: PyTorchTrialContext) -> None:
+        self._trial, self._context = trial, context
+
+    def configure_profiler(self, *args: Any, **options: Any) -> None:
+        self._context._notify(_NO_PROFILER.format("configure_profiler"))
+
+    def fit(
+        self,
+        checkpoint_period: TrainUnit | None = None,
+        validation_period: TrainUnit | None = None,
+        max_length: TrainUnit | None = None,
+        reporting_period: TrainUnit | None = None,
+        checkpoint_policy: str | None = None,
+        latest_checkpoint: str | os.PathLike[str] | None = None,
+        step_zero_validation: bool = False,
+        test_mode: bool = False,
+        profiling_enabled: bool = False,
+    ) -> None:
+        """Train the trial. What is not given here is taken from the experiment file, if any."""
+        fit = Fit(
+            checkpoint_period,
+            validation_period,
+            max_length,
+            reporting_period,
+            checkpoint_policy,
+            os.fspath(latest_checkpoint) if latest_checkpoint else None,
+            step_zero_validation,
+            test_mode,
+        )
+        _check(fit)
+        if cluster.host is None or cluster.host.context is not self._context:
+            raise HarnessError("call `fit` inside the `with pytorch.init()` that made its context.")
+        if profiling_enabled:
+            self._context._notify(_NO_PROFILER.format("profiling_enabled"))
+        cluster.host.fit(self._trial, fit)
+
+
+_NO_PROFILER = "`{}` has no effect: use `harness run --profile`, or `context.set_profiler`."
+
+
+def _check(fit: Fit) -> None:
+    for name in ("checkpoint_period", "validation_period", "max_length", "reporting_period"):
+        if not isinstance(value := getattr(fit, name), Batch | Epoch | None):
+            raise HarnessError(f"fit: {name} must be a `pytorch.Batch` or `Epoch`, not {value!r}.")
+    if fit.max_length and not (fit.length and min(fit.length.values()) > 0):
+        raise HarnessError(f"fit: max_length must hold a positive integer, not {fit.max_length}.")
+    if (policy := fit.checkpoint_policy) not in (None, "best", "all", "none"):
+        raise HarnessError(f"fit: checkpoint_policy must be best, all or none, not {policy!r}.")
+
+
+def _warn_of_unread_keys(context: PyTorchTrialContext, frequency: int) -> None:
+    settings, notify = context._config.optimizations, context._notify
+    if settings.aggregation_frequency not in (1, frequency):
+        notify(
+            f"optimizations.aggregation_frequency is not read: as in Determined, a script's is "
+            f"that of `pytorch.init(aggregation_frequency=)`, which is {frequency}."
+        )
+    if not settings.average_aggregated_gradients:
+        notify(
+            "optimizations.average_aggregated_gradients is not read: as in Determined, a script "
+            "passes that to `wrap_optimizer`."
+        )
