@@ -19,7 +19,7 @@ from harness.training.data.batches import cut, to_device
 from tests.jobs import run_jobs
 from tests.training.trials import settings, train_here, until
 
-SETUPS = [(1, "torch"), (2, "torch"), (3, "horovod")]
+SETUPS = [(1, "torch"), (2, "horovod"), (3, "torch")]
 SEVERAL = SETUPS[1:]
 NUMBERS = torch.arange(22.0, dtype=torch.float64)  # In batches of 7, the last has one.
 IN_ORDER = [batch.tolist() for batch in NUMBERS.split(7)]

@@ -1,0 +1,241 @@
+"""Kills training at random moments, resumes it, and compares the end with an unbroken run's.
+
+    python benchmarks/faults.py [--kills 100] [--seed 0] [--ranks 2] [--backend auto]
+
+Each run is killed five times with SIGKILL: while the trial is being built or restored, a moment
+after some batch starts, or while a checkpoint is half written. The victim is a rank, or now and
+then the whole command. A kill counts as survived if its run ends with the same bits in its final
+checkpoint, and the same rows of metrics. The seed fixes the plan; the scheduler has its say too.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+from torch import nn
+
+import harness
+from harness.launch.ranks import RankFailure
+from harness.runs import read_metrics
+from harness.runs.checkpoints import open_checkpoint
+
+BATCHES, KILLS_PER_RUN, KILLS_PER_COMMAND = 30, 5, 20
+EXPERIMENT = {
+    "entrypoint": "fault_trial:Noisy",
+    "hyperparameters": {"global_batch_size": 12},
+    "optimizers": {
+        "main": {
+            "recipe": "torch.AdamW",
+            "args": {"lr": 0.01},
+            "schedule": "cosine",
+            "wrappers": ["ema"],
+        }
+    },
+    "optimizations": {"aggregation_frequency": 3},
+    "searcher": {"max_length": {"batches": BATCHES}},
+    "scheduling_unit": 5,
+    "min_validation_period": {"batches": 11},
+    "min_checkpoint_period": {"batches": 4},
+}
+
+
+class Points:
+    def __init__(self):
+        self.x = torch.randn(81, 4)
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        jitter = torch.randn(4) + np.random.rand() + random.random()
+        return self.x[index] + 0.1 * jitter, self.x[index].sin()
+
+
+class Noisy(harness.Trial):
+    """Has shuffling, augmentation, dropout, BatchNorm and a reducer."""
+
+    def __init__(self, context):
+        self.saboteur = Saboteur(context)
+        self.context, self.data = context, Points()
+        layers = nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.2), nn.Linear(16, 4)
+        self.model = context.wrap_model(nn.Sequential(*layers))
+        self.optimizer = context.build_optimizer("main", self.model)
+        self.losses = context.wrap_reducer(np.median, "median", for_validation=False)
+
+    def build_training_data_loader(self):
+        return harness.DataLoader(self.data, self.context.get_per_slot_batch_size(), shuffle=True)
+
+    def build_validation_data_loader(self):
+        return harness.DataLoader(self.data, 16)
+
+    def evaluate_batch(self, batch):
+        return {"loss": nn.functional.mse_loss(self.model(batch[0]), batch[1])}
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self.saboteur.before(batch_idx)
+        loss = self.evaluate_batch(batch)["loss"]
+        self.context.backward(loss)
+        self.context.step_optimizer(self.optimizer)
+        self.losses.update(loss.item())
+        return loss
+
+
+class Saboteur:
+    """Carries out, once, the kill that the project's `fault-<rank>.json` describes."""
+
+    def __init__(self, context):
+        self.fault, self.thread = None, threading.Thread(target=self._strike)
+        self.checkpoints = context.get_run_folder() / "checkpoints"
+        orders = Path(f"fault-{context.distributed.rank}.json")
+        if orders.exists():
+            self.fault = json.loads(orders.read_text())
+            orders.unlink()
+            if self.fault["moment"] == "start":
+                self.thread.start()
+        self.is_too_late = False
+
+    def before(self, batch):
+        if self.fault and batch >= self.fault["batch"] and not self.thread.ident:
+            self.thread.start()
+        if self.fault and batch == BATCHES - 1:  # The run must not get away.
+            self.is_too_late = True
+            self.thread.join()
+            time.sleep(60)
+
+    def _strike(self):
+        while self.fault["moment"] == "write" and not self.is_too_late:
+            if is_half_written(self.checkpoints):
+                break
+            time.sleep(0.0005)
+        time.sleep(self.fault["delay"])
+        is_command = self.fault["victim"] == "command"
+        os.kill(int(Path("command.pid").read_text()) if is_command else os.getpid(), signal.SIGKILL)
+
+
+def is_half_written(checkpoints):
+    """Whether the newest checkpoint has yet to get its manifest."""
+    folders = sorted(checkpoints.glob("batch-*"))
+    return bool(folders) and not (folders[-1] / "manifest.json").exists()
+
+
+class Project:
+    """A folder with the trial and its experiment file."""
+
+    def __init__(self, path, ranks=2, backend="auto"):
+        self.path, self.file, self.ranks = path, path / "experiment.yaml", ranks
+        placement = {
+            "resources": {"slots_per_trial": ranks, "device": "cpu"},
+            "distributed": {"backend": backend},
+        }
+        self.file.write_text(yaml.safe_dump(EXPERIMENT | placement))
+        shutil.copy(__file__, path / "fault_trial.py")
+
+    def run(self, name, *overrides):
+        options = {"output": self.path / name, "resume": True, "quiet": True}
+        return harness.run(self.file, overrides=overrides, **options)
+
+    def plan(self, rng, victims):
+        """One fault for each victim, in the order in which a run meets them."""
+        batches = sorted(rng.randrange(BATCHES - 8) for _ in victims)
+        moments = rng.choices(["start", "batch", "write"], [1, 4, 5], k=len(victims))
+        return [
+            {
+                "victim": victim,
+                "rank": 0 if moment == "write" else rng.randrange(self.ranks),
+                "moment": moment,
+                "batch": batch,
+                "delay": rng.uniform(0, 0.004 if moment == "write" else 0.03),
+            }
+            for victim, batch, moment in zip(victims, batches, moments, strict=True)
+        ]
+
+    def arm(self, fault):
+        (self.path / f"fault-{fault['rank']}.json").write_text(json.dumps(fault))
+
+    def run_until_killed(self, name, fault):
+        """Returns whether the kill left a checkpoint half written."""
+        self.arm(fault)
+        if fault["victim"] == "command":
+            self._run_command_until_killed(name)
+        else:
+            try:
+                self.run(name)
+                raise AssertionError(f"the run outlived {fault}")
+            except RankFailure as failure:
+                if "SIGKILL" not in str(failure):
+                    raise
+        return is_half_written(self.path / name / "checkpoints")
+
+    def _run_command_until_killed(self, name):
+        command = [sys.executable, "-m", "harness", "run", self.file, "-o", name, "--resume"]
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen(command, cwd=self.path, **output) as process:
+            (self.path / "command.pid").write_text(str(process.pid))
+            printed, _ = process.communicate()
+        assert process.returncode == -signal.SIGKILL, printed
+
+    def ending(self, name):
+        """All that a run has computed: its weights, optimizer, generators and metrics."""
+        checkpoint = open_checkpoint(self.path / name)
+        rows = [
+            row | {"time": None, "metrics": row["metrics"] | {"samples_per_second": None}}
+            for row in read_metrics(self.path / name / "metrics.jsonl")
+        ]
+        return {"rows": rows} | {part: _bits(checkpoint.load(part)) for part in checkpoint.parts}
+
+
+def _bits(state):
+    if isinstance(state, torch.Tensor | np.ndarray):
+        return np.asarray(state).tobytes()
+    if isinstance(state, dict):
+        return {key: _bits(value) for key, value in state.items()}
+    return list(map(_bits, state)) if isinstance(state, list | tuple) else state
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--backend", default="auto", choices=["auto", "horovod", "torch"])
+    options = parser.parse_args()
+    rng, tally = random.Random(options.seed), Counter()
+    victims = ["rank" if (n + 1) % KILLS_PER_COMMAND else "command" for n in range(options.kills)]
+
+    project = Project(Path(tempfile.mkdtemp(prefix="faults-")), options.ranks, options.backend)
+    project.run("unbroken")
+    expected = project.ending("unbroken")
+    for first in range(0, options.kills, KILLS_PER_RUN):
+        name, faults = f"run-{first}", project.plan(rng, victims[first : first + KILLS_PER_RUN])
+        tally["half written"] += sum(project.run_until_killed(name, fault) for fault in faults)
+        project.run(name)
+        ending = project.ending(name)
+        differing = [part for part in expected if ending.get(part) != expected[part]]
+        tally["survived"] += 0 if differing else len(faults)
+        verdict = f"DIFFERS in {', '.join(differing)}" if differing else "same bits"
+        print(f"kills {first + 1} to {first + len(faults)}: {verdict}", flush=True)
+
+    print(
+        f"{tally['survived']} of {options.kills} kills survived. {victims.count('command')} hit "
+        f"the whole command; after {tally['half written']} a checkpoint lay half written."
+    )
+    if tally["survived"] < options.kills:
+        sys.exit(f"The runs are kept in {project.path}.")
+    shutil.rmtree(project.path)
+
+
+if __name__ == "__main__":
+    main()
