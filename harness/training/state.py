@@ -14,7 +14,6 @@ from harness.optim.evaluation import evaluation_weights
 from harness.optim.replicas import to_host
 from harness.runs.checkpoints import Checkpoint
 from harness.training import randomness
-from harness.training.context import Position
 from harness.training.session import Milestones, Session
 from harness.training.weights import (
     load_loose_parameters,
@@ -25,6 +24,8 @@ from harness.training.weights import (
 from optimizer_registry import RecipeError
 
 Parts = dict[str, Any]
+
+_POSITION = ("batch", "epoch", "starts_epoch", "ends_epoch")
 
 
 def capture(session: Session) -> Parts | None:
@@ -49,7 +50,7 @@ def capture(session: Session) -> Parts | None:
         "trial": extra,
         "loop": {
             "milestones": asdict(session.milestones),
-            "position": asdict(context._position),
+            "position": {name: getattr(context._position, name) for name in _POSITION},
             "unreported": session.training_metrics.merged,
             "schedulers": [[each.state_dict(), each._counted] for each, _ in context._schedulers],
             "attributes": {name: each.state_dict() for name, each in _unwrapped(session).items()},
@@ -140,8 +141,8 @@ def _restore_own(session: Session, own: Parts) -> None:
 
 def _restore_loop(session: Session, loop: Parts) -> None:
     session.milestones = Milestones(**loop["milestones"])
-    position = loop["position"] | {"initial_batch": session.milestones.batches}
-    session.context._position = Position(**position)
+    for name in _POSITION:
+        setattr(session.context._position, name, loop["position"][name])
     session.training_metrics.merged = loop["unreported"]
     wrapped = [scheduler for scheduler, _ in session.context._schedulers]
     for scheduler, (state, counted) in zip(wrapped, loop["schedulers"], strict=False):
