@@ -43,10 +43,13 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Validate an experiment and print its plan. Nothing is trained."""
-    from harness.cli.plan import plan_lines
     from harness.determined import commands
 
-    print(*plan_lines(*commands.check(file, overrides or ())), sep="\n")
+    experiment, config, plan = commands.check(file, overrides or ())
+
+    from harness.cli.plan import plan_lines
+
+    print(*plan_lines(experiment, config, plan), sep="\n")
     print(f"\n{file} is valid.")
 
 

@@ -152,7 +152,8 @@ def _load_each(targets: Sequence[Any], stored: State, kind: str, location: str) 
         try:
             target.load_state_dict(each)
         except (ValueError, LookupError) as error:
-            message = f"{location} does not fit the trial's {kind}: {error}. {advice}"
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            message = f"{location} does not fit the trial's {kind}: {problem}. {advice}"
             raise UsageError(message) from None
 
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.config import Config, Experiment
-from harness.determined import cluster
 from harness.determined.origin import state_file
 from harness.determined.project import Project, load_project
 from harness.errors import UsageError
@@ -46,14 +44,9 @@ def check(file: Path, overrides: Sequence[str] = ()) -> tuple[Experiment, Config
     from harness.determined import ranks
 
     _announce(project)
-    project.entrypoint = experiment.config.entrypoint
     with project.surroundings():
         preflight(experiment)
-        try:
-            config, plan = ranks.rehearsal(project, lambda more: _rehearse(file, overrides, more))
-        finally:
-            cluster.host = None
-    return experiment, config.model_copy(update={"entrypoint": project.entrypoint}), plan
+        return experiment, *ranks.rehearsal(project, experiment)
 
 
 def evaluate(location: str, overrides: Sequence[str] = (), *, best: bool = False) -> dict[str, Any]:
@@ -75,19 +68,13 @@ def evaluate(location: str, overrides: Sequence[str] = (), *, best: bool = False
         return evaluate(checkpoint.location, overrides=overrides, trial=project.make_trial)
 
 
-def _rehearse(file: Path, overrides: Sequence[str], more: Sequence[str]) -> tuple[Config, Plan]:
-    from harness.search.preflight import rehearse
-
-    return rehearse(load_project(file, [*overrides, *more])[0])
-
-
 def _length_last_time(output: Path | None) -> dict[str, int] | None:
     """What the script asked for when the run in `output` started, which the file cannot say."""
     from harness.runs import RunFolder
 
-    with suppress(UsageError):
-        return output and RunFolder(output).record()["config"]["searcher"]["max_length"]
-    return None
+    if output is None or not RunFolder(output).exists():
+        return None
+    return RunFolder(output).record()["config"]["searcher"]["max_length"]
 
 
 def _announce(project: Project) -> None:

@@ -1,9 +1,7 @@
 """`PyTorchTrialContext`: our context, and what Determined's has besides."""
 
-import copy
-import operator
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from sys import maxsize
 from typing import Any, TypeVar
@@ -22,8 +20,6 @@ from harness.training.metrics import plain
 from harness.training.schedulers import LRScheduler
 
 T = TypeVar("T")
-
-_ABSENT_KEYS = {"bind_mounts": [], "debug": False, "records_per_epoch": 0}
 
 
 class DistributedContext(distributed.DistributedContext):
@@ -66,7 +62,7 @@ class PyTorchTrialContext(TrialContext):
         model = super().wrap_model(model)
         return self.autocast_forward_pass(model) if self._uses_amp else model
 
-    def wrap_optimizer(  # type: ignore[override]
+    def wrap_optimizer(
         self,
         optimizer: T,
         backward_passes_per_step: int = 1,
@@ -132,10 +128,11 @@ class PyTorchTrialContext(TrialContext):
     def get_experiment_config(self) -> dict[str, Any]:
         if self._exp_conf is not None:
             return self._exp_conf
-        config = self._job.config.model_dump(mode="json") | copy.deepcopy(_ABSENT_KEYS)
+        config = self._job.config.model_dump(mode="json")
+        config.update(bind_mounts=[], debug=False, records_per_epoch=0)
         for key, value in self._project.ignored.items():
-            *sections, name = key.split(".")
-            reduce(operator.getitem, sections, config)[name] = value
+            section, _, name = key.rpartition(".")
+            (config[section] if section else config)[name] = value
         return config
 
     def get_experiment_id(self) -> int:

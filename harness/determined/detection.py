@@ -23,7 +23,7 @@ def is_determined(entrypoint: Any, folder: Path) -> bool:
     top = module.partition(".")[0]
     roots = [folder]
     if top.isidentifier() and (spec := PathFinder.find_spec(top, [str(folder), *sys.path])):
-        places = spec.submodule_search_locations or [spec.origin]
+        places = spec.submodule_search_locations or [spec.origin or ""]
         roots += [Path(place).parent for place in places if place]
     waiting, seen = [module], set()
     while waiting:

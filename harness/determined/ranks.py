@@ -1,21 +1,23 @@
 """What a rank does for a project: make its trial's class, or run its script."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from harness.collectives import Collectives
-from harness.config import Config
+from harness.config import Config, Experiment, load
 from harness.config.project import enter_project, import_object
 from harness.determined import cluster, entrypoint
 from harness.determined.adapter import adapt
 from harness.determined.cluster import Host
 from harness.determined.context import PyTorchTrialContext
 from harness.determined.project import Project
-from harness.determined.training import Training
+from harness.determined.training import Training, length_of
 from harness.determined.units import Fit
 from harness.errors import HarnessError
+from harness.search.preflight import rehearse
 from harness.training.context import TrialContext
 from harness.training.job import Job, Observer, Outcome
 from harness.training.offline import Plan
@@ -50,27 +52,33 @@ def build(project: Project, context: TrialContext) -> tuple[Trial, Fit]:
     raise _never_fitted()
 
 
-def rehearsal(
-    project: Project, rehearse: Callable[[Sequence[str]], tuple[Config, Plan]]
-) -> tuple[Config, Plan]:
-    """`rehearse` takes overrides, and builds whatever the entrypoint then names."""
-    asked = []
+def rehearsal(project: Project, experiment: Experiment) -> tuple[Config, Plan]:
+    """As `rehearse`, with the length that a script passes to `fit`."""
+    project = replace(project, entrypoint=experiment.config.entrypoint)
+    lengths = []
 
     def make(context: TrialContext) -> Trial:
         trial, fit = build(project, context)
-        asked.append(fit.length)
+        lengths.append(length_of(fit, project))
         return trial
 
+    def attempt(*overrides: str) -> tuple[Config, Plan]:
+        raw = experiment.raw | {"entrypoint": f"{__name__}:_Rehearsed.make"}
+        return rehearse(load(raw, overrides, project=experiment.project))
+
     _Rehearsed.make = make
-    overrides = [f"entrypoint={__name__}:_Rehearsed.make"]
-    config, plan = rehearse(overrides)
-    is_overruled = asked[-1] not in (None, config.searcher.max_length.model_dump())
-    if is_overruled and project.length_from != "flag":
-        return rehearse([*overrides, f"searcher.max_length={asked[-1]}"])
-    return config, plan
+    try:
+        config, plan = attempt()
+        if lengths[-1] not in (None, config.searcher.max_length.model_dump()):
+            config, plan = attempt(f"searcher.max_length={lengths[-1]}")
+    finally:
+        cluster.host = None
+    return config.model_copy(update={"entrypoint": project.entrypoint}), plan
 
 
 class _Rehearsed:
+    """`rehearse` finds a trial by name alone."""
+
     make: Callable[[TrialContext], Trial]
 
 

@@ -50,10 +50,11 @@ def by_itself(
     with ExitStack() as stack:
         collectives = stack.enter_context(closing(_collectives(distributed)))
         config = local_config(hparams, exp_conf, collectives.size)
-        # Seeding is the script's business. If it has seeded torch, the order of samples repeats.
-        folder, seed = collectives.broadcast_object(
-            None if collectives.rank else (new_folder(config.name), torch.initial_seed() % 2**32)
+        folder = collectives.broadcast_object(
+            Path() if collectives.rank else new_folder(config.name)
         )
+        # Seeding is the script's business. If it has seeded torch, the order of samples repeats.
+        seed = collectives.broadcast_object(torch.initial_seed() % 2**32)
         if collectives.rank == 0:
             stack.callback(_remove_if_empty, folder)
         display = Display(config.searcher.metric, quiet=bool(collectives.rank), bars=False)
@@ -159,7 +160,8 @@ class _BesideTheScripts(TorchCollectives):
         device = _device(ranks.local_rank)
         Collectives.__init__(self, Seat(**asdict(ranks)), device, Pulse())
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        self._group, self._sum = dist.new_group(backend=backend), dist.AllreduceOptions()
+        group: Any = dist.new_group(backend=backend)
+        self._group, self._sum = group, dist.AllreduceOptions()
 
     def close(self) -> None:
         if dist.is_initialized():

@@ -46,9 +46,8 @@ class Training:
             self.start_from(weights, "weights")
 
     def start_from(self, name: str, use: Use) -> None:
-        session, found = self.session, None
-        if session.collectives.rank == 0:
-            found = _inspect(locate(name, [Path.cwd()]), use)
+        session = self.session
+        found: Any = None if session.collectives.rank else _inspect(locate(name, [Path.cwd()]), use)
         self.context._origin, seed = session.collectives.broadcast_object(found)
         if seed is not None:  # It decides the order of the samples.
             session.job = replace(session.job, seed=seed)
@@ -57,8 +56,11 @@ class Training:
         """Train as `harness run` does, where a checkpoint of another run is a warm start."""
         if fit.latest_checkpoint and not self.context._origin.location:
             self.start_from(fit.latest_checkpoint, "warm start")
-        self.configure(fit)
         session = self.session
+        written = session.config.searcher.max_length
+        self.configure(fit)
+        if self.project.length_from == "file" and session.config.searcher.max_length != written:
+            session.notify(f"fit(max_length={fit.max_length}) overrules searcher.max_length.")
         if fit.length and session.collectives.rank == 0:
             self._record_length()
         self.run(trial, fit)
@@ -68,7 +70,7 @@ class Training:
             raise HarnessError("`fit` was called twice, but a run is one trial, fitted once.")
         session = self.session
         changes = {
-            "searcher.max_length": self._length(fit),
+            "searcher.max_length": length_of(fit, self.project),
             "checkpoint_policy": fit.checkpoint_policy,
             "perform_initial_validation": fit.step_zero_validation,
             "scheduling_unit": fit.reporting_period and maxsize,
@@ -86,14 +88,6 @@ class Training:
             model.eval()  # as the last validation leaves them under Determined
         return self.outcome
 
-    def _length(self, fit: Fit) -> dict[str, int] | None:
-        source, written = self.project.length_from, self.session.config.searcher.max_length
-        if source == "script" and not fit.length:
-            raise UsageError("give a length, as in `fit(max_length=pytorch.Epoch(10))`.")
-        if source == "file" and fit.length not in (None, written.model_dump()):
-            self.session.notify(f"fit(max_length={fit.max_length}) overrules searcher.max_length.")
-        return None if source == "flag" else fit.length
-
     def _record_length(self) -> None:
         # A search compares its trials' recorded lengths with its own, to see which are finished.
         searcher = self.session.config.searcher
@@ -106,6 +100,13 @@ class Training:
         folder = RunFolder(self.session.job.folder)
         latest = folder.exists() and folder.checkpoints().latest(lambda damage: None)
         return Origin(latest.location, "own", latest.batches) if latest else None
+
+
+def length_of(fit: Fit, project: Project) -> dict[str, int] | None:
+    """The length that replaces the config's, if any does."""
+    if project.length_from == "script" and not fit.length:
+        raise UsageError("fit: give a length, as in `max_length=pytorch.Epoch(10)`.")
+    return None if project.length_from == "flag" else fit.length
 
 
 def _inspect(location: str, use: Use) -> tuple[Origin, int | None]:
