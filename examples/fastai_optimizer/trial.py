@@ -1,0 +1,73 @@
+"""fastai 2's `Optimizer`, whose constructor needs `cbs`. The harness never calls it again."""
+
+from functools import partial
+
+import torch
+from fastai import optimizer as fastai
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+import harness
+
+
+def digits():
+    """1,437 training and 360 validation images, of 64 pixels each."""
+    pixels, labels = load_digits(return_X_y=True)
+    images, labels = torch.Tensor(pixels) / 16, torch.tensor(labels)
+    held_out = torch.arange(len(images)) % 5 == 0
+    return [TensorDataset(images[rows], labels[rows]) for rows in (~held_out, held_out)]
+
+
+class FromRecipe(harness.Trial):
+    def __init__(self, context):
+        self.context = context
+        self.training_set, self.validation_set = digits()
+        model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, 10))
+        self.model = context.wrap_model(model)
+        self.optimizer = self.make_optimizer()
+
+    def make_optimizer(self):
+        return self.context.build_optimizer("main", self.model)
+
+    def build_training_data_loader(self):
+        batch_size = self.context.get_per_slot_batch_size()
+        return harness.DataLoader(self.training_set, batch_size, shuffle=True)
+
+    def build_validation_data_loader(self):
+        return harness.DataLoader(self.validation_set, self.context.get_per_slot_batch_size())
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        images, labels = batch
+        loss = F.cross_entropy(self.model(images), labels)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return {"loss": loss}
+
+    def evaluate_batch(self, batch, batch_idx):
+        images, labels = batch
+        logits = self.model(images)
+        return {"loss": F.cross_entropy(logits, labels), "accuracy": logits.argmax(1) == labels}
+
+
+class ByHand(FromRecipe):
+    """The same optimizer, built and scheduled in Python."""
+
+    def make_optimizer(self):
+        cbs = [
+            fastai.weight_decay,
+            partial(fastai.average_grad, dampening=True),
+            fastai.average_sqr_grad,
+            fastai.step_stat,
+            fastai.adam_step,
+        ]
+        lr, wd = self.context.get_hparam("lr"), self.context.get_hparam("wd")
+        optimizer = fastai.Optimizer(self.model.parameters(), cbs, lr=lr, wd=wd, mom=0.9, eps=1e-5)
+        return self.context.wrap_optimizer(optimizer)
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        hparams = self.context.get_hparams()
+        self.optimizer.set_hyper("lr", hparams["lr"] * hparams["lr_decay"] ** batch_idx)
+        return super().train_batch(batch, epoch_idx, batch_idx)
