@@ -1,5 +1,6 @@
 """The interface, built from the few primitives that each back end supplies."""
 
+import io
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -62,9 +63,12 @@ class Collectives(ABC):
             raise ValueError("allreduce works in place, so it needs a contiguous tensor")
         if self.size == 1 or tensor.numel() == 0:
             return Done()
+        tensor = tensor.detach()
+        if tensor.is_complex():  # Neither Horovod nor NCCL has such a type.
+            tensor = torch.view_as_real(tensor)
         self.pulse.record("allreduce", tensor.dtype, tensor.numel())
         self.bytes_reduced += tensor.nbytes
-        return self._allreduce(tensor.detach())
+        return self._allreduce(tensor)
 
     def allreduce(self, tensor: Tensor) -> None:
         self.allreduce_async(tensor).wait()
@@ -181,10 +185,22 @@ def _without_repeats(tensor: Tensor) -> Tensor:
     return tensor
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        # torch would rebuild it on the sender's GPU, and take memory there for each receiver.
+        if type(obj) is Tensor and obj.is_cuda:
+            return _on_own_gpu, (obj.detach().cpu(),)
+        return NotImplemented
+
+
+def _on_own_gpu(tensor: Tensor) -> Tensor:
+    return tensor.cuda()
+
+
 def _pickled(obj: object) -> Tensor:
-    return torch.frombuffer(
-        bytearray(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)), dtype=torch.uint8
-    )
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
+    return torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8)
 
 
 def _unpickled(data: Tensor) -> Any:

@@ -77,11 +77,13 @@ class HorovodCollectives(Collectives):
     def _broadcast(self, data: Tensor, root: int) -> None:
         _result(_call(hvd.broadcast_async_, data, root, name="bytes"))
 
+    @torch.inference_mode(False)  # Horovod's thread could not resize an inference tensor.
     def _allgather(self, data: Tensor) -> Sequence[Tensor]:
         name = "lengths" if len(data) == 8 else "bytes"  # The former hit the cache every time.
         gathered = _result(_call(hvd.allgather_async, data, name=f"{data.device.type}.{name}"))
         return gathered.split(len(data))
 
+    @torch.inference_mode(False)
     def _gather(self, data: Tensor) -> Sequence[Tensor]:
         # Horovod has no gather, but an all-to-all may send everything one way.
         splits = torch.tensor([len(data)] + [0] * (self.size - 1), dtype=torch.int32, device="cpu")
@@ -136,8 +138,9 @@ def _join(seat: Seat, rendezvous: Rendezvous, cycle_time: float) -> None:
         "SIZE": seat.size,
         "LOCAL_RANK": seat.local_rank,
         "LOCAL_SIZE": seat.local_size,
-        "CROSS_RANK": seat.cross_rank,
-        "CROSS_SIZE": seat.cross_size,
+        # Horovod connects the ranks that have the same local rank, and waits for this many.
+        "CROSS_RANK": seat.column_rank,
+        "CROSS_SIZE": seat.column_size,
         "HOSTNAME": f"machine{seat.cross_rank}",
         "CONTROLLER": "gloo",
         "CPU_OPERATIONS": "gloo",
@@ -151,6 +154,8 @@ def _join(seat: Seat, rendezvous: Rendezvous, cycle_time: float) -> None:
         # at the price of two copies, and the order of a sum would then depend on timing.
         "FUSION_THRESHOLD": 0,
         "AUTOTUNE": 0,
+        # It would make the default stream wait for each sum at once, and other streams never.
+        "ENABLE_ASYNC_COMPLETION": 0,
     }
     os.environ.update({f"HOROVOD_{key}": str(value) for key, value in settings.items()})
     os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal")  # Else each rank logs a peer's death.

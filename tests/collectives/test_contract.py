@@ -133,6 +133,36 @@ def test_a_sum_can_start_inside_backward(group):
     assert group.run(reduce) == [[sum(range(group.size + 1))] * 3] * group.size
 
 
+def test_complex_numbers_are_summed(group):
+    def reduce(c):
+        c.allreduce(tensor := torch.full((2,), 1 + 2j, device=c.device))
+        return tensor.tolist()
+
+    assert group.run(reduce) == [[(1 + 2j) * group.size] * 2] * group.size
+
+
+def test_every_operation_works_in_inference_mode(group):
+    def exchange(c):
+        with torch.inference_mode():
+            total, copy = torch.full((2, 1), c.rank + 1, device=c.device)
+            parts = c.allgather(total)
+            c.allreduce(total)
+            c.broadcast(copy)
+            return total.item(), copy.item(), torch.cat(parts).tolist(), c.gather_object(c.rank + 1)
+
+    terms = list(range(1, group.size + 1))
+    assert group.run(exchange)[0] == (sum(terms), 1, terms, terms)
+
+
+def test_tensors_inside_objects_arrive_on_the_receivers_device(group):
+    def exchange(c):
+        sent = c.allgather_object({"count": torch.tensor([c.rank], device=c.device)})
+        counts = torch.cat([each["count"] for each in sent])
+        return counts.device == c.device, counts.tolist()
+
+    assert group.run(exchange) == [(True, list(range(group.size)))] * group.size
+
+
 def test_bytes_are_counted_when_they_are_sent(group):
     def reduce(c):
         before = c.bytes_reduced

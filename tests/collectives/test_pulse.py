@@ -25,6 +25,7 @@ def test_the_latest_operations_are_remembered_by_number(count):
 
 
 def test_seats_are_counted_per_machine():
-    assert Seat.among(["a", "b", "a", "b", "b"], 3) == Seat(
-        rank=3, size=5, local_rank=1, local_size=3, cross_rank=1, cross_size=2
-    )
+    middle, last = (Seat.among(["a", "b", "a", "b", "b"], rank) for rank in (3, 4))
+    assert (middle.rank, middle.size, middle.local_rank, middle.local_size) == (3, 5, 1, 3)
+    assert [(seat.cross_rank, seat.cross_size) for seat in (middle, last)] == [(1, 2), (1, 2)]
+    assert [(seat.column_rank, seat.column_size) for seat in (middle, last)] == [(1, 2), (0, 1)]

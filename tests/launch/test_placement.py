@@ -55,6 +55,13 @@ def test_hosts_that_are_this_machine_need_no_ssh():
     assert launch(lambda c, _: c.local_size, placement) == [2, 2]
 
 
+def test_horovod_joins_machines_with_unequal_numbers_of_ranks(monkeypatch):
+    among = Seat.among
+    monkeypatch.setattr(Seat, "among", lambda _, rank: among(["small", "big", "big"], rank))
+    places = launch(lambda c, _: c.allgather_object(c.cross_rank), Placement(3, "horovod", "cpu"))
+    assert places == [[0, 1, 1]] * 3
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["torch", "horovod"])
 def test_gradients_are_summed_with_no_copy_to_the_host(backend):
