@@ -12,10 +12,13 @@ from harness.collectives.choice import choose_backend
 from harness.collectives.network import Rendezvous
 from harness.collectives.pulse import Pulse
 from harness.collectives.seat import Seat
+from harness.errors import HarnessError
+from harness.launch.children import prepare_children
 from harness.launch.placement import Placement
 
 
 def join(placement: Placement, seat: Seat, pulse: Pulse, rendezvous: Rendezvous) -> Collectives:
+    prepare_children()
     _take_threads(placement.threads_for(seat))
     device = _take_device(placement, seat)
     if seat.size == 1:
@@ -72,7 +75,14 @@ def _take_device(placement: Placement, seat: Seat) -> torch.device:
     index = placement.gpu_for(seat, visible)
     if index is None:
         return torch.device("cpu")
-    torch.cuda.set_device(index)
+    try:
+        torch.cuda.set_device(index)
+    except RuntimeError as error:  # Counting GPUs does not start CUDA, so it shows no such fault.
+        raise HarnessError(
+            f"CUDA cannot start on GPU {index}: {str(error).splitlines()[0]}\n"
+            f"Check that the GPU is free and that its driver supports CUDA {torch.version.cuda}, "
+            "or set resources.device: cpu."
+        ) from None
     return torch.device("cuda", index)
 
 
@@ -83,7 +93,8 @@ def _configure_nccl(placement: Placement, seat: Seat, rendezvous: Rendezvous) ->
     else:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", only_interface)
     gpus = torch.cuda.device_count() if placement.gpus is None else len(placement.gpus)
-    if seat.local_size > gpus:
+    # Whether another machine's ranks share is not known here, and all must use the same transport.
+    if placement.share_gpus and (seat.local_size > gpus or seat.cross_size > 1):
         # NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own.
         os.environ["NCCL_HOSTID"] = f"harness-rank-{seat.rank}"
-        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        os.environ["NCCL_NET"] = "Socket"

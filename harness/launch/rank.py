@@ -7,7 +7,6 @@ import gc
 import importlib
 import os
 import pickle
-import signal
 import sys
 import tempfile
 import threading
@@ -100,8 +99,6 @@ def _adopt_surroundings(assignment: Assignment) -> None:
     importlib.invalidate_caches()
     tempfile.tempdir = None
     time.tzset()
-    # A child that the trial forks must die when terminated, not ask the trial to stop.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def _finalize() -> None:

@@ -16,8 +16,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-import warnings
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
@@ -165,7 +165,7 @@ def _preload(modules: list[str]) -> None:
 
 @contextmanager
 def _gpus_hidden() -> Iterator[None]:
-    """Importing fastai starts CUDA if it finds a GPU, and no fork could use CUDA after that."""
+    """An import that finds a GPU may start CUDA, and no fork could use CUDA after that."""
     cuda = sys.modules["torch.cuda"]
     is_available, hidden = cuda.is_available, True
     cuda.is_available = lambda: not hidden and is_available()  # type: ignore[attr-defined]

@@ -46,6 +46,29 @@ def test_a_scheduler_may_signal_every_process():
     assert launch(until_stopped(), TWO, on_event=signal_all) == ["stopped"] * 2
 
 
+def test_loader_workers_outlast_a_schedulers_signal_but_not_their_rank(tmp_path):
+    def work(c, link):
+        import multiprocessing.util
+
+        from torch.utils.data import DataLoader
+
+        c.unfinished = batches = iter(DataLoader(range(99), num_workers=1))
+        next(batches)
+        (worker,) = multiprocessing.active_children()
+        link.ask(worker.pid)
+        # Runs once multiprocessing has terminated its children, and waited for them.
+        multiprocessing.util.Finalize(
+            None, lambda: (tmp_path / "code").write_text(str(worker.exitcode)), exitpriority=-1
+        )
+        return [int(next(batches)) for _ in range(9)]
+
+    def terminate(pid):
+        os.kill(pid, signal.SIGTERM)
+
+    assert launch(work, Placement(device="cpu"), on_event=terminate) == [list(range(1, 10))]
+    assert (tmp_path / "code").read_text() == "0"
+
+
 def test_a_second_ctrl_c_kills_the_launches_of_other_threads():
     def deaf(c, link):
         link.send(os.getpid())

@@ -1,0 +1,37 @@
+"""What SIGTERM does to the processes that a rank forks."""
+
+import atexit
+import functools
+import mmap
+import multiprocessing.util  # noqa: F401  Its exit handler must be registered before ours.
+import os
+import signal
+
+from torch.utils.data._utils import signal_handling
+
+
+@functools.cache
+def prepare_children() -> None:
+    """A child dies when terminated, rather than ask the trial to stop; a loader's worker lives on.
+
+    Schedulers send SIGTERM to every process of a job. torch would fail the trial for a worker that
+    dies of it, before the checkpoint that the signal asks for.
+    """
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+    # At exit, multiprocessing terminates the workers that are left, and waits for them.
+    rank_is_exiting = mmap.mmap(-1, 1)
+    atexit.register(rank_is_exiting.write_byte, True)
+
+    def on_sigterm(*_: object) -> None:
+        if rank_is_exiting[0]:
+            os._exit(0)
+
+    set_torchs_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_handlers() -> None:
+        set_torchs_handlers()
+        signal.signal(signal.SIGTERM, on_sigterm)
+
+    # Unlike a `worker_init_fn`, this also reaches the loaders that a trial iterates by itself.
+    signal_handling._set_worker_signal_handlers = set_handlers
