@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import secrets
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ class Storage:
             self.location = self._path = os.path.abspath(os.path.expanduser(location))
             self._files = LocalFileSystem()
         self._is_local = isinstance(self._files, LocalFileSystem)
+        self._is_object_store = self.location.partition("://")[0] in _OBJECT_STORES
 
     def __truediv__(self, name: str) -> Storage:
         return Storage(f"{self.location}/{name}")
@@ -54,7 +56,7 @@ class Storage:
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         """Open a new file, whose content is durable once the block ends."""
-        if self.location.partition("://")[0] not in _OBJECT_STORES:
+        if not self._is_object_store:
             self._files.makedirs(self._path, exist_ok=True)
         with self._files.open(f"{self._path}/{name}", "wb") as file:
             yield file
@@ -64,6 +66,9 @@ class Storage:
 
     def publish(self, name: str, content: bytes) -> None:
         """Make `name` appear or change in one step, after every file that was created before."""
+        if self._is_object_store:  # An object appears whole, and moving one would copy it.
+            self._files.pipe_file(f"{self._path}/{name}", content)
+            return
         draft = f"{name}.tmp"
         with self.create(draft) as file:
             file.write(content)
@@ -77,8 +82,11 @@ class Storage:
             self._files.rm_file(f"{self._path}/{name}")
 
     def remove_all(self) -> None:
+        # Except on a local disk, `rm` reads its path as a pattern, which may match another run's.
         with suppress(FileNotFoundError):
-            self._files.rm(self._path, recursive=True)
+            self._files.rm(
+                self._path if self._is_local else glob.escape(self._path), recursive=True
+            )
 
     def _sync_folder(self, path: str) -> None:
         if self._is_local:

@@ -8,7 +8,7 @@ from moto.server import ThreadedMotoServer
 
 from harness.errors import UsageError
 from harness.runs import RunFolder
-from harness.runs.checkpoints import load_weights, open_checkpoint
+from harness.runs.checkpoints import CheckpointStore, load_weights, open_checkpoint
 from harness.runs.storage import Storage
 from tests.runs.helpers import make_config
 from tests.runs.test_store import kept, save, value_of
@@ -70,6 +70,15 @@ def test_a_write_cut_short_is_not_seen_and_damage_is(s3, tmp_path, monkeypatch):
     s3.pipe_file(f"{newest}/models.safetensors", b"overwritten")
     assert value_of(store.latest(messages.append)) == 1
     assert newest in messages[0]
+
+
+def test_brackets_in_a_url_are_not_a_pattern(s3):
+    bystander, store = (CheckpointStore(f"s3://bucket/{name}") for name in ("run1", "run[1]"))
+    save(bystander, 1)
+    for batches in (1, 2, 3):
+        save(store, batches)
+    assert (kept(bystander), kept(store)) == ([1], [2, 3])
+    assert value_of(bystander.latest(pytest.fail)) == 1
 
 
 def test_a_missing_bucket_is_refused_before_the_run_starts(s3, tmp_path):
