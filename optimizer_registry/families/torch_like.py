@@ -20,6 +20,7 @@ from optimizer_registry.families.state import (
 
 # How a step is executed belongs to this process, not to the run that saved the state.
 _EXECUTION_KEYS = ("fused", "foreach", "capturable")
+_HOST_COUNTERS = ("step", "mu_product")
 
 
 def defines(optimizer: Any, *names: str) -> bool:
@@ -29,6 +30,11 @@ def defines(optimizer: Any, *names: str) -> bool:
 
 def _has_torch_layout(state: State) -> bool:
     return isinstance(state.get("state"), dict) and isinstance(state.get("param_groups"), list)
+
+
+def _copied_setting(saved: Any, current: Any) -> Any:
+    """A setting that is a tensor, such as a capturable optimizer's rate, keeps its device."""
+    return copied(saved, like=current if isinstance(current, Tensor) else None)
 
 
 class TorchFamily(Family):
@@ -103,7 +109,7 @@ class TorchFamily(Family):
         settings = [
             {
                 **group,
-                **copied(saved),
+                **{key: _copied_setting(value, group.get(key)) for key, value in saved.items()},
                 **{key: group[key] for key in _EXECUTION_KEYS if key in group},
             }
             for group, saved in zip(groups, saved_groups, strict=True)
@@ -119,15 +125,14 @@ class TorchFamily(Family):
         if not isinstance(loaded, dict):
             return
         for key, value in saved.items():
-            if key != "step":
-                loaded[key] = value
-            elif isinstance(value, Tensor) and not self._counts_on_device():
+            is_counter = key in _HOST_COUNTERS and isinstance(value, Tensor) and value.ndim == 0
+            if is_counter and not self._counts_on_device():
                 loaded[key] = value.cpu()  # Reading it from a GPU would stall every step.
+            elif key != "step":
+                loaded[key] = value
 
     def _counts_on_device(self) -> bool:
-        built_in = type(self.optimizer).__module__.startswith("torch.")
-        groups = self.param_groups
-        return not built_in or any(g.get("fused") or g.get("capturable") for g in groups)
+        return any(group.get("fused") or group.get("capturable") for group in self.param_groups)
 
     def split_state(self, state: State, sizes: Sequence[int]) -> tuple[Any, Entries]:
         if not _has_torch_layout(state):

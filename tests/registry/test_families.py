@@ -142,3 +142,23 @@ def test_a_users_family_gets_schedules_and_wrappers():
         bare.rate = 0.01 * (1 - step / 5)
         train(theirs, bare, [step])
     assert_same_weights(ours, theirs)
+
+
+class OwnAdam(torch.optim.Adam):
+    pass
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", [OwnAdam, torch.optim.NAdam])
+def test_loading_leaves_each_tensor_where_the_optimizer_keeps_it(kind, device):
+    weight = torch.ones(3, device=device, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = kind([weight])
+    optimizer.step()
+
+    def places():
+        return {key: (each.device, each.dtype) for key, each in optimizer.state[weight].items()}
+
+    before, family = places(), registry.family_of(optimizer)
+    family.load_state_dict(family.state_dict())
+    assert places() == before
