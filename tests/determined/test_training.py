@@ -38,6 +38,7 @@ RUNS = {name: overrides(case) for name, case in CASES.items()} | {
     "no amp": [*AMP, "hyperparameters.amp=false"],
 }
 ON_ONE_RANK = {
+    "native": ["entrypoint=moved_over:MovedOver", f"initial_weights={CHECKPOINT}"],
     "script, unread keys": ["script.yaml", "optimizations.aggregation_frequency=4"],
     "idle script": ["script.yaml", "entrypoint=python3 -u -m model_def"],
     "misfit": [f"latest_checkpoint={CHECKPOINT}"],
@@ -111,6 +112,11 @@ def test_a_warm_start_takes_all_state_and_initial_weights_only_the_models(runs):
         assert_same(record["validation"][0], runs["partway"].record["validation"][-1])
     assert_same(warm, runs["warm from ours"].record)
     assert largest_gap(warm["weights"], weights["weights"]) > 1e-3
+
+
+def test_a_native_trial_starts_from_determineds_checkpoint(runs, alone):
+    expected = runs["partway"].record["validation"][-1]["validation_loss"]
+    assert_same(alone["native"].rows[-1]["metrics"]["validation_loss"], expected)
 
 
 def test_a_trial_that_skips_its_own_data_resumes_where_it_stopped(runs):
