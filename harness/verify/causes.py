@@ -9,7 +9,6 @@ from statistics import median
 
 import numpy as np
 
-from harness.search.formatting import count
 from harness.verify.comparison import Comparison
 from harness.verify.trace import Moment, Trace
 
@@ -49,7 +48,7 @@ def explain(comparison: Comparison) -> Cause:
     if moment is None:
         return _replicas(comparison)
     tests: Sequence[Callable[[Comparison, Moment], Cause | None]] = {
-        "gradient": (_samples, _order, _weighting, _data, _draws, _edits),
+        "gradient": (_samples, _order, _weighting, _data, _edits, _draws),
         "weights": (_samples, _settings, _update),
         "buffers": (_samples, _buffers),
     }[moment.kind]
@@ -121,9 +120,8 @@ def _weighting(comparison: Comparison, moment: Moment) -> Cause | None:
     return Cause(
         "The loss is a mean over tokens, or other items of which samples have unequal numbers, "
         "and the harness is not told how many.",
-        f"The {count(len(parts), piece if comparison.run.window else 'piece')} of this step "
-        f"counted for {_percentages(counted)}. At {_percentages(needed)} they give the right "
-        "gradient.",
+        f"The {len(parts)} parts of this step counted for {_percentages(counted)}, by samples. At "
+        f"{_percentages(needed)} they would give the right gradient.",
         "Pass the number that the mean is over: `context.backward(loss, weight=tokens)`.",
     )
 

@@ -130,16 +130,17 @@ class Bench:
         )
 
     def _config_for(self, run: Run) -> Config:
-        settings = self.config.optimizations
-        changes: dict[str, Any] = {"compile": False, "gradient_compression": False}
+        changes: dict[str, Any] = {
+            "callbacks": {},
+            "checkpoint_storage": {},
+            "optimizations.compile": False,
+            "optimizations.gradient_compression": False,
+        }
         if run.float64:
-            changes["precision"] = "fp32"
+            changes["optimizations.precision"] = "fp32"
         if run.calm:
-            changes["sync_batch_norm"] = True
-        silent: dict[str, Any] = {"callbacks": {}, "checkpoint_storage": {}}
-        return amend(self.config, silent).model_copy(
-            update={"optimizations": settings.model_copy(update=changes)}
-        )
+            changes["optimizations.sync_batch_norm"] = True
+        return amend(self.config, changes)
 
 
 def _on_rank(job: Job, run: Run, tape: Path, is_reference: bool, collectives: Any, _: Any) -> Trace:

@@ -33,6 +33,8 @@ from harness.verify.probe import Probe
 from harness.verify.tape import Tape
 from harness.verify.trace import Batch, Run, Trace
 
+# A scaler starts high and overflows its way down, which two runs need not do at the same steps.
+_SAFE_LOSS_SCALE = 256.0
 _HELD_BACK = object()  # In place of a batch whose samples wait for the end of their window.
 
 
@@ -45,6 +47,8 @@ def rehearse(job: Job, run: Run, tape: Path, is_reference: bool, collectives: Co
         for stepper in session.engine.steppers:
             stepper.cadence = Cadence(run.window) if run.window else stepper.cadence
         session.prepare(trial)
+        if scaler := session.engine.runtime.scaler:
+            scaler.update(new_scale=_SAFE_LOSS_SCALE)
         probe = Probe(session, run, Tape(tape), is_reference=is_reference)
         return _Rehearsal(session, run, probe, collation).trace()
 

@@ -90,9 +90,9 @@ def _rounding(comparison: Comparison) -> str:
         for name, share in shares(moment).items()
     ]
     worst = max((share for share, _ in found), default=0.0)
-    words = "That is rounding, which the optimizer magnifies: " * comparison.was_pinned
-    words += "at equal weights, the gradients" if words else "The gradients"
-    words += f" differ by {_share(worst)} at most."
+    words = f"No gradient is off by more than {_share(worst)}."
+    if comparison.was_pinned:
+        words = f"That is rounding, which the optimizer magnifies. At equal weights, n{words[1:]}"
     if found and not comparison.run.float64:
         words += f" A fault of less than about {_share(median(a for _, a in found))} would pass."
     return words
@@ -102,13 +102,14 @@ def _parting(comparison: Comparison) -> str:
     moment = comparison.parting
     assert moment
     exceeded = comparison.tolerance.exceeded(moment)
+    # Rounded, so that of those which are off alike the first is named.
     name = max(exceeded, key=lambda name: float(f"{exceeded[name]:.2g}"))
     what = f"the gradient of {name}" if moment.kind == "gradient" else name
     kind = "buffers" if moment.kind == "buffers" else "parameters"
-    others = f" In all, {len(exceeded):,} of {len(moment.gaps):,} {kind} differ."
-    return f"Step {moment.step}: {what} is off by {_share(exceeded[name])}." + others * (
-        len(exceeded) > 1
-    )
+    words = f"Step {moment.step}: {what} is off by {_share(exceeded[name])}."
+    if len(exceeded) > 1:
+        words += f" In all, {len(exceeded):,} of {len(moment.gaps):,} {kind} differ."
+    return words
 
 
 def _switched_off(finding: Finding) -> str:
@@ -130,4 +131,6 @@ def _outcome(calm: Comparison) -> str:
 def _share(share: float) -> str:
     if share >= 10:
         return f"{share:.2g} times its size"
-    return f"{share:.0%}" if share >= 0.1 else f"{share:.2%}" if share >= 1e-4 else f"{share:.1g}"
+    if share < 1e-4:
+        return f"{share:.1g} of its size"
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
