@@ -169,11 +169,14 @@ def _edits(comparison: Comparison, moment: Moment) -> Cause | None:
 def _mixing(comparison: Comparison) -> Cause:
     across_ranks = comparison.run.ranks > 1
     position = "the rank" if across_ranks else "`batch_idx` or on earlier calls"
+    evidence = "The data is the same, and no other cause was seen."
+    if len(_parts(comparison)[0]) > 1:
+        piece = _piece(comparison)
+        evidence = f"The data is the same, yet the gradient is no weighted mean of each {piece}'s."
     return Cause(
         "The loss probably mixes the samples of a batch, as a contrastive loss or a batch's "
         f"statistics do. Or it has means over different counts, or depends on {position}.",
-        f"The data is the same, yet the gradient is no weighted mean of each {_piece(comparison)}"
-        "'s own.",
+        evidence,
         "Compute it from `context.distributed.all_gather(tensor)`, which is differentiable."
         if across_ranks
         else "Accumulation cannot stand in for a larger batch here. Raise `global_batch_size`, "
