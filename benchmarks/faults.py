@@ -218,6 +218,11 @@ def main():
     project = Project(Path(tempfile.mkdtemp(prefix="faults-")), options.ranks, options.backend)
     project.run("unbroken")
     expected = project.ending("unbroken")
+    print(
+        "Ranks: {ranks}. Back end: {backend}.".format(
+            **open_checkpoint(project.path / "unbroken").info
+        )
+    )
     for first in range(0, options.kills, KILLS_PER_RUN):
         name, faults = f"run-{first}", project.plan(rng, victims[first : first + KILLS_PER_RUN])
         tally["half written"] += sum(project.run_until_killed(name, fault) for fault in faults)

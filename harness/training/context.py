@@ -149,7 +149,8 @@ class TrialContext:
         `weight` is how many items, such as tokens, the loss is a mean over on this rank. Several
         losses are several tasks, which an optimizer's `combine` keeps apart.
         """
-        if weight is not None and not 0 <= (weight := float(weight)) < math.inf:
+        weight = None if weight is None else float(weight)
+        if weight is not None and not 0 <= weight < math.inf:
             raise ValueError(f"weight must be a count of items, not {weight}")
         if isinstance(loss, Tensor):
             self._engine.backward(

@@ -63,7 +63,7 @@ def reduce_validation(
             way = how.get(name, Reducer.AVG) if isinstance(how, Mapping) else how
             if value is not None and (array := _numbers(name, value)).size:
                 columns[name, way].append((_WITHIN_BATCH[way](array).item(), samples))
-    merged = defaultdict(list)
+    merged: dict[tuple[str, Reducer], list[tuple[float, int]]] = defaultdict(list)
     for of_rank in collectives.allgather_object(dict(columns)):
         for key, column in of_rank.items():
             merged[key] += column

@@ -135,7 +135,7 @@ class PrivateStream:
 def initialise_lazily_from(stream: PrivateStream, model: nn.Module) -> None:
     """Have lazy modules draw their weights from a stream that all ranks share."""
     for module in model.modules():
-        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
             _draw_from(stream, module)
 
 

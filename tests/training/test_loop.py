@@ -16,7 +16,7 @@ from harness.runs import RunFolder
 from harness.training import periods
 from harness.training.job import Job, Started, Validated
 from harness.training.loop import train
-from tests.jobs import ROOT, run_jobs
+from tests.jobs import ROOT, run_job, run_jobs
 from tests.training.trials import Simple, batches_of, settings, train_here
 
 MODES = harness.LRScheduler.StepMode
@@ -321,6 +321,18 @@ def test_validation_leaves_no_trace_on_training():
     config = settings(6, {"wrappers": ["ema"]}, frequency=2)
     often = train_here(Sampling, config | {"min_validation_period": {"batches": 1}})
     torch.testing.assert_close(often.found, train_here(Sampling, config).found, rtol=0, atol=0)
+
+
+def test_each_validation_batch_counts_as_progress_against_the_timeout():
+    collectives, marks = SingleProcess(), []
+
+    class Watched(Simple):
+        def evaluate_batch(self, batch):
+            marks.append(collectives.pulse.read().marks)
+            return super().evaluate_batch(batch)
+
+    run_job(collectives, Watched, settings(1))
+    assert len(set(marks)) == 3
 
 
 def test_a_test_steps_once_and_validates_one_batch(tmp_path):

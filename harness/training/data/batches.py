@@ -36,7 +36,7 @@ def to_device(data: Any, device: torch.device) -> Any:
     if type(data) in (list, tuple):
         return type(data)([to_device(item, device) for item in data])
     if isinstance(data, np.ndarray) and data.dtype.kind in "biufc":
-        return to_device(torch.from_numpy(np.require(data, requirements="CW")), device)
+        return to_device(torch.from_numpy(np.require(data, requirements=("C", "W"))), device)
     if callable(getattr(type(data), "to", None)):
         return data.to(device)
     if isinstance(data, Mapping):

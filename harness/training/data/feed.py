@@ -42,11 +42,11 @@ def make_feed(
             f"expected a data loader from the trial, but got {type(loader).__name__}. Return "
             "`harness.DataLoader(dataset, batch_size=context.get_per_slot_batch_size())`."
         )
-    is_ours = isinstance(loader, DataLoader)
-    if is_ours and not loader.sharded and loader.batch_size is not None:
+    is_sharded = isinstance(loader, DataLoader) and loader.sharded
+    if isinstance(loader, DataLoader) and not is_sharded and loader.batch_size is not None:
         is_stream = isinstance(loader.dataset, data.IterableDataset)
         return (SharedStreamFeed if is_stream else IndexedFeed)(loader, collectives, seed)
-    if collectives.size > 1 and not (is_ours and loader.sharded):
+    if collectives.size > 1 and not is_sharded:
         raise HarnessError(
             f"this {type(loader).__name__} yields finished batches, which cannot be cut among "
             "ranks, so every rank would train on the same data. Return `harness.DataLoader` with "

@@ -30,7 +30,7 @@ class IndexedFeed:
                 "the ranks' data sets differ, in length or in the subset chosen. Give every rank "
                 "the whole data set, or pass `sharded=True` to `harness.DataLoader`."
             )
-        self._shares = [share for share, _ in found]
+        self._shares = [share or 0 for share, _ in found]
         self.batch_size = None if loader.batch_sampler is not None else sum(self._shares)
         self.batches_per_epoch = self._count_batches()
 
@@ -38,7 +38,7 @@ class IndexedFeed:
         self._queue = _Queue()
         self._workers = None
         if loader.num_workers:
-            options = worker_options(loader) | {
+            options: dict[str, Any] = worker_options(loader) | {
                 "worker_init_fn": self._fetcher.start_worker,
                 "pin_memory": collectives.device.type == "cuda",
                 "generator": torch.Generator().manual_seed(derive(seed, collectives.rank)),

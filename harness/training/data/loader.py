@@ -53,7 +53,7 @@ class DataLoader:
         return cls(loader.dataset, collate_fn=loader.collate_fn, **order, **worker_options(loader))
 
     def to_torch(self, **changes: Any) -> data.DataLoader[Any]:
-        options = {
+        options: dict[str, Any] = {
             # With fewer samples than ranks, a share can be empty.
             "batch_size": 1 if self.batch_size == 0 else self.batch_size,
             "shuffle": self.shuffle,
