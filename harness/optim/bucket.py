@@ -34,6 +34,7 @@ class Bucket:
         elif not self._storage.size():
             self._storage.resize_(self.whole.nbytes)
             self.whole.zero_()
+            self._addresses = self._slot_addresses()
         if not factor:
             self.payload.zero_()  # multiplying would keep a NaN
             return
@@ -55,7 +56,11 @@ class Bucket:
 
     def release(self) -> None:
         """Give the memory back until the next `load`, unless a slot is still in use."""
-        if self.slots and self._storage.resizable() and not self._is_borrowed([None] * len(self.slots)):
+        if (
+            self.slots
+            and self._storage.resizable()
+            and not self._is_borrowed([None] * len(self.slots))
+        ):
             self._storage.resize_(0)
 
     def _allocate(self, tail_length: int) -> None:
@@ -67,13 +72,19 @@ class Bucket:
         self._storage = self.whole.untyped_storage()
         self._own_tensors = self._tensors_on_storage()
         self._own_references = self._references()[0]
+        self._addresses = self._slot_addresses()
 
     def _is_borrowed(self, grads: Grads) -> bool:
         """Whether somebody kept an earlier gradient, which serial code would never overwrite."""
+        if self._storage.size() and self._slot_addresses() != self._addresses:
+            return True  # `p.grad.data = ...` has taken a slot elsewhere
         return self._tensors_on_storage() > self._own_tensors or any(
             references > self._own_references and grad is not slot
             for references, grad, slot in zip(self._references(), grads, self.slots, strict=True)
         )
+
+    def _slot_addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self.slots))
 
     def _tensors_on_storage(self) -> int:
         return torch._C._storage_Use_Count(self._storage._cdata)

@@ -95,7 +95,7 @@ class Engine:
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(intercept_backward(self._on_backward))
-            stack.callback(self.sync.reducer.layout.close)
+            stack.callback(lambda: self.sync.reducer.layout.close())
             if self.sync.collectives.size > 1 or any(stepper.tasks for stepper in self.steppers):
                 stack.enter_context(self.sync.watch.installed())
             yield
@@ -121,6 +121,8 @@ class Engine:
             with runtime.autocast():
                 result = train_batch()
             sync.watch.listening = False
+            if runtime.failure:
+                raise runtime.failure
             for stepper in steppers:
                 stepper.end_batch(steppers)
         finally:
@@ -130,6 +132,8 @@ class Engine:
         may_trust = sync.on_probation and batch >= self.watched_until
         if may_trust and all(stepper.windows_closed for stepper in steppers):
             sync.end_probation()
+        if any(stepper.has_dropped for stepper in steppers):
+            self._release_orphans()
         return result
 
     @property
@@ -143,6 +147,7 @@ class Engine:
         finally:
             self._weight = None
 
+    @torch.compiler.disable
     def backward_tasks(
         self, losses: Sequence[Tensor], weight: float | None, retain_graph: bool
     ) -> None:
@@ -151,6 +156,7 @@ class Engine:
         combining = [(stepper, stepper.tasks) for stepper in self.steppers if stepper.tasks]
         if not combining:
             return self.backward(sum(losses[1:], losses[0]), weight, retain_graph=retain_graph)
+        sync.hear()
         held = [parameter for stepper, _ in combining for parameter in stepper.parameters]
         earlier = get_grads(held)
         for _, tasks in combining:
@@ -173,6 +179,7 @@ class Engine:
                 grads = tasks.add_combined(stepper.indices, get_grads(stepper.parameters))
                 set_grads(stepper.parameters, grads)
 
+    @torch.compiler.disable
     def _on_backward(self, call: BackwardCall) -> None:
         runtime, sync = self.runtime, self.sync
         if runtime.train_batch is None:
@@ -180,16 +187,28 @@ class Engine:
         if call.inputs and not self._concerns_parameters(call):
             return call.run()
         sync.weigh(self._weight)
-        self._inspect_losses(call)
         listening, sync.watch.listening = sync.watch.listening, False
         try:
+            self._inspect_losses(call)
             with runtime.autocast(enabled=False):
                 if self._scales_by_itself and runtime.scaler:
                     self._run_scaled(call, runtime.scaler.get_scale())
                 else:
                     self._run(call)
+        except HarnessError as error:
+            runtime.failure = error
+            raise
         finally:
             sync.watch.listening = listening
+
+    def _release_orphans(self) -> None:
+        """Forget parameters that the trial has replaced, once no window is open."""
+        if all(stepper.closes_now for stepper in self.steppers):
+            held = [p for stepper in self.steppers for p in stepper.parameters]
+            self.sync.keep_only({*map(id, held), *(id(p) for _, p in self.named_parameters())})
+            for stepper in self.steppers:
+                stepper.refresh(renumbered=True)
+                stepper.has_dropped = False
 
     def _run(self, call: BackwardCall) -> None:
         sync = self.sync
@@ -203,7 +222,9 @@ class Engine:
 
     def _run_scaled(self, call: BackwardCall, scale: float) -> None:
         """Scale for this call alone, so that the trial only ever sees true gradients."""
-        parameters = self.sync.roster.parameters
+        roster = self.sync.roster
+        others = (leaf for leaf in call.leaves() if id(leaf) not in roster.index)
+        parameters = [*roster.parameters, *others]
         gradients.scale(parameters, scale)
         call.scale(scale)
         self._run(call)

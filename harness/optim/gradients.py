@@ -65,8 +65,10 @@ def clip(parameters: Iterable[Tensor], rule: Clip) -> Tensor:
     """Clip as torch's functions do, and return the norm from before."""
     values = values_of(parameters)
     norm = torch.nn.utils.get_total_norm(values)
-    if values and rule.norm is not None:
-        torch._foreach_mul_(values, (rule.norm / (norm + 1e-6)).clamp(max=1.0))
+    if rule.norm is not None:
+        factor = (rule.norm / (norm + 1e-6)).clamp(max=1.0)
+        for device in {value.device for value in values}:
+            torch._foreach_mul_([v for v in values if v.device == device], factor.to(device))
     if values and rule.value is not None:
         torch._foreach_clamp_min_(values, -rule.value)
         torch._foreach_clamp_max_(values, rule.value)

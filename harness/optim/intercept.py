@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from harness.optim.gradients import get_grad, set_grad
 
@@ -40,6 +41,18 @@ class BackwardCall:
 
     def losses(self) -> list[Tensor]:
         return [root for root in self.roots if isinstance(root, Tensor) and root.numel() == 1]
+
+    def leaves(self) -> Iterator[Tensor]:
+        """Every tensor in whose `.grad` this call may accumulate."""
+        nodes = [get_gradient_edge(r).node if isinstance(r, Tensor) else r.node for r in self.roots]
+        seen = set(nodes)
+        while nodes:
+            node = nodes.pop()
+            if hasattr(node, "variable"):
+                yield node.variable
+            following = {next_node for next_node, _ in node.next_functions if next_node} - seen
+            seen |= following
+            nodes += following
 
     def scale(self, factor: float | Tensor) -> None:
         self.seeds = [None if seed is None else seed * factor for seed in self.seeds]
@@ -73,8 +86,9 @@ _INCIDENTAL = ("torch._", "torch.fx", "torch.nn.modules", "torch.utils")
 class GradWatch:
     """Notes what the trial's own code does with `.grad`. Parameters are known by their `id`."""
 
-    def __init__(self, is_tracked: Callable[[int], bool]) -> None:
-        self._is_tracked = is_tracked
+    def __init__(self, is_tracked: Callable[[int], bool], settle: Callable[[], None]) -> None:
+        """`settle` is called when torch needs gradients that the trial has touched to be global."""
+        self._is_tracked, self._settle = is_tracked, settle
         self.listening = False
         self.zeroed: set[int] = set()
         self.was_read = False
@@ -118,6 +132,9 @@ class GradWatch:
             self.zeroed.add(key)
         elif not module.startswith(_INCIDENTAL):
             self.was_read = True
-            if key not in self._touched and not module.startswith(_SAME_ON_ALL_RANKS):
+            if module.startswith(_SAME_ON_ALL_RANKS):
+                if self._touched:
+                    self._settle()
+            elif key not in self._touched:
                 grad = get_grad(parameter)
                 self._touched[key] = parameter, grad, 0 if grad is None else grad._version

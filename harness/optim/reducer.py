@@ -5,6 +5,7 @@ every step. So each reduction sends the buckets that the same reduction needed l
 header says what it needed this time. Whatever was missed follows in a second round.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -51,7 +52,8 @@ class Reducer:
         self.roster = roster
         self.agreement = agreement
         self.compress = compress
-        self.layout = Layout(collectives, roster, bucket_bytes)
+        self._new_layout = partial(Layout, collectives, roster, bucket_bytes)
+        self.layout = self._new_layout()
         self.overlap = True
         self._plans: dict[str, Plan] = {}
 
@@ -72,6 +74,10 @@ class Reducer:
         for wait in in_flight:
             wait()
         in_flight.clear()
+
+    def start_over(self) -> None:
+        self.layout.close()
+        self.layout, self._plans = self._new_layout(), {}
 
     def release(self) -> None:
         for bucket in self.layout.buckets:
@@ -110,6 +116,7 @@ class Reduction:
         self._plan, self._weight, self._factor, self._take = plan, weight, factor, take
         self._queue = deque(self._layout.buckets[number] for number in plan.buckets)
         self._in_flight: list[Callable[[], object]] = []
+        self._sending = threading.Lock()
         self._loaded: list[Bucket] = []
         self._present: list[int] = []
 
@@ -123,7 +130,7 @@ class Reduction:
 
     def send_while(self, is_ready: Callable[[Bucket], bool]) -> None:
         """Send buckets ahead, in the plan's order. The last one waits to carry the header."""
-        with torch.no_grad():
+        with self._sending, torch.no_grad():  # autograd has a thread per device
             while len(self._queue) > 1 and is_ready(self._queue[0]):
                 self._send(self._load(self._queue.popleft()))
 

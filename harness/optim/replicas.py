@@ -16,10 +16,14 @@ from harness.errors import HarnessError
 
 T = TypeVar("T")
 _BROADCAST_BYTES = 32 << 20
+_DRIFT = (
+    "Something changes it from one rank's data or random numbers. Make that update the same on "
+    "all ranks (`context.distributed` has collectives), or keep the value in a buffer."
+)
 
 
 class Roster:
-    """Every parameter of every optimizer and model. It only grows, so an index never changes."""
+    """Every parameter of every optimizer and model. Indices change only between windows."""
 
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
@@ -49,13 +53,20 @@ class Roster:
                 "trial makes it during training, make it again in `Trial.load_state_dict`."
             )
         stored = {name: position for position, name in enumerate(names)}
-        order = sorted(range(len(self.names)), key=lambda i: stored.get(self.names[i], len(names)))
+        last = len(names)
+        self._select(sorted(range(len(self.names)), key=lambda i: stored.get(self.names[i], last)))
+
+    def keep_only(self, ids: set[int]) -> None:
+        self._select([i for i, parameter in enumerate(self.parameters) if id(parameter) in ids])
+
+    def _select(self, order: list[int]) -> None:
         self.parameters[:] = [self.parameters[i] for i in order]
         self.names = [self.names[i] for i in order]
         self.owners = [self.owners[i] for i in order]
+        self.index.clear()
         self.index.update({id(parameter): i for i, parameter in enumerate(self.parameters)})
 
-    def check_equal(self, batches: int) -> None:
+    def check_equal(self, batches: int, advice: str = _DRIFT) -> None:
         """Fail if training has left the ranks with different weights."""
         if self._collectives.size == 1:
             return
@@ -64,9 +75,7 @@ class Roster:
             rank, position = found
             raise HarnessError(
                 f"after batch {batches - 1}, {self.names[position]} differs between rank 0 and "
-                f"rank {rank}. Something other than a wrapped optimizer changes it from one "
-                "rank's data or random numbers. Make that update the same on all ranks "
-                "(`context.distributed` has collectives), or keep the value in a buffer."
+                f"rank {rank}. {advice}"
             )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.config.models import Optimizations
+from harness.errors import HarnessError
 from harness.optim.scaler import LossScaler
 from harness.optim.sync import GradientSync
 
@@ -30,6 +31,8 @@ class Runtime:
     """The sum of the losses that have gone backward in a batch that is being replayed."""
     replaying: bool = False
     in_closure: bool = False
+    failure: HarnessError | None = None
+    """Kept so that a trial's `except Exception` cannot turn it into silently wrong weights."""
 
     @property
     def drops_non_finite(self) -> bool:

@@ -17,7 +17,7 @@ from harness.optim.window import Window
 State = dict[str, Any]
 
 _PLACE = ("window_start", "window_end", "windows_closed", "length")
-_COUNTS = ("steps", "skipped", "grad_norm")
+_COUNTS = ("steps", "skipped", "grad_norm", "draws")
 
 
 def capture(engine: Engine) -> tuple[State, State]:

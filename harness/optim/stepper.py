@@ -48,7 +48,7 @@ class Stepper:
         self.indices: list[int] = []
         self.window_start = self.window_end = self.windows_closed = 0
         self.length = 1
-        self.closes_now = False
+        self.closes_now = self.has_dropped = False
         self._needs_closure = self.family.needs_closure
         self._relies_on_step = bool(spec and (spec.clip or spec.schedule))
         self._key = f"window {name}"
@@ -69,12 +69,16 @@ class Stepper:
         parameters = self.live_parameters()
         ids = list(map(id, parameters))
         if renumbered or ids != self._ids:
+            known = len(self._sync.roster.parameters)
             self._sync.roster.adopt(self._namer(self.name, parameters), self.name)
+            self.has_dropped |= not set(self._ids) <= set(ids)
             self.parameters, self._ids = list(parameters), ids
             self.indices = self._sync.roster.indices(parameters)
+            self._sync.note_newcomers(range(known, len(self._sync.roster.parameters)))
 
     def begin_batch(self, batch: int, epoch: int, is_last: bool) -> None:
-        self.refresh()
+        if self._sync.collectives.size > 1 or self.tasks:  # newcomers need rank 0's values now
+            self.refresh()
         if batch >= self.window_end:
             self.length = self.cadence.length_at(epoch)
             self.window_start, self.window_end = batch, batch + self.length
@@ -84,13 +88,24 @@ class Stepper:
         if self._stepped_in < 0 and not self.windows_closed and self._must_use_step():
             self._norms_before = self._weight_norms()
 
+    @torch.compiler.disable
     def step(
+        self, closure: Closure | None, clip_grads: ClipGrads | None, options: dict[str, Any]
+    ) -> Any:
+        try:
+            return self._step(closure, clip_grads, options)
+        except HarnessError as error:
+            self._runtime.failure = error
+            raise
+
+    def _step(
         self, closure: Closure | None, clip_grads: ClipGrads | None, options: dict[str, Any]
     ) -> Any:
         runtime, sync = self._runtime, self._sync
         if runtime.replaying:
             raise ReachedStep
         self._check_step_is_allowed()
+        self.refresh()
         self._stepped_in, self._backward_calls_before_step = sync.batch, sync.backward_calls
         self._arguments = clip_grads, options
         sync.agreement.note(sync.batch, "step")
@@ -121,6 +136,7 @@ class Stepper:
                 self._close_window()
         self.windows_closed += self.closes_now
 
+    @torch.compiler.disable
     def zero_grad(self, *args: Any, **options: Any) -> None:
         watch = self._sync.watch
         listening, watch.listening = watch.listening, False
@@ -241,10 +257,12 @@ class Stepper:
         return self.length > 1 or self._relies_on_step or self.update.is_sharded
 
     def _weight_norms(self) -> list[float]:
-        weights = [p.detach() for p in self.parameters if not is_lazy(p)]
+        weights = [p.detach() for p in self.parameters if p.is_floating_point() and not is_lazy(p)]
         return [norm.item() for norm in torch._foreach_norm(weights)] if weights else []
 
     def _check_not_bypassed(self, before: list[float], others: Iterable["Stepper"]) -> None:
+        if not self._sync.backward_calls:  # an initialisation from data, say
+            return
         own = set(self.indices)
         if any(s._stepped_in == self._sync.batch and own.intersection(s.indices) for s in others):
             return

@@ -27,6 +27,10 @@ _LATE_USE = (
     "to batch, while it held one rank's gradient. That window is not exact; from here on every "
     "backward is reduced. Set `optimizations.reduce: every_backward` to be exact from the start."
 )
+_LATE_EDIT = (
+    "The trial has begun to change `.grad` through `.data`, which could not be foreseen. "
+    "Set `optimizations.reduce: every_backward`."
+)
 
 
 class GradientSync:
@@ -36,7 +40,7 @@ class GradientSync:
         self.collectives = collectives
         self.roster = Roster(collectives)
         self.agreement = Agreement(collectives)
-        self.watch = GradWatch(self.roster.index.__contains__)
+        self.watch = GradWatch(self.roster.index.__contains__, self._reduce_edits)
         self.reducer = Reducer(
             collectives,
             self.roster,
@@ -49,6 +53,7 @@ class GradientSync:
         self._notify = notify
         self.on_probation = not self._alone
         """Until the first window has ended, nothing is assumed about the trial."""
+        self._expects_edits = self._policy == "every_backward"
         self.deferring = False
         self.batch = -1
         self.backward_calls = 0
@@ -66,7 +71,7 @@ class GradientSync:
         self.use_samples(samples, total)
         if self._alone:
             return
-        self._hear()
+        self.hear()
         self._carried |= self._fresh
         self._fresh = set()
         needed = bool(self.agreement.decided & Vote.NEEDS_GLOBAL_GRAD)
@@ -75,7 +80,12 @@ class GradientSync:
         )
         if self.deferring and not may_defer:
             self._notify(_LATE_USE.format(batch=batch - 1))
+        if self.deferring and not (accumulating and may_defer):
+            self._stop_deferring()
         self.deferring = accumulating and may_defer
+        if not self._expects_edits and self.agreement.decided & Vote.TOUCHED_GRAD:
+            self._expects_edits = True
+            self.roster.check_equal(batch, _LATE_EDIT)
 
     def use_samples(self, samples: float, total: float) -> None:
         """Weigh what follows by this rank's share of a batch."""
@@ -85,9 +95,10 @@ class GradientSync:
         self._stepped = True
 
     def end_probation(self) -> None:
-        self._hear()
+        self.hear()
         self.agreement.poll()
         self.on_probation = False
+        self._expects_edits |= bool(self.agreement.decided & Vote.TOUCHED_GRAD)
 
     def weigh(self, weight: float | None) -> None:
         """Start a backward call, whose loss is a mean over `weight` items on this rank."""
@@ -119,7 +130,7 @@ class GradientSync:
         if self._alone:
             self.total_weight = self.weight or self.total_weight
             return call.run()
-        self._hear()
+        self.hear()
         layout, parameters = self.reducer.layout, self.roster.parameters
         layout.observe()
         before = get_grads(parameters)
@@ -153,11 +164,12 @@ class GradientSync:
         self._stepped = True
         if self._alone:
             return
-        self._hear()
+        self.hear()
         if self._carried and not self._carried.isdisjoint(indices):
             self.agreement.vote(Vote.NEEDS_GLOBAL_GRAD)
         # A use on one rank alone, to log say, must not start a reduction that the others skip.
-        expected = self.on_probation or self.agreement.decided & Vote.TOUCHED_GRAD
+        expected = self._expects_edits or self.on_probation
+        expected |= bool(self.agreement.decided & Vote.TOUCHED_GRAD)
         if not self.deferring and (expected or self._edited):
             self.reduce("assigned")
 
@@ -167,18 +179,44 @@ class GradientSync:
         if total := self._finish(self._begin(key, taken), taken):
             self.total_weight = self.total_weight or total
 
+    def note_newcomers(self, indices: range) -> None:
+        """Parameters that join after a backward come with this rank's gradient."""
+        if indices and self.backward_calls and not self._alone:
+            self._pending.update(indices)
+            self._edited = True
+
+    def keep_only(self, ids: set[int]) -> None:
+        """Let go of all other parameters. The rest are numbered anew."""
+        self.hear()
+        self.forget(range(len(self.roster.parameters)))
+        self.roster.keep_only(ids)
+        self.reducer.start_over()
+
     def forget(self, indices: Iterable[int]) -> None:
         """Note that these gradients were zeroed."""
         if not self._alone:
             for known in (self._pending, self._fresh, self._carried):
                 known.difference_update(indices)
 
+    def hear(self) -> None:
+        """Take in what the watch has seen."""
+        watch, index = self.watch, self.roster.index
+        if watch.zeroed:
+            self.forget([index[key] for key in watch.zeroed])
+            watch.zeroed = set()
+        if watch.was_read:
+            watch.was_read = False
+            touched, edited = watch.take_touched()
+            self.agreement.vote(Vote.NEEDS_GLOBAL_GRAD | (Vote.TOUCHED_GRAD if touched else 0))
+            self._pending.update(index[key] for key in touched)
+            self._edited |= edited
+
     def window_weight(self) -> float:
         """What `.grad` counts for in this rank's sums. A global one is shared out evenly."""
         return self.weight if self.deferring else self.total_weight / self.collectives.size
 
     def state_dict(self) -> dict[str, Any]:
-        self._hear()
+        self.hear()
         self.agreement.poll()
         habits = self.agreement.decided & (Vote.NEEDS_GLOBAL_GRAD | Vote.TOUCHED_GRAD)
         carried = sorted(self._carried | self._fresh)
@@ -189,6 +227,19 @@ class GradientSync:
         self.on_probation, self._carried = state["on_probation"], set(state["carried"])
         self.agreement.decided |= state["habits"]
         self.reducer.load_state_dict(state)
+
+    def _reduce_edits(self) -> None:
+        self.hear()
+        if self._edited and not (self._alone or self.deferring):
+            self.reduce("assigned")
+
+    def _stop_deferring(self) -> None:
+        """A gradient of zeros that only some ranks have would move only their weights."""
+        parameters = self.roster.parameters
+        grads = enumerate(get_grads(parameters))
+        mine = {index for index, grad in grads if grad is not None and not grad.is_sparse}
+        for index in set().union(*self.collectives.allgather_object(mine)) - mine:
+            set_grad(parameters[index], torch.zeros_like(parameters[index]))
 
     def _run_and_reduce(self, call: BackwardCall) -> float:
         key = f"backward {min(self.backward_calls, _REMEMBERED_CALLS)}"
@@ -233,19 +284,6 @@ class GradientSync:
             self._pending.update(late)
             self.reduce("late")
         return reduced.weight
-
-    def _hear(self) -> None:
-        """Take in what the watch has seen."""
-        watch, index = self.watch, self.roster.index
-        if watch.zeroed:
-            self.forget([index[key] for key in watch.zeroed])
-            watch.zeroed = set()
-        if watch.was_read:
-            watch.was_read = False
-            touched, edited = watch.take_touched()
-            self.agreement.vote(Vote.NEEDS_GLOBAL_GRAD | (Vote.TOUCHED_GRAD if touched else 0))
-            self._pending.update(index[key] for key in touched)
-            self._edited |= edited
 
 
 class _WithValue(torch.autograd.Function):

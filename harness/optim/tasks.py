@@ -43,15 +43,16 @@ def _pcgrad_factors(dots: Tensor, order: random.Random) -> list[float]:
 
 def _dot_products(tasks: Sequence[Grads]) -> Tensor:
     count = len(tasks)
-    parts = []
+    by_device: dict[torch.device, Tensor] = {}
     for grads in zip(*tasks, strict=True):
         if (some := next((grad for grad in grads if grad is not None), None)) is None:
             continue
         zeros = some.new_zeros((), dtype=torch.float32, layout=torch.strided).expand(some.shape)
         rows = torch.stack([zeros if grad is None else grad.to_dense() for grad in grads])
         rows = rows.reshape(count, -1).to(torch.promote_types(rows.dtype, torch.float32))
-        parts.append((rows @ rows.T).double())
-    return torch.stack(parts).sum(0).cpu() if parts else torch.zeros(count, count).double()
+        with torch.autocast(rows.device.type, enabled=False):
+            by_device[rows.device] = (rows @ rows.T).double() + by_device.get(rows.device, 0)
+    return sum((part.cpu() for part in by_device.values()), torch.zeros(count, count).double())
 
 
 def _mean_cosine(dots: Tensor) -> float | None:

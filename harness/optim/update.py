@@ -25,6 +25,8 @@ class Update:
     ) -> None:
         self._runtime, self._optimizer, self._setup, self._clip = runtime, optimizer, setup, clip
         self.is_sharded = False
+        self.draws: bool | None = None
+        """Whether the step uses random numbers, as SGLD's does. The first one tells."""
         self.steps = 0
         self.skipped = 0
         self.grad_norm: Tensor | None = None
@@ -45,7 +47,7 @@ class Update:
                     result = self._step_with_closure(parameters, clip_grads, evaluate, options)
                 else:
                     self._prepare(parameters, clip_grads)
-                    result = self._optimizer.step(**options)
+                    result = self._step(options)
         except _Overflow:
             self.skipped += 1
             if runtime.scaler:
@@ -78,6 +80,28 @@ class Update:
             self.grad_norm = gradients.clip(parameters, self._clip)
         if clip_grads:
             clip_grads(list(parameters))
+
+    def _step(self, options: dict[str, Any]) -> Any:
+        """Step. An optimizer that draws random numbers gets rank 0's on every rank."""
+        collectives = self._runtime.sync.collectives
+        if self.draws is False or collectives.size == 1 or self.is_sharded:
+            return self._optimizer.step(**options)
+        generators = [torch.default_generator]
+        if collectives.device.type == "cuda":
+            generators.append(torch.cuda.default_generators[collectives.device.index])
+        own = [generator.get_state() for generator in generators]
+        for generator, state in zip(generators, own, strict=True):
+            collectives.broadcast(shared := state.clone())
+            generator.set_state(shared)
+        before = torch.cat([generator.get_state() for generator in generators])
+        result = self._optimizer.step(**options)
+        if self.draws is None:
+            after = torch.cat([generator.get_state() for generator in generators])
+            self.draws = not torch.equal(before, after)
+        if collectives.rank:
+            for generator, state in zip(generators, own, strict=True):
+                generator.set_state(state)
+        return result
 
     def _step_with_closure(
         self,

@@ -99,6 +99,42 @@ class GroupAddedMidway(Frozen):
         return super().loss(x, y, index)
 
 
+class AppendedMidway(Plain):
+    gain = 1
+
+    def loss(self, x, y, index):
+        if index == 7:
+            self.gain = nn.Parameter(x.new_ones(()))
+            self.optimizer.param_groups[0]["params"].append(self.gain)
+        return F.mse_loss(self.model(x) * self.gain, y)
+
+
+class Replaced(Plain):
+    """As in pruning, or in growing a cloud of points."""
+
+    def train(self, x, y, index):
+        super().train(x, y, index)
+        if index % 6 == 5:
+            old, group = self.model[0].weight, self.optimizer.param_groups[0]
+            new = self.model[0].weight = group["params"][0] = nn.Parameter(old.detach() * 0.9)
+            self.optimizer.state[new] = self.optimizer.state.pop(old)
+
+
+class IntegerParameter(Plain):
+    def make_model(self):
+        model = mlp()
+        model.order = nn.Parameter(torch.arange(4), requires_grad=False)
+        return model
+
+
+class InitialisedInFirstBatch(Plain):
+    def train(self, x, y, index):
+        if index:
+            super().train(x, y, index)
+        else:
+            self.model[0].weight.data.mul_(0.5)
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()
@@ -328,7 +364,16 @@ class AutogradGradAssigned(Plain):
         grads = torch.autograd.grad(self.loss(x, y, index), parameters)
         for p, grad in zip(parameters, grads, strict=True):
             p.grad = grad
+        self.step()
+
+    def step(self):
         self.optimizer.step()
+
+
+class AutogradGradClipped(AutogradGradAssigned):
+    def step(self):
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+        super().step()
 
 
 class LocalGradAddedThroughData(Plain):
@@ -416,6 +461,15 @@ class EditedThroughData(Plain):
     def step(self):
         for p in self.model.parameters():
             p.grad.data.clamp_(-0.02, 0.02)
+        super().step()
+
+
+class DataRebound(Plain):
+    defers = False
+
+    def step(self):
+        for p in self.model.parameters():
+            p.grad.data = p.grad.data.clamp(-0.02, 0.02)
         super().step()
 
 
@@ -568,6 +622,19 @@ class ScheduleFree(Plain):
         optimizer = schedulefree.AdamWScheduleFree(self.model.parameters(), lr=0.01)
         optimizer.train()
         return optimizer
+
+
+class LangevinOptimizer(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for p in self.param_groups[0]["params"]:
+            p += 1e-3 * torch.randn(p.shape, dtype=p.dtype).to(p.device)
+
+
+class DrawsRandomNumbers(Plain):
+    def make_optimizer(self):
+        return LangevinOptimizer(self.model.parameters(), 0.1)
 
 
 class Closure(Plain):

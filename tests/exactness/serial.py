@@ -121,7 +121,7 @@ def train(
     torch.manual_seed(SEED)
     kit = Kit(frequency, average)
     pattern = make(kit)
-    epoch_batches = list(zip(*(part.split(batch_size) for part in make_data(samples))))
+    epoch_batches = list(zip(*(part.split(batch_size) for part in make_data(samples)), strict=True))
     for index in range(batches):
         epoch, place = divmod(index, len(epoch_batches))
         x, y = epoch_batches[place]

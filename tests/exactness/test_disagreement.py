@@ -57,6 +57,14 @@ class Drifts(Odd):
         self.model[2].bias.data += 1e-12 * self.is_odd
 
 
+class EditsLate(Odd):
+    def train(self, x, y, index):
+        self.loss(x, y, index).backward()
+        if index >= 5:
+            self.model[0].weight.grad.data += self.is_odd
+        self.step()
+
+
 @cache
 def ended(backend):
     jobs = {
@@ -64,6 +72,8 @@ def ended(backend):
         "early in a window": job(partial(ReturnsEarly, 7), 3),
         "other model": job(OtherModel, 1),
         "other start": job(OtherStart, 1),
+        "edits late": job(EditsLate, 1),
+        "edits late, announced": job(EditsLate, 1, reduce="every_backward"),
         "drifts": job(Drifts, 1),
     }
     return run_jobs(jobs, 2, backend)
@@ -76,6 +86,7 @@ def ended(backend):
         ("early", "batch 7: rank 0 called backward, but rank 1 called neither"),
         ("early in a window", "batch 7: rank 0 called backward, step, but rank 1 called neither"),
         ("other model", "rank 1 has model_0.4.weight ([3, 6], torch.float64)"),
+        ("edits late", "Set `optimizations.reduce: every_backward`"),
         ("drifts", "model_0.2.bias differs between rank 0 and rank 1"),
     ],
 )
@@ -98,3 +109,9 @@ def test_a_non_finite_loss_stops_the_run():
     (error,) = run_jobs({"": job(Spoiled, 1)}, 1, "torch")[""]
     assert "the loss is inf in batch 7 on rank 0" in error
     assert "non_finite_loss: skip" in error
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_backward_keeps_the_ranks_equal_under_any_edit(backend):
+    first, second = ended(backend)["edits late, announced"]
+    torch.testing.assert_close(first.found, second.found, rtol=0, atol=0)

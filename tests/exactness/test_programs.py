@@ -28,7 +28,9 @@ class Program:
         self.layers = [m for m in self.model.modules() if isinstance(m, nn.Linear)]
         self.optimizers = []
         for number, frequency in enumerate(frequencies):
-            own = [layer for layer, owner in zip(self.layers, owners) if owner == number]
+            own = [
+                layer for layer, owner in zip(self.layers, owners, strict=True) if owner == number
+            ]
             parameters = nn.ModuleList(own or self.layers[number:]).parameters()
             self.optimizers.append(kit.optimizer(sgd(parameters, 0.02), frequency))
 

@@ -1,7 +1,10 @@
 """What the experiment file can ask of accumulation, precision and recipes, against serial code."""
 
 import copy
+import gc
 import random
+import weakref
+from contextlib import suppress
 from functools import cache, partial
 
 import pytest
@@ -9,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from harness.optim.tasks import combine
 from tests.exactness import patterns, serial
 from tests.exactness.patterns import Plain, mlp
 from tests.exactness.under_harness import job
@@ -174,6 +178,49 @@ class LogsOnOneRank(Plain):
         super().step()
 
 
+class ZeroedOnOneRank(patterns.ZeroGradToZero):
+    """The side branch is first used in a deferred window, by one rank, and then never again."""
+
+    def loss(self, x, y, index):
+        rows = (x[:, 0] == serial.make_data()[0][21, 0]) & (index == 3)
+        return F.mse_loss(self.model(x, rows), y)
+
+
+class InnerLoop(Plain):
+    """Steps a copy of the model, whose parameters the harness has never seen."""
+
+    def train(self, x, y, index):
+        fast = copy.deepcopy(self.model)
+        F.mse_loss(fast(x), y).backward()
+        for p, q in zip(self.model.parameters(), fast.parameters(), strict=True):
+            p.grad = q.grad
+        self.step()
+
+
+class TasksZeroedByHand(Tasks):
+    def step(self):
+        self.optimizer.step()
+        for p in self.model.parameters():
+            if p.grad is not None:
+                p.grad.zero_()
+
+
+class Compiled(Plain):
+    def __init__(self, kit):
+        super().__init__(kit)
+        self.whole_batch = torch.compile(partial(Plain.train, self), backend="eager")
+
+    def train(self, x, y, index):
+        self.whole_batch(x, y, 0)
+
+
+class SwallowsErrors(Plain):
+    def train(self, x, y, index):
+        with suppress(Exception):
+            for _ in range(2):
+                super().train(x, y, index)
+
+
 def recipe(spec, **more):
     return {"config": {"optimizers": {"main": spec | more}}}
 
@@ -202,6 +249,11 @@ def make_jobs(k):
         "once per window": job(Plain, k, reduce="once_per_window", batches=12),
         "clips late": job(ClipsLate, k),
         "clips late, announced": job(ClipsLate, k, reduce="every_backward"),
+        "stops accumulating": job(ZeroedOnOneRank, {0: k, 1: 1}),
+        "inner loop": job(InnerLoop, k, precision="fp16"),
+        "tasks zeroed by hand": job(TasksZeroedByHand, k, **recipe(SGD, combine="sum")),
+        "compiled": job(Compiled, k),
+        "swallows errors": job(SwallowsErrors, k),
         "logs on one rank": job(LogsOnOneRank, k),
     }
 
@@ -237,6 +289,8 @@ def last_row(result):
         ("plain", Plain),
         ("own frequency", Plain),
         ("logs on one rank", Plain),
+        ("inner loop", Plain),
+        ("compiled", Plain),
         ("clip", patterns.ClippedByHand),
         ("sam", patterns.SamAsTwoCalls),
         ("lbfgs", patterns.Lbfgs),
@@ -253,6 +307,8 @@ def test_a_window_gives_the_weights_of_one_large_batch(results, k, name, pattern
     [
         ("sum of batches", partial(serial.train, Plain, average=False)),
         ("by epoch", lambda k: serial.train(Plain, {0: 4 - k, 1: k, 2: 2})),
+        ("stops accumulating", lambda k: serial.train(ZeroedOnOneRank, {0: k, 1: 1})),
+        ("tasks zeroed by hand", lambda k: combined_serially("sum", k)[0]),
         ("one sample a batch", partial(serial.train, Plain, batch_size=1)),
         ("once per window", partial(serial.train, Plain, batches=12)),
         ("clips late, announced", partial(serial.train, ClipsLate)),
@@ -317,3 +373,29 @@ def test_accumulating_k_batches_sends_a_kth_of_the_bytes(backend):
     sent = {k: trained(2, backend)["once per window", k][0].bytes_reduced for k in (1, 3)}
     # Without accumulation, the first step also asks whether any `.grad` was assigned.
     assert sent[3] == pytest.approx(sent[1] / 3, rel=0.05)
+
+
+def test_a_refusal_cannot_be_swallowed(setup):
+    assert all("stepped twice" in error for error in trained(*setup)["swallows errors", 3])
+
+
+def test_pcgrad_keeps_its_precision_under_autocast():
+    tasks = [[torch.tensor([1e-4, 0.0])], [torch.tensor([-1e-4, 1e-4])]]
+    with torch.autocast("cpu", torch.float16):
+        (combined,), cosine = combine(tasks, "pcgrad", random.Random(0))
+    assert combined.tolist() == pytest.approx([0.5e-4, 1.5e-4])
+    assert cosine == pytest.approx(-(0.5**0.5))
+
+
+def test_replaced_parameters_are_let_go():
+    class Watched(patterns.Replaced):
+        def make_model(self):
+            model = mlp()
+            self.first = weakref.ref(model[0].weight)
+            return model
+
+        def weights(self):
+            gc.collect()
+            return self.first()
+
+    assert [each.found for each in run_jobs({"": job(Watched, 3)}, 2, "torch")[""]] == [None] * 2
