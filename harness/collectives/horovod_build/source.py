@@ -62,10 +62,9 @@ _WAKE_ON_REQUEST = (
         }
         protected: std::condition_variable requested_;""",
     ),
-    Edit(
-        "horovod/common/tensor_queue.cc",
-        "tensor_table_.emplace(e.tensor_name, std::move(e));",
-        "tensor_table_.emplace(e.tensor_name, std::move(e)); requested_.notify_one();",
+    *(
+        Edit("horovod/common/tensor_queue.cc", enqueue, f"{enqueue} requested_.notify_one();")
+        for enqueue in ("std::move(e));", "std::move(entries[i]));")
     ),
     Edit(
         "horovod/common/operations.cc",
@@ -82,14 +81,18 @@ _WITHOUT_CUDA = Edit(
     'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
     "set(Pytorch_CUDA FALSE)",
 )
-# CUDA 13 has dropped C++11.
-_WITH_CUDA = Edit(
-    "horovod/common/ops/cuda/CMakeLists.txt", "CMAKE_CUDA_STANDARD 11", "CMAKE_CUDA_STANDARD 17"
+_WITH_CUDA = (
+    # CUDA 13 has dropped C++11.
+    Edit(
+        "horovod/common/ops/cuda/CMakeLists.txt", "CMAKE_CUDA_STANDARD 11", "CMAKE_CUDA_STANDARD 17"
+    ),
+    # A driver installs only the versioned name.
+    Edit("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'),
 )
 
 
 def edits_for(nccl: bool) -> tuple[Edit, ...]:
-    return (*_EDITS, *_WAKE_ON_REQUEST, _WITH_CUDA if nccl else _WITHOUT_CUDA)
+    return (*_EDITS, *_WAKE_ON_REQUEST, *(_WITH_CUDA if nccl else [_WITHOUT_CUDA]))
 
 
 def fetch(cache: Path, log: Path) -> Path:
