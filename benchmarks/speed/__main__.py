@@ -1,6 +1,6 @@
 """Prints Markdown tables of medians, spread and ratios.
 
-python -m benchmarks.speed [SECTION ...] [--rounds 3] [--device cuda] [--only TEXT]
+python -m benchmarks.speed [SECTION ...] [--turns 12] [--device cuda] [--only TEXT]
 """
 
 import argparse
@@ -8,11 +8,12 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import truediv
 
 import torch
 
 from benchmarks.speed.contenders import CONTENDERS, DDP, HOROVOD, LIMIT, OURS_HOROVOD, OURS_TORCH
-from benchmarks.speed.ranks import LOOPBACK, Link, measure, slow_link
+from benchmarks.speed.ranks import LOOPBACK, Link, race, slow_link
 from benchmarks.speed.workloads import Case
 
 Options = argparse.Namespace
@@ -25,13 +26,10 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> N
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def race(options: Options, case: Case, names: Sequence[str], link: Link) -> dict[str, list[float]]:
-    """The contenders take turns, so that a slow minute of the machine's is shared."""
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for _ in range(options.rounds):
-        for name in names:
-            times[name].append(measure(name, case, link).milliseconds)
-    return times
+def summary(values: Sequence[float], digits: str) -> str:
+    """The median, and half the range between the quartiles."""
+    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    return f"{median:{digits}} ±{(high - low) / 2 / median:.0%}"
 
 
 def compare(
@@ -46,13 +44,13 @@ def compare(
     pairs = [pair for pair in pairs if pair != (OURS_TORCH, HOROVOD)]
 
     def row(label: str, case: Case) -> list[str]:
-        times = race(options, replace(case, device=options.device), names, link)
-        medians = {name: statistics.median(each) for name, each in times.items()}
-        spread = {name: (max(each) - min(each)) / 2 / medians[name] for name, each in times.items()}
+        readings = race(names, replace(case, device=options.device, turns=options.turns), link)
+        times = {name: [each.milliseconds for each in readings[name]] for name in names}
+        ratios = [list(map(truediv, times[rival], times[ours])) for ours, rival in pairs]
         return [
             label,
-            *(f"{medians[name]:.4g} ±{spread[name]:.0%}" for name in names),
-            *(f"{medians[rival] / medians[ours]:.2f}x" for ours, rival in pairs),
+            *(summary(times[name], ".4g") for name in names),
+            *(summary(each, ".2f") for each in ratios),
         ]
 
     header = ["Model", *names, *(f"{rival} / ({ours})" for ours, rival in pairs)]
@@ -85,28 +83,28 @@ def overlap(options: Options) -> None:
     whole = (("tensor_fusion_threshold", 1000),)
     pieces = (("tensor_fusion_threshold", 2),)
     cases = {
-        "transformer": Case("transformer", batches=12),
-        "transformer, one bucket": Case("transformer", batches=12, settings=whole),
-        "transformer, 2 MB buckets": Case("transformer", batches=12, settings=pieces),
-        "transformer, accumulation 4": Case("transformer", 4, batches=12),
+        "transformer": Case("transformer"),
+        "transformer, one bucket": Case("transformer", settings=whole),
+        "transformer, 2 MB buckets": Case("transformer", settings=pieces),
+        "transformer, accumulation 4": Case("transformer", 4),
     }
     with slow_link("2gbit") as link:
         compare(options, "A 2 Gbit/s link", cases, (*OURS, DDP, LIMIT), (DDP,), link)
 
 
 def memory(options: Options) -> None:
-    case = Case("50M parameters", device=options.device, batches=4, weighs_memory=True)
+    case = Case("50M parameters", device=options.device, weighs_memory=True)
     sharded = replace(case, settings=(("shard_optimizer", True),))
 
     def row(label: str, case: Case) -> list[str]:
-        peaks = [measure(name, case).peak_megabytes for name in (*OURS, DDP)]
+        peaks = [race([name], case)[name][-1].peak_megabytes for name in (*OURS, DDP)]
         return [label, *(f"{peak:.0f}" for peak in peaks), f"{peaks[1] / peaks[2]:.2f}"]
 
     cases = {"plain": case, "accumulation 4": replace(case, accumulation=4), "sharded": sharded}
     header = ["50M parameters (193 MB)", *OURS, DDP, "harness / DDP"]
     table("Peak megabytes per rank", header, (row(*item) for item in cases.items()))
-    long = Case("tiny MLP", device=options.device, batches=10_000)
-    growth = [f"{measure(name, long).growth_megabytes:.1f}" for name in (*OURS, DDP)]
+    long = race([*OURS, DDP], Case("tiny MLP", device=options.device, turns=100))
+    growth = [f"{turns[-1].megabytes - turns[9].megabytes:.1f}" for turns in long.values()]
     table("Megabytes gained from step 1,000 to step 10,000", [*OURS, DDP], [growth])
 
 
@@ -117,17 +115,20 @@ def scaling(options: Options) -> None:
         "samples": tuple(Case("tiny MLP", batches_of_data=size) for size in (500, 5000)),
     }
 
-    def growth(name: str, cases: Sequence[Case]) -> str:
-        small, large = (measure(name, replace(case, device=options.device)) for case in cases)
-        time, size = (
-            large.milliseconds / small.milliseconds,
-            large.peak_megabytes / small.peak_megabytes,
+    def row(what: str, cases: Sequence[Case]) -> list[str]:
+        small, large = (
+            race(names, replace(case, device=options.device, turns=3)) for case in cases
         )
-        return f"{time:.1f}x time, {size:.1f}x memory"
 
-    names = (OURS_TORCH, LIMIT)
-    rows = ([what, *(growth(name, cases) for name in names)] for what, cases in pairs.items())
-    table("Ten times as many", ["", *names], rows)
+        def growth(name: str, field: str) -> float:
+            before, after = ([getattr(r, field) for r in each[name]] for each in (small, large))
+            return statistics.median(after) / statistics.median(before)
+
+        return [what, *(f"{growth(name, field):.1f}x" for name in names for field in fields)]
+
+    names, fields = (OURS_TORCH, LIMIT), {"milliseconds": "time", "peak_megabytes": "memory"}
+    header = ["", *(f"{name}: {label}" for name in names for label in fields.values())]
+    table("Ten times as many", header, (row(*item) for item in pairs.items()))
 
 
 SECTIONS: dict[str, Callable[[Options], None]] = {
@@ -143,7 +144,7 @@ def main() -> None:
     sections = SECTIONS | ON_REQUEST
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"{', '.join(sections)}; overlap needs root")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=12)
     parser.add_argument("--device", default="cuda" if torch.cuda.device_count() else "cpu")
     parser.add_argument("--only", default="", help="time only the rows with this in their name")
     options = parser.parse_args()

@@ -1,6 +1,5 @@
 """One training loop per contender, written as its manual says. Each runs as one rank."""
 
-import dataclasses
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,9 +20,11 @@ from torch.utils.data import TensorDataset
 import harness
 import harness.search.experiment
 import harness.training.loop
-from benchmarks.speed.workloads import Case, Meter, Reading
+from benchmarks.speed.meter import Meter
+from benchmarks.speed.workloads import Case
 
-Contender = Callable[[Case, int, Meter], None]
+Contender = Callable[[Case, int, str], None]
+"""Trains a case as one rank, reporting to the referee at an address."""
 
 
 def device_of(case: Case, rank: int) -> torch.device:
@@ -51,12 +52,14 @@ def plain_loop(case: Case, rank: int, meter: Meter, model: Any, optimizer: Any) 
             optimizer.zero_grad()
 
 
-def no_synchronisation(case: Case, rank: int, meter: Meter) -> None:
+def no_synchronisation(case: Case, rank: int, referee: str) -> None:
+    meter = Meter(case, referee)
     model = case.model().to(device_of(case, rank))
     plain_loop(case, rank, meter, model, case.optimizer(model))
 
 
-def ddp(case: Case, rank: int, meter: Meter) -> None:
+def ddp(case: Case, rank: int, referee: str) -> None:
+    meter = Meter(case, referee)
     model = case.model().to(device_of(case, rank))
     dist.init_process_group("gloo" if case.device == "cpu" else "nccl")
     model = DistributedDataParallel(model, **ddp_flags(case))
@@ -64,7 +67,8 @@ def ddp(case: Case, rank: int, meter: Meter) -> None:
     dist.barrier()
 
 
-def horovod_wrapper(case: Case, rank: int, meter: Meter) -> None:
+def horovod_wrapper(case: Case, rank: int, referee: str) -> None:
+    meter = Meter(case, referee)
     hvd.init()
     model = case.model().to(device_of(case, rank))
     optimizer = hvd.DistributedOptimizer(
@@ -75,7 +79,8 @@ def horovod_wrapper(case: Case, rank: int, meter: Meter) -> None:
     hvd.shutdown()
 
 
-def with_accelerate(case: Case, rank: int, meter: Meter) -> None:
+def with_accelerate(case: Case, rank: int, referee: str) -> None:
+    meter = Meter(case, referee)
     accelerator = accelerate.Accelerator(
         cpu=case.device == "cpu",
         gradient_accumulation_steps=case.accumulation,
@@ -93,7 +98,9 @@ def with_accelerate(case: Case, rank: int, meter: Meter) -> None:
     accelerator.wait_for_everyone()
 
 
-def with_lightning(case: Case, rank: int, meter: Meter) -> None:
+def with_lightning(case: Case, rank: int, referee: str) -> None:
+    meter = Meter(case, referee)
+
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
@@ -124,8 +131,8 @@ def with_lightning(case: Case, rank: int, meter: Meter) -> None:
 
 
 class TimedTrial(harness.Trial):
-    def __init__(self, case: Case, meter: Meter, context: harness.TrialContext) -> None:
-        self.case, self.meter, self.context = case, meter, context
+    def __init__(self, case: Case, referee: str, context: harness.TrialContext) -> None:
+        self.case, self.meter, self.context = case, Meter(case, referee), context
         self.model = context.wrap_model(case.model())
         self.optimizer = context.build_optimizer("main", self.model)
 
@@ -146,7 +153,7 @@ class TimedTrial(harness.Trial):
         return {"loss": 0.0}
 
 
-def with_harness(backend: str, case: Case, rank: int, meter: Meter) -> None:
+def with_harness(backend: str, case: Case, rank: int, referee: str) -> None:
     """`harness run`'s whole loop, with its loader, its metrics and its check of the loss."""
     config = {
         "optimizers": {"main": {"recipe": "torch.AdamW", "args": {"lr": 1e-4}}},
@@ -155,20 +162,9 @@ def with_harness(backend: str, case: Case, rank: int, meter: Meter) -> None:
         "distributed": {"backend": backend},
         "searcher": {"max_length": {"batches": case.length}},
     }
-
-    def train(job: Any, collectives: Any, observer: Any) -> Any:
-        # One rank gets a process of its own, which must bring the reading back.
-        own = Meter(case)
-        job = dataclasses.replace(job, trial=partial(TimedTrial, case, own))
-        return dataclasses.replace(
-            harness.training.loop.train(job, collectives, observer), metrics=vars(own.reading)
-        )
-
     with tempfile.TemporaryDirectory() as folder:
-        result = harness.run(
-            config, trial=TimedTrial, output=f"{folder}/run", quiet=True, work=train
-        )
-    meter.reading = Reading(**result.metrics)
+        trial = partial(TimedTrial, case, referee)
+        harness.run(config, trial=trial, output=f"{folder}/run", quiet=True)
 
 
 OURS_HOROVOD, OURS_TORCH = "harness, Horovod", "harness, torch"

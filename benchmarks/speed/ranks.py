@@ -4,23 +4,25 @@ import ctypes
 import logging
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Listener
 
 import torch
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
 from benchmarks.speed.contenders import CONTENDERS, HOROVOD
-from benchmarks.speed.workloads import Case, Meter, Reading
+from benchmarks.speed.meter import Reading
+from benchmarks.speed.workloads import Case
 
 _CLONE_NEWNET = 0x40000000
-_SECONDS_ALLOWED = 900
+_FORK = multiprocessing.get_context("fork")
 
 
 @dataclass(frozen=True)
@@ -57,30 +59,57 @@ def slow_link(rate: str) -> Iterator[Link]:
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
-def measure(contender: str, case: Case, link: Link = LOOPBACK) -> Reading:
-    """Rank 0's reading."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    ranks = [
-        context.Process(target=_be_rank, args=(contender, case, link, port, rank, sender))
-        for rank in range(case.ranks)
-    ]
-    for process in ranks:
-        process.start()
-    sender.close()
-    try:
-        if not receiver.poll(_SECONDS_ALLOWED):
-            raise TimeoutError(f"{contender} did not finish {case}")
-        return receiver.recv()
-    finally:
-        for process in ranks:
-            process.join(10)
+class Entrant:
+    """A contender's ranks, warmed up and frozen between turns: Horovod's threads never rest."""
+
+    def __init__(self, name: str, case: Case, link: Link) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        with Listener() as referee:
+            self._processes = [
+                _FORK.Process(target=_be_rank, args=(name, case, link, port, rank, referee.address))
+                for rank in range(case.ranks)
+            ]
+            for process in self._processes:
+                process.start()
+            self._ranks = [referee.accept() for _ in range(case.ranks)]
+        self._collect()
+
+    def take_turn(self) -> Reading:
+        """The slowest rank's reading."""
+        self._release()
+        return max(self._collect(), key=lambda reading: reading.milliseconds)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._release()
+        for process in self._processes:
+            process.join(60)
             process.kill()
 
+    def _collect(self) -> list[Reading]:
+        readings = [rank.recv() for rank in self._ranks]
+        self._pids = [reading.pid for reading in readings]
+        for pid in self._pids:
+            os.kill(pid, signal.SIGSTOP)
+        return readings
 
-def _be_rank(name: str, case: Case, link: Link, port: int, rank: int, results: Connection) -> None:
+    def _release(self) -> None:
+        for pid in self._pids:
+            os.kill(pid, signal.SIGCONT)
+        for rank in self._ranks:
+            rank.send(None)
+
+
+def race(names: Sequence[str], case: Case, link: Link = LOOPBACK) -> dict[str, list[Reading]]:
+    """Turns are short, so that all contenders meet the same slow spells of the machine."""
+    with ExitStack() as stack:
+        entrants = {name: stack.enter_context(closing(Entrant(name, case, link))) for name in names}
+        rounds = [{name: entrants[name].take_turn() for name in names} for _ in range(case.turns)]
+    return {name: [each[name] for each in rounds] for name in names}
+
+
+def _be_rank(name: str, case: Case, link: Link, port: int, rank: int, referee: str) -> None:
     if link.namespaces:
         with open(f"/run/netns/{link.namespaces[rank]}") as namespace:
             assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
@@ -104,10 +133,7 @@ def _be_rank(name: str, case: Case, link: Link, port: int, rank: int, results: C
     if name == HOROVOD:
         variables |= _as_horovodrun_would(case, link, port, rank)
     os.environ.update({key: str(value) for key, value in variables.items()})
-    meter = Meter(case)
-    CONTENDERS[name](case, rank, meter)
-    if rank == 0:
-        results.send(meter.reading)
+    CONTENDERS[name](case, rank, referee)
 
 
 def _as_horovodrun_would(case: Case, link: Link, port: int, rank: int) -> dict[str, object]:

@@ -1,17 +1,13 @@
-"""The models that are timed, and the meter that every contender's loop reports to."""
+"""The models that are timed."""
 
-import ctypes
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 BATCHES_OF_DATA = 16
+WARM_UP = 12
 
 
 def tiny_mlp() -> nn.Module:
@@ -55,18 +51,19 @@ class Workload:
     make_model: Callable[[], nn.Module]
     shape: tuple[int, ...]
     """Of one rank's batch."""
-    batches: int
+    turn: int
+    """Batches in a turn: a few tenths of a second's worth, and whole accumulation windows."""
 
 
 WORKLOADS = {
-    "tiny MLP": Workload(tiny_mlp, (32, 64), 400),
-    "400 tensors": Workload(small_tensors, (32, 64), 40),
-    "4,000 tensors": Workload(lambda: small_tensors(1000), (32, 64), 12),
-    "transformer": Workload(Transformer, (4, 64, 64), 20),
-    "large transformer": Workload(lambda: Transformer(1024), (32, 256, 64), 60),
-    "ResNet-50": Workload(resnet50, (64, 3, 224, 224), 60),
-    "5M parameters": Workload(lambda: wide(648), (8, 64), 16),
-    "50M parameters": Workload(lambda: wide(2048), (8, 64), 16),
+    "tiny MLP": Workload(tiny_mlp, (32, 64), 100),
+    "400 tensors": Workload(small_tensors, (32, 64), 12),
+    "4,000 tensors": Workload(lambda: small_tensors(1000), (32, 64), 4),
+    "transformer": Workload(Transformer, (4, 64, 64), 4),
+    "large transformer": Workload(lambda: Transformer(1024), (32, 256, 64), 8),
+    "ResNet-50": Workload(resnet50, (64, 3, 224, 224), 8),
+    "5M parameters": Workload(lambda: wide(648), (8, 64), 4),
+    "50M parameters": Workload(lambda: wide(2048), (8, 64), 4),
 }
 
 
@@ -78,20 +75,20 @@ class Case:
     device: str = "cpu"
     default_optimizer: bool = False
     """Each side's AdamW as it comes, rather than the fused one for all."""
-    batches: int | None = None
+    turns: int = 1
     batches_of_data: int = BATCHES_OF_DATA
     weighs_memory: bool = False
     settings: tuple[tuple[str, object], ...] = ()
     """The harness's `optimizations`."""
 
     @property
-    def warm_up(self) -> int:
-        return max(3 * self.accumulation, 4)
+    def turn(self) -> int:
+        return WORKLOADS[self.workload].turn
 
     @property
     def length(self) -> int:
         """One more than is timed, since a batch's time is known when the next one starts."""
-        return self.warm_up + (self.batches or WORKLOADS[self.workload].batches) + 1
+        return WARM_UP + self.turns * self.turn + 1
 
     @property
     def batch_size(self) -> int:
@@ -122,55 +119,3 @@ class Case:
                 yield [part[rows] for part in data]
             else:
                 yield [part[rows].pin_memory().to(device, non_blocking=True) for part in data]
-
-
-@dataclass(frozen=True)
-class Reading:
-    milliseconds: float
-    """Per batch: the median over accumulation windows."""
-    peak_megabytes: float
-    growth_megabytes: float
-    """From a tenth of the way to the end."""
-
-
-class Meter:
-    """Made before the model. Each contender calls `tick()` as each batch begins."""
-
-    def __init__(self, case: Case) -> None:
-        self._case = case
-        self._times: list[float] = []
-        self._early = 0.0
-        self.reading: Reading | None = None
-        if case.weighs_memory:
-            # Left to adapt, malloc keeps freed tensors, and the peak would be a matter of luck.
-            ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD
-        Path("/proc/self/clear_refs").write_text("5")
-        self._baseline = _megabytes("RssAnon")
-
-    def tick(self) -> None:
-        case, count = self._case, len(self._times)
-        if case.device == "cuda" and count in (case.warm_up, case.length - 1):
-            torch.cuda.synchronize()
-        self._times.append(time.perf_counter())
-        if count == case.length // 10:
-            self._early = _megabytes("RssAnon")
-        if count == case.length - 1:
-            self.reading = Reading(
-                self._milliseconds(), self._peak(), _megabytes("RssAnon") - self._early
-            )
-
-    def _milliseconds(self) -> float:
-        times = self._times[self._case.warm_up :]
-        # The host runs ahead of a GPU, so there only the whole stretch can be timed.
-        stride = len(times) - 1 if self._case.device == "cuda" else self._case.accumulation
-        return statistics.median(b - a for a, b in pairwise(times[::stride])) * 1000 / stride
-
-    def _peak(self) -> float:
-        if self._case.device == "cuda":
-            return torch.cuda.max_memory_allocated() / 2**20
-        return _megabytes("VmHWM") - _megabytes("RssFile") - self._baseline
-
-
-def _megabytes(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
