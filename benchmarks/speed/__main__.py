@@ -12,12 +12,21 @@ from operator import truediv
 
 import torch
 
-from benchmarks.speed.contenders import CONTENDERS, DDP, HOROVOD, LIMIT, OURS_HOROVOD, OURS_TORCH
+from benchmarks.speed.contenders import (
+    BARE,
+    CONTENDERS,
+    DDP,
+    HOROVOD,
+    LIMIT,
+    OURS_HOROVOD,
+    OURS_TORCH,
+)
 from benchmarks.speed.ranks import LOOPBACK, Link, race, slow_link
 from benchmarks.speed.workloads import Case
 
 Options = argparse.Namespace
 OURS = (OURS_HOROVOD, OURS_TORCH)
+ON_TWO_RANKS = tuple(name for name in CONTENDERS if name != BARE)
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -63,7 +72,7 @@ def models(options: Options) -> list[str]:
     return ["tiny MLP", "400 tensors", *large]
 
 
-def steps(options: Options, names: Sequence[str] = tuple(CONTENDERS)) -> None:
+def steps(options: Options, names: Sequence[str] = ON_TWO_RANKS) -> None:
     cases = {
         f"{model}{', accumulation 4' * (k > 1)}": Case(model, k)
         for k in (1, 4)
@@ -76,7 +85,7 @@ def steps(options: Options, names: Sequence[str] = tuple(CONTENDERS)) -> None:
 
 def alone(options: Options) -> None:
     cases = {model: Case(model, ranks=1) for model in models(options)}
-    compare(options, "One rank", cases, (OURS_TORCH, LIMIT), (LIMIT,))
+    compare(options, "One rank", cases, (OURS_TORCH, LIMIT, BARE), (LIMIT, BARE))
 
 
 def overlap(options: Options) -> None:

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain, islice, repeat
 from typing import Any
 
 import accelerate
@@ -15,7 +16,7 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import harness
 import harness.search.experiment
@@ -56,6 +57,22 @@ def no_synchronisation(case: Case, rank: int, referee: str) -> None:
     meter = Meter(case, referee)
     model = case.model().to(device_of(case, rank))
     plain_loop(case, rank, meter, model, case.optimizer(model))
+
+
+def with_torch_loader(case: Case, rank: int, referee: str) -> None:
+    """One rank's loop as people write it."""
+    meter, device = Meter(case, referee), device_of(case, rank)
+    model = case.model().to(device)
+    optimizer = case.optimizer(model)
+    loader = DataLoader(
+        TensorDataset(*case.data()), case.batch_size, pin_memory=device.type != "cpu"
+    )
+    for inputs, labels in islice(chain.from_iterable(repeat(loader)), case.length):
+        meter.tick()
+        outputs = model(inputs.to(device, non_blocking=True))
+        cross_entropy(outputs, labels.to(device, non_blocking=True)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def ddp(case: Case, rank: int, referee: str) -> None:
@@ -169,6 +186,7 @@ def with_harness(backend: str, case: Case, rank: int, referee: str) -> None:
 
 OURS_HOROVOD, OURS_TORCH = "harness, Horovod", "harness, torch"
 HOROVOD, DDP, LIMIT = "hvd.DistributedOptimizer", "DDP", "no synchronisation"
+BARE = "loop with torch's DataLoader"
 
 CONTENDERS: dict[str, Contender] = {
     OURS_HOROVOD: partial(with_harness, "horovod"),
@@ -178,4 +196,5 @@ CONTENDERS: dict[str, Contender] = {
     "Accelerate": with_accelerate,
     "Lightning": with_lightning,
     LIMIT: no_synchronisation,
+    BARE: with_torch_loader,
 }

@@ -1,6 +1,8 @@
 """Turns a process into a rank: its threads, its device, and its connection to the others."""
 
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -16,11 +18,15 @@ from harness.errors import HarnessError
 from harness.launch.children import prepare_children
 from harness.launch.placement import Placement
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def join(placement: Placement, seat: Seat, pulse: Pulse, rendezvous: Rendezvous) -> Collectives:
     prepare_children()
     _take_threads(placement.threads_for(seat))
     device = _take_device(placement, seat)
+    if device.type == "cpu":
+        _keep_freed_memory()
     if seat.size == 1:
         return SingleProcess(device, pulse)
 
@@ -41,6 +47,14 @@ def join(placement: Placement, seat: Seat, pulse: Pulse, rendezvous: Rendezvous)
             collectives = TorchCollectives(seat, device, pulse, rendezvous)
     collectives.notice = notice
     return collectives
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives freed tensors back to the kernel, and each batch then faults them in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(k.startswith("MALLOC_") for k in os.environ):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 @contextmanager

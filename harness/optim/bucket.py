@@ -32,8 +32,7 @@ class Bucket:
         if tail_length != self._tail_length or self._is_borrowed(grads):
             self._allocate(tail_length)
         elif not self._storage.size():
-            self._storage.resize_(self.whole.nbytes)
-            self.whole.zero_()
+            self._storage.resize_(self.whole.nbytes)  # all but the padding is about to be written
             self._addresses = self._slot_addresses()
         if not factor:
             self.payload.zero_()  # multiplying would keep a NaN

@@ -123,8 +123,10 @@ class Engine:
             sync.watch.listening = False
             if runtime.failure:
                 raise runtime.failure
+            has_dropped = False
             for stepper in steppers:
                 stepper.end_batch(steppers)
+                has_dropped |= stepper.has_dropped
         finally:
             runtime.train_batch, sync.watch.listening = None, False
         if self._scales_by_itself and runtime.scaler:
@@ -132,7 +134,7 @@ class Engine:
         may_trust = sync.on_probation and batch >= self.watched_until
         if may_trust and all(stepper.windows_closed for stepper in steppers):
             sync.end_probation()
-        if any(stepper.has_dropped for stepper in steppers):
+        if has_dropped:
             self._release_orphans()
         return result
 

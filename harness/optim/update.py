@@ -63,6 +63,10 @@ class Update:
             self._setup.after_step()
         return result
 
+    def reads_gradients(self, clip_grads: ClipGrads | None) -> bool:
+        """Whether `run` needs to be told the parameters, or only calls the optimizer."""
+        return bool(clip_grads or self._clip or self._runtime.drops_non_finite)
+
     def exchange_shards(self, frozen_too: bool = False) -> None:
         """Give every rank the weights that the others' shards of the optimizer have changed."""
         if self._setup and self.is_sharded:

@@ -44,21 +44,26 @@ class Window:
         if not weight:
             return
         self.weight += weight
-        sums, terms = [], []
+        sums, terms, first_terms = [], [], {}
         with torch.no_grad():
             for index, grad in zip(indices, grads, strict=True):
                 if grad is None:
                     continue
                 total = self.sums.get(index)
-                if total is None:
-                    self.sums[index] = _widen(grad) * weight
-                elif total.is_sparse or grad.is_sparse:
+                if grad.is_sparse or (total is not None and total.is_sparse):
                     self.sums[index] = add(total, _widen(grad) * weight)
+                elif total is None:
+                    first_terms[index] = _widen(grad)
                 else:
                     sums.append(total)
                     terms.append(grad)
             if sums:
                 torch._foreach_add_(sums, terms, alpha=weight)
+            if first_terms:
+                # A Python number would be made into a tensor again for each gradient.
+                factor = torch.tensor(weight, dtype=torch.float64, device="cpu")
+                weighted = torch._foreach_mul(list(first_terms.values()), factor)
+                self.sums.update(zip(first_terms, weighted, strict=True))
 
     def with_added(self, indices: Sequence[int], grads: Grads, weight: float) -> Grads:
         """The sums that `add` would leave, to the bit, without changing them."""

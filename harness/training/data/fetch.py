@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -32,16 +33,17 @@ class Fetcher(data.Dataset[Share]):
     ) -> None:
         self._dataset, self._seed, self._worker_init = dataset, seed, worker_init
         self._collate = collate or data.default_collate
-        self._is_plain = type(dataset) is data.TensorDataset and collate in (
-            None,
-            data.default_collate,
+        self._is_plain = (
+            type(dataset) is data.TensorDataset
+            and self._collate is data.default_collate
+            and all(tensor.is_cpu for tensor in dataset.tensors)
         )
         self._is_random = False
 
     def __getitem__(self, request: Request) -> Share:
-        if self._is_plain:
-            rows = torch.tensor(request.keys)
-            batch: Any = [tensor[rows] for tensor in self._dataset.tensors]
+        if self._is_plain and min(request.keys) >= 0:
+            rows = torch.from_numpy(np.array(request.keys, np.int64))
+            batch: Any = [tensor.index_select(0, rows) for tensor in self._dataset.tensors]
         else:
             batch = self._load(request)
         return Share(batch, request.samples, request.total_samples, request.ends_epoch)
