@@ -89,14 +89,7 @@ def alone(options: Options) -> None:
 
 
 def overlap(options: Options) -> None:
-    whole = (("tensor_fusion_threshold", 1000),)
-    pieces = (("tensor_fusion_threshold", 2),)
-    cases = {
-        "transformer": Case("transformer"),
-        "transformer, one bucket": Case("transformer", settings=whole),
-        "transformer, 2 MB buckets": Case("transformer", settings=pieces),
-        "transformer, accumulation 4": Case("transformer", 4),
-    }
+    cases = {"transformer": Case("transformer"), "accumulation 4": Case("transformer", 4)}
     with slow_link("2gbit") as link:
         compare(options, "A 2 Gbit/s link", cases, (*OURS, DDP, LIMIT), (DDP,), link)
 

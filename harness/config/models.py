@@ -108,7 +108,9 @@ class Optimizations(Section):
         default=False, description="Keep on each rank only its share of the optimizer's state."
     )
     tensor_fusion_threshold: Number = Field(
-        default=25.0, ge=0, description="Megabytes of gradients in each bucket that ranks exchange."
+        default=25.0,
+        ge=0,
+        description="The most megabytes of gradients in one message between ranks.",
     )
     tensor_fusion_cycle_time: Annotated[Number, Field(ge=0)] | None = Field(
         default=None,

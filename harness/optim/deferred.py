@@ -44,6 +44,7 @@ class HeadStart:
         if self._window.weight != self._expected or not all(map(_is_unchanged, self._seen)):
             sync.agreement.vote(Vote.SENT_TOO_EARLY)
         reduced = self.reduction.finish(list(self._window.sums))
+        del self.reduction  # It points back here, and the cycle would keep a copy of the gradients.
         if not sync.agreement.take(Vote.SENT_TOO_EARLY):
             self._window.sums.clear()
             return _select(reduced, self._indices)

@@ -12,6 +12,10 @@ from harness.collectives import Collectives
 from harness.optim.bucket import Bucket
 from harness.optim.replicas import Roster, split_by_size
 
+# Only the last bucket cannot be sent during backward, so even a mid-sized model gets several.
+_PIECES = 6
+_WORTH_A_MESSAGE = 4 << 20  # bytes
+
 
 class Layout:
     """A parameter is placed when it first has a gradient, so a frozen one never costs a byte."""
@@ -62,7 +66,8 @@ class Layout:
                 kinds[self._roster.owners[index], parameter.dtype, parameter.device].append(index)
         for alike in kinds.values():
             sizes = [self._roster.parameters[index].nbytes for index in alike]
-            for run in split_by_size(alike, sizes, self._bucket_bytes):
+            limit = min(self._bucket_bytes, max(sum(sizes) / _PIECES, _WORTH_A_MESSAGE))
+            for run in split_by_size(alike, sizes, limit):
                 self.add_bucket(run)
 
     def add_bucket(self, indices: list[int]) -> None:

@@ -21,6 +21,7 @@ from harness.training import batch_norm, randomness
 from harness.training.callbacks import Callbacks
 from harness.training.context import TrialContext, naming_recipe_errors
 from harness.training.data.feed import Feed, make_feed
+from harness.training.data.indexed import IndexedFeed
 from harness.training.job import Event, Job, Notice, Observer
 from harness.training.metrics import TrainingMetrics
 from harness.training.trial import Trial
@@ -59,6 +60,7 @@ class Session:
         self.engine = Engine(collectives, job.config.optimizations, job.seed, self.notify)
         self.context = TrialContext(job, self.engine)
         self.milestones = Milestones()
+        self.cleanup = ExitStack()
         self.training_metrics = TrainingMetrics(collectives)
         collectives.pulse.mark(0, "building the trial")
         if collectives.notice:
@@ -152,7 +154,10 @@ class Session:
 
     def feed(self, loader: Any, purpose: str) -> Feed:
         seed = randomness.derive(self.job.seed, purpose)
-        return make_feed(loader, self.collectives, seed, self.trial.get_batch_length)
+        feed = make_feed(loader, self.collectives, seed, self.trial.get_batch_length)
+        if isinstance(feed, IndexedFeed):
+            self.cleanup.callback(feed.stop_workers)
+        return feed
 
     def batches_in(self, unit: str, amount: float) -> int | None:
         """None for epochs of data that has no length."""
@@ -231,8 +236,9 @@ class Session:
 def open_session(job: Job, collectives: Collectives, observer: Observer) -> Iterator[Session]:
     with enter_project(job.project):
         session = Session(job, collectives, observer)
-        session.prepare(session.make_trial())
-        yield session
+        with session.cleanup:
+            session.prepare(session.make_trial())
+            yield session
 
 
 def _check(trial: Any, context: TrialContext) -> None:

@@ -31,8 +31,9 @@ def test_every_edit_applies_to_the_release_and_only_once(tmp_path):
     source.apply(edits, tmp_path)
     for edit in edits:
         assert edit.new in (tmp_path / edit.file).read_text(encoding="utf-8")
-        with pytest.raises(HarnessError, match="found it 0 times"):
-            source.apply([edit], tmp_path)
+        if edit.old not in edit.new:  # An insertion leaves its landmark in place.
+            with pytest.raises(HarnessError, match="found it 0 times"):
+                source.apply([edit], tmp_path)
 
 
 def test_a_damaged_download_is_not_reused_and_no_index_points_to_the_flag(tmp_path, monkeypatch):

@@ -55,6 +55,10 @@ class IndexedFeed:
         self._queue.requests = requests
         return iter(self._workers)
 
+    def stop_workers(self) -> None:
+        """Left to the cycle collector, persistent ones are never told to stop, and are waited for."""
+        self._workers = None
+
     def _requests(self, order: Iterable[list[Any]], epoch: int) -> Iterator[Request]:
         rank, size = self._collectives.rank, self._collectives.size
         place = 0
