@@ -56,7 +56,7 @@ class IndexedFeed:
         return iter(self._workers)
 
     def stop_workers(self) -> None:
-        """Left to the cycle collector, persistent ones are never told to stop, and are waited for."""
+        """The cycle collector would wait for persistent ones without telling them to stop."""
         self._workers = None
 
     def _requests(self, order: Iterable[list[Any]], epoch: int) -> Iterator[Request]:
