@@ -399,3 +399,31 @@ def test_replaced_parameters_are_let_go():
             return self.first()
 
     assert [each.found for each in run_jobs({"": job(Watched, 3)}, 2, "torch")[""]] == [None] * 2
+
+
+def test_a_compiled_model_is_exact_and_comes_in_pieces_that_overlap():
+    class Counted(Plain):
+        graphs = 0
+
+        def backend(self, graph, inputs):
+            self.graphs += 1
+            return graph.forward
+
+        def train(self, x, y, index):
+            # The default compiler would take longer than all of these tests together.
+            with torch.compiler.set_stance(force_backend=self.backend):
+                super().train(x, y, index)
+
+        def make_model(self):
+            return nn.Sequential(patterns.Branches(), nn.Tanh())
+
+        def weights(self):
+            pieces = sum(m._compiled_call_impl is not None for m in self.model.modules())
+            assert self.graphs > 0 and pieces > 1
+            return super().weights()
+
+    class Reference(Plain):
+        make_model = Counted.make_model
+
+    jobs = {"": job(Counted, 3, compile=True, tensor_fusion_threshold=800 / 2**20)}
+    assert_same_weights(run_jobs(jobs, 2, "torch")[""], serial.train(Reference, 3))
