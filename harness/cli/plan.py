@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from harness.config import Categorical, Config, Experiment, LogRange, Range
 from harness.config.problems import dotted
-from harness.search.formatting import brief, count, printable
+from harness.formatting import brief, count, printable
 
 if TYPE_CHECKING:
     from harness.training.offline import OptimizerPlan, Plan
 
-_ONE = {"batches": "1 batch", "records": "1 record", "epochs": "1 epoch"}
+_SINGULAR = {"batches": "batch", "records": "record", "epochs": "epoch"}
 
 
 def plan_lines(experiment: Experiment, config: Config, plan: Plan) -> Iterator[str]:
@@ -31,7 +31,7 @@ def _overview(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
     yield "trial", f"{brief(config.name)} ({brief(config.entrypoint)})"
     yield "batch", f"{count(size, 'sample')} on {ranks}" if size else f"on {ranks}"
     length = config.searcher.max_length
-    parts = [f"{length.value:,} {length.unit}" if length.value > 1 else _ONE[length.unit]]
+    parts = [count(length.value, _SINGULAR[length.unit])]
     if plan.total_batches is not None and length.unit != "batches":
         parts.append(count(plan.total_batches, "batch"))
     epoch = f" ({plan.batches_per_epoch:,} per epoch)" if plan.batches_per_epoch else ""

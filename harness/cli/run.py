@@ -43,8 +43,8 @@ def run(
 ) -> None:
     """Train an experiment's trial, or run its search."""
     from harness.determined import commands
+    from harness.formatting import nearby
     from harness.launch.external import external_rank
-    from harness.search.formatting import nearby
     from harness.search.result import Aborted, Result
 
     overrides = overrides or []
@@ -78,8 +78,8 @@ def evaluate(
 ) -> None:
     """Validate a checkpoint again. This imports the project's code."""
     from harness.determined import commands
+    from harness.formatting import printable
     from harness.runs.files import flatten, to_strict_json
-    from harness.search.formatting import printable
 
     with redirect_stdout(sys.stderr):  # What the trial prints is no part of the answer.
         metrics = to_strict_json(commands.evaluate(run, overrides=overrides or [], best=best))

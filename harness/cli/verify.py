@@ -36,7 +36,7 @@ def verify(
 
     from rich.console import Console
 
-    from harness.search.formatting import brief
+    from harness.formatting import brief
     from harness.verify import report, verification
 
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)

@@ -78,8 +78,8 @@ def _length_last_time(output: Path | None) -> dict[str, int] | None:
 
 
 def _announce(project: Project) -> None:
+    from harness.formatting import printable
     from harness.launch.external import external_rank
-    from harness.search.formatting import printable
 
     for notice in () if external_rank() else project.notices:
         print(printable(notice), file=sys.stderr)

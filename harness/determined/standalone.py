@@ -26,6 +26,7 @@ from harness.determined.project import Project
 from harness.determined.training import Training
 from harness.determined.units import Fit
 from harness.errors import UsageError
+from harness.formatting import nearby
 from harness.launch.board import Board
 from harness.launch.external import external_job
 from harness.launch.joining import join
@@ -34,7 +35,6 @@ from harness.launch.signals import graceful_stop
 from harness.runs import RunFolder
 from harness.search import closing as summary
 from harness.search.display import Display
-from harness.search.formatting import nearby
 from harness.search.result import TrialResult
 from harness.search.resume import new_folder
 from harness.training import randomness

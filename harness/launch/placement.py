@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.errors import UsageError
+from harness.formatting import count
 
 if TYPE_CHECKING:
     from harness.collectives.seat import Seat
@@ -93,7 +94,7 @@ class Placement:
         if seat.local_size > len(gpus) and not self.share_gpus:
             raise UsageError(
                 f"resources.slots_per_trial puts {seat.local_size} ranks on a machine with "
-                f"{len(gpus)} GPU{'s' * (len(gpus) > 1)}. Lower it, or set "
+                f"{count(len(gpus), 'GPU')}. Lower it, or set "
                 "resources.share_gpus: true, or resources.device: cpu."
             )
         return gpus[seat.local_rank % len(gpus)]

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from harness.formatting import nearby
 from harness.runs.files import differences, flatten
 from harness.runs.folder import RunFolder
 from harness.runs.summary import Run, Search, best_of, labels, varied_hyperparameters
@@ -29,7 +29,7 @@ def listing(entries: Sequence[Run | Search]) -> str:
             name += f" ({entry.searcher}, {len(entry.trials)} trials)"
         result = [value_text(facts["metric"]), value_text(facts["best_metric"])]
         batches, started = count_text(facts["batches"]), time_text(facts["created"])
-        rows.append([_short(entry.path), name, entry.state, batches, *result, started])
+        rows.append([nearby(entry.path), name, entry.state, batches, *result, started])
     return _table(rows)
 
 
@@ -49,7 +49,7 @@ def run_details(run: Run) -> str:
     state = run.state + (" (its process is gone; resume it)" if run.state == "died" else "")
     overview = {
         "name": record.get("name"),
-        "folder": _short(run.path),
+        "folder": nearby(run.path),
         "state": state,
         "batches": count_text(record["batches"]) if record.get("batches") else None,
         f"best {run.metric}": run.score,
@@ -69,14 +69,14 @@ def search_details(search: Search) -> str:
     best = search.best_trial
     overview = {
         "name": search.record.get("name"),
-        "folder": _short(search.path),
+        "folder": nearby(search.path),
         "state": search.state,
         "searcher": search.searcher,
         "trials": len(search.trials),
     }
     if best:
         overview |= {
-            "best trial": _short(best.path),
+            "best trial": nearby(best.path),
             f"best {best.metric}": best.score,
             "best checkpoint": best.record.get("best_checkpoint"),
         }
@@ -161,8 +161,3 @@ def _printable(text: str) -> str:
 
 def _clip(text: str) -> str:
     return text if len(text) <= MAX_CELL_WIDTH else text[: MAX_CELL_WIDTH - 3] + "..."
-
-
-def _short(path: Path) -> str:
-    here = Path.cwd()
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)

@@ -12,9 +12,9 @@ from rich.text import Text
 
 from harness.config import Searcher
 from harness.errors import HarnessError
+from harness.formatting import brief, count, nearby, pairs
 from harness.runs.files import flatten
 from harness.search.display import STATE_STYLES, Display
-from harness.search.formatting import brief, count, nearby, pairs
 from harness.search.result import TrialResult, ranked
 
 REPORT_FILE = "report.html"

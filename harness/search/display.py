@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from harness.search.formatting import brief, count, duration, pairs, printable
+from harness.formatting import brief, count, duration, pairs, printable
 from harness.search.result import TrialResult
 from harness.training.job import Event, Notice, Progress, Started, Validated
 

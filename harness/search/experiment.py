@@ -13,6 +13,7 @@ import yaml
 
 from harness.config import Config, Experiment, dump_yaml, load
 from harness.errors import HarnessError, UsageError
+from harness.formatting import nearby
 from harness.launch.external import external_rank
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.signals import graceful_stop
@@ -23,7 +24,6 @@ from harness.runs.lock import LOCK_FILE, lock_folder
 from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT
 from harness.search.amend import amend
 from harness.search.display import Display
-from harness.search.formatting import nearby
 from harness.search.preflight import preflight
 from harness.search.result import Aborted, Result
 from harness.search.resume import check_folder, new_folder

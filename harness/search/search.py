@@ -12,12 +12,12 @@ from typing import Any
 
 from harness.config import Config, ConfigError, Experiment, dump_yaml
 from harness.errors import HarnessError, InvalidHP
+from harness.formatting import count, nearby, pairs
 from harness.runs import RunFolder
 from harness.runs.files import read_document, write_document, write_file
 from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT
 from harness.search import asha, closing
 from harness.search.amend import as_single
-from harness.search.formatting import count, nearby, pairs
 from harness.search.planner import MOST_REJECTIONS_IN_A_ROW, Planned, Planner
 from harness.search.result import Result, State, TrialResult, ranked
 from harness.search.resume import changes, foundations, refuse_changes

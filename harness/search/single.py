@@ -9,12 +9,12 @@ from typing import Any
 
 from harness.config import Config
 from harness.errors import HarnessError, InvalidHP, UsageError
+from harness.formatting import nearby, pairs
 from harness.launch.ranks import Placement
 from harness.launch.trial import dismiss_followers, follow_trial
 from harness.runs import RunFolder
 from harness.search import closing
 from harness.search.amend import amend, as_single
-from harness.search.formatting import nearby, pairs
 from harness.search.result import Result, TrialResult
 from harness.search.resume import Change, foundations, refuse_changes
 from harness.search.runner import Runner, has_more_to_do, recorded

@@ -6,7 +6,7 @@ from textwrap import wrap
 
 from rich.text import Text
 
-from harness.search.formatting import count, printable
+from harness.formatting import count, printable
 from harness.verify.causes import Cause
 from harness.verify.comparison import Comparison, shares
 from harness.verify.trace import Run

@@ -3,6 +3,7 @@
 import itertools
 import re
 
+from harness.formatting import count
 from harness.search import display as module
 from harness.search.display import Display
 from harness.search.result import TrialResult
@@ -64,3 +65,8 @@ def test_users_text_stays_text_and_a_search_repeats_nothing(capsys):
         "trial 2   failed       [b] [/b]",
         "  ValueError: :smile:",
     ]
+
+
+def test_nouns_are_counted_in_english():
+    counted = [count(1, "batch"), count(1000, "batch"), count(2, "epoch")]
+    assert counted == ["1 batch", "1,000 batches", "2 epochs"]

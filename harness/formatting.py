@@ -27,7 +27,7 @@ def pairs(values: Mapping[str, Any]) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    ending = "" if number == 1 else "es" if noun.endswith("ch") else "s"
+    ending = "" if number == 1 else "es" if noun.endswith("tch") else "s"
     return f"{number:,} {noun}{ending}"
 
 
