@@ -32,8 +32,6 @@ _READABLE = re.compile(r"bind_mounts|debug|project|records_per_epoch|workspace|(
 class Project:
     """It is pickled to every rank."""
 
-    entrypoint: str | list[str] | None = None
-    """None for whichever the trial's config has."""
     ignored: dict[str, Any] = field(default_factory=dict)
     variables: list[str] = field(default_factory=list)
     origin: Origin = field(default_factory=Origin)
@@ -80,6 +78,11 @@ def load_project(
         return raw
 
     return load(file, overrides, project=folder, adapt=adapt), found[0] if found else None
+
+
+def overridden(experiment: Experiment, *overrides: str) -> Experiment:
+    """An experiment that has been translated already, with some keys changed."""
+    return load(experiment.raw, overrides, project=experiment.project)
 
 
 def _starts_from_determined(raw: dict[str, Any], home: Path) -> bool:

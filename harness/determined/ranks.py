@@ -1,19 +1,17 @@
 """What a rank does for a project: make its trial's class, or run its script."""
 
 import os
-from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, NoReturn
 
 from harness.collectives import Collectives
-from harness.config import Config, Experiment, load
+from harness.config import Config, Experiment
 from harness.config.project import enter_project, import_object
 from harness.determined import cluster, entrypoint
 from harness.determined.adapter import adapt
 from harness.determined.cluster import Host
 from harness.determined.context import PyTorchTrialContext
-from harness.determined.project import Project
+from harness.determined.project import Project, overridden
 from harness.determined.training import Training, length_of
 from harness.determined.units import Fit
 from harness.errors import HarnessError
@@ -29,7 +27,7 @@ def train(project: Project, job: Job, collectives: Collectives, observer: Observ
         training = Training(project, job, collectives, observer)
         try:
             with closing(training.context):
-                _run_entrypoint(project, Host(training.context, training.fit))
+                _run_entrypoint(Host(training.context, training.fit))
         finally:
             cluster.host = None
     if training.outcome is None:
@@ -45,7 +43,7 @@ def build(project: Project, context: TrialContext) -> tuple[Trial, Fit]:
 
     host = Host(PyTorchTrialContext(context, project), stop)
     try:
-        _run_entrypoint(project, host)
+        _run_entrypoint(host)
     except _ReachedFit as reached:
         trial, fit = reached.args
         return adapt(trial, host.context), fit
@@ -54,7 +52,6 @@ def build(project: Project, context: TrialContext) -> tuple[Trial, Fit]:
 
 def rehearsal(project: Project, experiment: Experiment) -> tuple[Config, Plan]:
     """As `rehearse`, with the length that a script passes to `fit`."""
-    project = replace(project, entrypoint=experiment.config.entrypoint)
     lengths = []
 
     def make(context: TrialContext) -> Trial:
@@ -62,33 +59,22 @@ def rehearsal(project: Project, experiment: Experiment) -> tuple[Config, Plan]:
         lengths.append(length_of(fit, project))
         return trial
 
-    def attempt(*overrides: str) -> tuple[Config, Plan]:
-        raw = experiment.raw | {"entrypoint": f"{__name__}:_Rehearsed.make"}
-        return rehearse(load(raw, overrides, project=experiment.project))
-
-    _Rehearsed.make = make
     try:
-        config, plan = attempt()
+        config, plan = rehearse(experiment, make)
         if lengths[-1] not in (None, config.searcher.max_length.model_dump()):
-            config, plan = attempt(f"searcher.max_length={lengths[-1]}")
+            return rehearse(overridden(experiment, f"searcher.max_length={lengths[-1]}"), make)
+        return config, plan
     finally:
         cluster.host = None
-    return config.model_copy(update={"entrypoint": project.entrypoint}), plan
-
-
-class _Rehearsed:
-    """`rehearse` finds a trial by name alone."""
-
-    make: Callable[[TrialContext], Trial]
 
 
 class _ReachedFit(BaseException):
     """Passes a script's `except Exception`."""
 
 
-def _run_entrypoint(project: Project, host: Host) -> None:
+def _run_entrypoint(host: Host) -> None:
     cluster.host, context = host, host.context
-    command = entrypoint.parse(project.entrypoint or context._config.entrypoint or "")
+    command = entrypoint.parse(context._config.entrypoint or "")
     if context._config.distributed.backend == "torch" and context.distributed.size > 1:
         _set_torchrun_variables(context)
     if command.trial:

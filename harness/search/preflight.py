@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -43,17 +43,20 @@ def preflight(experiment: Experiment) -> None:
         raise ConfigError.listing(faults)
 
 
-def rehearse(experiment: Experiment) -> tuple[Config, Plan]:
+def rehearse(
+    experiment: Experiment, trial: Callable[..., Any] | None = None
+) -> tuple[Config, Plan]:
     """Builds a trial in this process, with the first hyperparameters that it accepts."""
     from harness.training.offline import describe
 
-    if experiment.config.entrypoint is None:
+    if trial is None and experiment.config.entrypoint is None:
         raise experiment.error(("entrypoint",), "required: the trial, as in trial:MyTrial")
     project = experiment.project
     with enter_project(project), forgetting_imports(project), TemporaryDirectory() as scratch:
         for values in experiment.landmarks():
             config = experiment.resolve(values)
-            job = Job(config, project, Path(scratch), config.reproducibility.experiment_seed)
+            seed = config.reproducibility.experiment_seed
+            job = Job(config, project, Path(scratch), seed, trial=trial)
             try:
                 return config, describe(job)
             except InvalidHP as error:
