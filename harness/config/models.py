@@ -268,6 +268,11 @@ class Environment(Section):
 
     environment_variables: list[Variable] = Field(default=[], description="Each as `NAME=value`.")
 
+    @property
+    def by_name(self) -> dict[str, str]:
+        entries = (entry.partition("=") for entry in self.environment_variables)
+        return {name: value for name, _, value in entries}
+
 
 class _KnownHyperparameters(Section):
     global_batch_size: PositiveCount

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Work = Callable[[Job, "Collectives", Observer], Outcome]
 """What each rank does for a job."""
 
+_LOOP = "harness.training.loop"
 # Libraries that are slow to import and safe to fork after.
 _WORTH_PRELOADING = ("fastai.optimizer", "torchvision", "sklearn.datasets", "pandas")
 
@@ -59,10 +60,19 @@ def evaluate_checkpoint(job: Job, checkpoint: str, placement: Placement) -> dict
     return _launch(job, placement, partial(_evaluate, job, checkpoint))
 
 
+def launch_job(
+    job: Job, placement: Placement, work: ranks.Work, module: str = _LOOP, **options: Any
+) -> list[Any]:
+    """`ranks.launch`, in the job's project and environment. `module` is what `work` imports."""
+    preload = [module, *filter(sys.modules.__contains__, _WORTH_PRELOADING)]
+    env = job.config.environment.by_name
+    return ranks.launch(work, placement, env=env, cwd=job.project, preload=preload, **options)
+
+
 def warm_up(config: Config) -> None:
     """Start the ranks' imports now, while the caller is still checking the experiment."""
     if external_rank() is None:
-        ranks.warm_up(["harness.training.loop"], _variables(config))
+        ranks.warm_up([_LOOP], config.environment.by_name)
 
 
 def follow_trial(
@@ -103,10 +113,8 @@ def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Wor
 
 
 def _launch(job: Job, placement: Placement, work: ranks.Work, **options: Any) -> Any:
-    preload = ["harness.training.loop", *filter(sys.modules.__contains__, _WORTH_PRELOADING)]
-    env = _variables(job.config)
-    results = ranks.launch(work, placement, env=env, cwd=job.project, preload=preload, **options)
-    return results[external_rank() or 0]
+    """This process's rank's result, or else rank 0's."""
+    return launch_job(job, placement, work, **options)[external_rank() or 0]
 
 
 class _Rejected(HarnessError):
@@ -155,8 +163,3 @@ def _state_after(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt) or active_request().requested:
         return "interrupted"
     return "failed"
-
-
-def _variables(config: Config) -> dict[str, str]:
-    entries = (entry.partition("=") for entry in config.environment.environment_variables)
-    return {name: value for name, _, value in entries}

@@ -45,11 +45,9 @@ def _visible_gpus(config: Config) -> int:
     """How many GPUs the ranks will see."""
     import torch
 
-    for entry in reversed(config.environment.environment_variables):
-        name, _, devices = entry.partition("=")
-        if name == "CUDA_VISIBLE_DEVICES":
-            named = [each for each in devices.split(",") if each.strip() not in ("", "-1")]
-            return len(named) if torch.cuda.device_count() else 0
+    devices = config.environment.by_name.get("CUDA_VISIBLE_DEVICES")
+    if devices is not None and torch.cuda.device_count():
+        return sum(each.strip() not in ("", "-1") for each in devices.split(","))
     return torch.cuda.device_count()
 
 

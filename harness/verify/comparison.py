@@ -1,7 +1,6 @@
 """Trains in two ways, and tells a real difference from rounding."""
 
 import math
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,7 +11,8 @@ from typing import Any
 
 from harness.config import Config
 from harness.errors import HarnessError
-from harness.launch import ranks
+from harness.launch.placement import Placement
+from harness.launch.trial import launch_job
 from harness.search.amend import amend
 from harness.training.job import Job
 from harness.verify.trace import Gap, Kind, Moment, Run, Trace
@@ -22,7 +22,6 @@ from harness.verify.trace import Gap, Kind, Moment, Run, Trace
 _FLOAT64_FLOOR: dict[Kind, float] = {"gradient": 1e-6, "buffers": 1e-6, "weights": 1e-9}
 _NARROW_FLOOR: dict[Kind, float] = {"gradient": 5e-3, "buffers": 5e-3, "weights": 1e-6}
 _MARGIN_OVER_NOISE = 4
-_WORTH_PRELOADING = ("fastai.optimizer", "torchvision", "sklearn.datasets", "pandas")
 
 
 def shares(moment: Moment) -> dict[str, float]:
@@ -118,16 +117,9 @@ class Bench:
         config = self._config_for(run)
         folder = Path(tempfile.mkdtemp(dir=scratch))
         job = Job(config, self.project, folder, config.reproducibility.experiment_seed)
-        variables = (each.partition("=") for each in config.environment.environment_variables)
-        return ranks.launch(
-            partial(_on_rank, job, run, scratch, is_reference),
-            replace(
-                ranks.Placement.from_config(config), ranks=run.ranks, hosts=(), share_gpus=True
-            ),
-            env={name: value for name, _, value in variables},
-            cwd=self.project,
-            preload=["harness.verify.rehearsal", *filter(sys.modules.get, _WORTH_PRELOADING)],
-        )
+        here = replace(Placement.from_config(config), ranks=run.ranks, hosts=(), share_gpus=True)
+        work = partial(_on_rank, job, run, scratch, is_reference)
+        return launch_job(job, here, work, "harness.verify.rehearsal")
 
     def _config_for(self, run: Run) -> Config:
         changes: dict[str, Any] = {
