@@ -11,6 +11,9 @@ from harness.config import Config, Experiment
 from harness.determined.origin import state_file
 from harness.determined.project import Project, load_project
 from harness.errors import UsageError
+from harness.formatting import printable
+from harness.launch.external import external_rank
+from harness.runs import RunFolder
 
 if TYPE_CHECKING:
     from harness.search.result import Result
@@ -19,17 +22,16 @@ if TYPE_CHECKING:
 
 def run(file: Path, overrides: Sequence[str] = (), **options: Any) -> Result:
     """`options` are those of `harness.run`."""
-    from harness.search.experiment import project_of, run
+    experiment, project = load_project(file, overrides)
+    from harness.search.experiment import run_experiment  # Slow, so after the file's errors.
 
-    folder = project_of(file)
-    experiment, project = load_project(file, overrides, folder)
     if project is None:
-        return run(experiment, **options)
+        return run_experiment(experiment, **options)
     _announce(project)
     if project.length_from == "script" and (length := _length_last_time(options.get("output"))):
-        experiment = load_project(file, [*overrides, f"searcher.max_length={length}"], folder)[0]
+        experiment = load_project(file, [*overrides, f"searcher.max_length={length}"])[0]
     with project.surroundings():
-        return run(experiment, work=project.train, **options)
+        return run_experiment(experiment, work=project.train, **options)
 
 
 def check(file: Path, overrides: Sequence[str] = ()) -> tuple[Experiment, Config, Plan]:
@@ -70,7 +72,6 @@ def evaluate(location: str, overrides: Sequence[str] = (), *, best: bool = False
 
 def _length_last_time(output: Path | None) -> dict[str, int] | None:
     """What the script asked for when the run in `output` started, which the file cannot say."""
-    from harness.runs import RunFolder
 
     if output is None or not RunFolder(output).exists():
         return None
@@ -78,8 +79,6 @@ def _length_last_time(output: Path | None) -> dict[str, int] | None:
 
 
 def _announce(project: Project) -> None:
-    from harness.formatting import printable
-    from harness.launch.external import external_rank
 
     for notice in () if external_rank() else project.notices:
         print(printable(notice), file=sys.stderr)

@@ -18,6 +18,7 @@ from harness.determined.detection import is_determined
 from harness.determined.imports import standing_in
 from harness.determined.origin import Origin, Use, locate, state_file
 from harness.errors import UsageError
+from harness.runs.summary import project_of
 
 if TYPE_CHECKING:
     from harness.collectives import Collectives
@@ -65,11 +66,10 @@ class Project:
         return ranks.build(self, context)[0]
 
 
-def load_project(
-    file: Path, overrides: Sequence[str], folder: Path | None = None
-) -> tuple[Experiment, Project | None]:
-    """Read an experiment file. A native one is read as ever, and has no Project."""
+def load_project(file: Path, overrides: Sequence[str]) -> tuple[Experiment, Project | None]:
+    """Read an experiment file. A native one has no Project."""
     found: list[Project] = []
+    folder = project_of(file)
     home = (folder or file.parent).resolve()
 
     def adapt(raw: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.runs.files import differences, flatten, read_document
-from harness.runs.folder import RECORD_FILE, RunFolder
+from harness.runs.folder import FORMAT, RECORD_FILE, RunFolder
 from harness.runs.lock import is_locked
 
 SEARCH_FILE = "search.json"
@@ -154,6 +155,16 @@ def gather(paths: Iterable[str | os.PathLike[str]]) -> list[Run | Search]:
 
 def is_run_or_search(folder: Path) -> bool:
     return (folder / RECORD_FILE).is_file() or (folder / SEARCH_FILE).is_file()
+
+
+def project_of(file: Path) -> Path | None:
+    """The project that a YAML file in a run's or a search's folder was written for."""
+    beside = {"config.yaml": (RECORD_FILE, FORMAT), "best.yaml": (SEARCH_FILE, SEARCH_FORMAT)}
+    with suppress(KeyError, UsageError):
+        name, known_format = beside[file.name]
+        project = Path(read_document(file.parent / name, known_format)["project"])
+        return project if project.is_dir() else Path.cwd()
+    return None
 
 
 def runs_of(entries: Iterable[Run | Search]) -> list[Run]:

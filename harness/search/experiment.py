@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,8 @@ from harness.launch.external import external_rank
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.signals import graceful_stop
 from harness.launch.trial import Work, dismiss_followers, evaluate_checkpoint, train, warm_up
-from harness.runs.files import read_document
-from harness.runs.folder import FORMAT, RECORD_FILE
 from harness.runs.lock import LOCK_FILE, lock_folder
-from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT
+from harness.runs.summary import project_of
 from harness.search.amend import amend
 from harness.search.display import Display
 from harness.search.preflight import preflight
@@ -31,11 +29,9 @@ from harness.search.runner import Runner
 from harness.search.single import follow_single, run_single
 from harness.training.job import Job
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | Experiment
-
 
 def run(
-    source: Source,
+    source: str | os.PathLike[str] | Mapping[str, Any],
     *,
     trial: Callable[..., Any] | None = None,
     overrides: Sequence[str] = (),
@@ -44,12 +40,11 @@ def run(
     test: bool = False,
     profile: bool = False,
     quiet: bool = False,
-    work: Work = train,
 ) -> Result:
     """Train an experiment's trial, or run its search.
 
     Args:
-        source: A YAML file, the mapping that one would hold, or an Experiment already loaded.
+        source: A YAML file, or the mapping that one would hold.
         trial: Makes the trial from its context, in place of `entrypoint`: usually its class.
         overrides: Each as `key.path=value`, as for `--set`.
         output: The run's folder. By default, a new one under `runs/`.
@@ -57,13 +52,35 @@ def run(
         test: Train and validate one batch of one trial. Nothing is kept unless `output` is given.
         profile: Time the parts of a batch, and write a trace.
         quiet: Show no progress and no summary.
-        work: What each rank runs, in place of the training loop.
 
     Raises:
         UsageError: The experiment or the folder cannot be used as given.
         HarnessError: The trial failed, or every trial of the search did.
     """
-    experiment = _experiment(source, overrides)
+    project = None if isinstance(source, Mapping) else project_of(Path(source))
+    return run_experiment(
+        load(source, overrides, project=project),
+        trial=trial,
+        output=output,
+        resume=resume,
+        test=test,
+        profile=profile,
+        quiet=quiet,
+    )
+
+
+def run_experiment(
+    experiment: Experiment,
+    *,
+    work: Work = train,
+    trial: Callable[..., Any] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    test: bool = False,
+    profile: bool = False,
+    quiet: bool = False,
+) -> Result:
+    """`run`, for the layers above: they load the file themselves, and may replace the loop."""
     config = experiment.config
     is_search = config.searcher.name != "single" and not test
     _check_request(experiment, is_search, has_trial=trial is not None or work is not train)
@@ -122,25 +139,6 @@ def evaluate(
     with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
         job = Job(experiment.config, project, Path(scratch), checkpoint.info["seed"], trial=trial)
         return evaluate_checkpoint(job, checkpoint.location, Placement.from_config(job.config))
-
-
-def project_of(file: Path) -> Path | None:
-    """The project that a YAML file in a run's or a search's folder was written for."""
-    beside = {"config.yaml": (RECORD_FILE, FORMAT), "best.yaml": (SEARCH_FILE, SEARCH_FORMAT)}
-    with suppress(KeyError, UsageError):
-        name, known_format = beside[file.name]
-        project = Path(read_document(file.parent / name, known_format)["project"])
-        return project if project.is_dir() else Path.cwd()
-    return None
-
-
-def _experiment(source: Source, overrides: Sequence[str]) -> Experiment:
-    if isinstance(source, Experiment):
-        if overrides:
-            raise UsageError("An Experiment takes its overrides when it is loaded.")
-        return source
-    project = None if isinstance(source, Mapping) else project_of(Path(source))
-    return load(source, overrides, project=project)
 
 
 def _check_request(experiment: Experiment, is_search: bool, *, has_trial: bool) -> None:

@@ -104,6 +104,7 @@ def test_a_file_in_a_runs_folder_is_run_from_its_project(harness):
     assert harness("run", file, "--output", "first")[0] == 0
     assert harness("run", "first/config.yaml", "--output", "second")[0] == 0
     assert weights("first") == weights("second")
+    assert harness("check", "first/config.yaml")[0] == 0
 
 
 def test_a_failed_trial_exits_with_1_and_the_users_traceback_once(harness):

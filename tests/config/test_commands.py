@@ -46,6 +46,7 @@ def test_help_and_a_bad_key_need_no_torch(tmp_path, arguments, status, output):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, "typer" in imported, "torch" in imported) == (status, True, False)
+    assert "harness.launch.ranks" not in imported
     assert output in done.stdout + done.stderr
     assert "Traceback" not in done.stderr
 

@@ -12,7 +12,8 @@ import yaml
 import harness
 from harness.errors import HarnessError, UsageError
 from harness.runs import RunFolder, summary
-from tests.search.experiments import RATES, cue, line, run, weights
+from harness.search.experiment import run_experiment
+from tests.search.experiments import RATES, cue, line, loaded, run, weights
 
 IN_TURN = {"max_concurrent_trials": 1}
 
@@ -53,12 +54,12 @@ def test_trials_really_run_side_by_side(tmp_path):
             time.sleep(0.01)
         return Outcome("completed", 1, best_metric=0.0)
 
-    experiment = line(
+    experiment = loaded(
         {"name": "random", "max_trials": 2},
         resources={"max_slots": 2, "device": "cpu"},
         distributed={"timeout": 60},
     )
-    result = run(experiment, tmp_path / "search", work=meet)
+    result = run_experiment(experiment, work=meet, output=tmp_path / "search", quiet=True)
     assert [trial.state for trial in result.trials] == ["completed", "completed"]
 
 

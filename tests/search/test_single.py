@@ -5,6 +5,7 @@ import pytest
 import harness
 from harness.errors import HarnessError, UsageError
 from harness.runs import RunFolder, read_metrics
+from harness.search.experiment import run_experiment
 from harness.search.resume import changes, foundations, new_folder
 from harness.training.job import Outcome
 from tests.search.experiments import RATES, cue, line, loaded, run, weights
@@ -34,7 +35,8 @@ def test_another_layer_can_replace_the_ranks_work(tmp_path):
 
     resources = {"slots_per_trial": 2, "device": "cpu"}
     experiment = loaded(entrypoint="python3 train.py", resources=resources)
-    assert run(experiment, tmp_path / "run", work=work).metrics == {"ranks": [0, 1]}
+    result = run_experiment(experiment, work=work, output=tmp_path / "run", quiet=True)
+    assert result.metrics == {"ranks": [0, 1]}
 
 
 def test_a_single_trial_draws_its_ranges_once(tmp_path):
