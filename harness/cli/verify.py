@@ -1,11 +1,14 @@
 """`harness verify`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from harness.cli.run import Overrides
+
+if TYPE_CHECKING:
+    from harness.config import Experiment
 
 
 def verify(
@@ -30,10 +33,17 @@ def verify(
     Trains a few steps on 1 rank and on N, and exits with 1 if the weights differ. Then compares
     accumulated batches with one large batch, which is only reported. Nothing is kept.
     """
-    from harness.config import load
+    from harness.determined import commands
 
-    experiment = load(file, overrides or ())
+    with commands.verifiable(file, overrides or ()) as (experiment, trial):
+        if not _ranks_agree(
+            experiment, trial=trial, ranks=ranks, steps=steps, float64=not own_precision
+        ):
+            raise typer.Exit(1)
 
+
+def _ranks_agree(experiment: "Experiment", **options: Any) -> bool:
+    """Prints each finding as it comes. `options` are those of `verification.verify`."""
     from rich.console import Console
 
     from harness.formatting import brief
@@ -45,14 +55,9 @@ def verify(
     findings = []
     with console.status("Loading the trial") as status:
         for finding in verification.verify(
-            experiment,
-            ranks=ranks,
-            steps=steps,
-            float64=not own_precision,
-            on_run=lambda run: status.update(report.activity(run)),
+            experiment, on_run=lambda run: status.update(report.activity(run)), **options
         ):
             findings.append(finding)
             console.print()
             console.print(report.render(finding, min(console.width, 100)))
-    if isinstance(findings[0], verification.Finding) and not findings[0].comparison.agrees:
-        raise typer.Exit(1)
+    return isinstance(findings[0], verification.Finding) and findings[0].comparison.agrees

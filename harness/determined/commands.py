@@ -1,15 +1,18 @@
-"""`harness run`, `check` and `evaluate` for any project: a native one passes straight through."""
+"""The commands that import a trial, for any project: a native one passes straight through."""
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.config import Config, Experiment
+from harness.determined.entrypoint import is_command
 from harness.determined.origin import state_file
-from harness.determined.project import Project, load_project
+from harness.determined.project import Project, load_project, overridden
 from harness.errors import UsageError
 from harness.formatting import printable
 from harness.launch.external import external_rank
@@ -49,6 +52,31 @@ def check(file: Path, overrides: Sequence[str] = ()) -> tuple[Experiment, Config
     with project.surroundings():
         preflight(experiment)
         return experiment, *ranks.rehearsal(project, experiment)
+
+
+@contextmanager
+def verifiable(
+    file: Path, overrides: Sequence[str] = ()
+) -> Iterator[tuple[Experiment, Callable[..., Any] | None]]:
+    """The experiment and the `trial=` to verify it with, for the length of the block."""
+    experiment, project = load_project(file, overrides)
+    if project is None:
+        yield experiment, None
+        return
+    from harness.determined import ranks
+
+    _announce(project)
+    weights = experiment.config.initial_weights
+    is_foreign = weights and state_file(experiment.project / os.path.expanduser(weights))
+    if is_foreign:
+        experiment = overridden(experiment, "initial_weights=null")
+    if is_foreign or project.origin.location:
+        print("Verifying starts from new weights, not from the checkpoint.", file=sys.stderr)
+    with project.surroundings():
+        if is_command(experiment.config.entrypoint):  # Only the script knows its length.
+            length = ranks.rehearsal(project, experiment)[0].searcher.max_length
+            experiment = overridden(experiment, f"searcher.max_length={length.model_dump()}")
+        yield experiment, project.make_trial
 
 
 def evaluate(location: str, overrides: Sequence[str] = (), *, best: bool = False) -> dict[str, Any]:

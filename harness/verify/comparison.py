@@ -87,6 +87,7 @@ class Bench:
 
     config: Config
     project: Path
+    trial: Callable[..., Any] | None
     on_run: Callable[[Run], None]
 
     def compare(self, reference: Run, other: Run) -> Comparison:
@@ -116,7 +117,8 @@ class Bench:
         self.on_run(run)
         config = self._config_for(run)
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        job = Job(config, self.project, folder, config.reproducibility.experiment_seed)
+        seed = config.reproducibility.experiment_seed
+        job = Job(config, self.project, folder, seed, trial=self.trial)
         here = replace(Placement.from_config(config), ranks=run.ranks, hosts=(), share_gpus=True)
         work = partial(_on_rank, job, run, scratch, is_reference)
         return launch_job(job, here, work, "harness.verify.rehearsal")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from harness.config import Experiment
 from harness.errors import HarnessError, UsageError
@@ -37,6 +38,7 @@ class Unchecked:
 def verify(
     experiment: Experiment,
     *,
+    trial: Callable[..., Any] | None = None,
     ranks: int | None = None,
     steps: int = 3,
     float64: bool = True,
@@ -44,14 +46,14 @@ def verify(
 ) -> Iterator[Finding | Unchecked]:
     """The finding on ranks (promise A), and then that on accumulation (promise B)."""
     config = experiment.config
-    if not isinstance(config.entrypoint, str) or " " in config.entrypoint:
+    if trial is None and config.entrypoint is None:
         raise experiment.error(("entrypoint",), "required: the trial's class, as in trial:MyTrial")
     if external_rank() is not None:
         raise UsageError("`harness verify` starts its own ranks. Run it without a launcher.")
     warm_up(config)
     check_placement(replace(Placement.from_config(config), hosts=()))
     preflight(experiment)
-    bench = Bench(config, experiment.project, on_run)
+    bench = Bench(config, experiment.project, trial, on_run)
 
     ranks = ranks or (2 if config.distributed.hosts else max(config.resources.slots_per_trial, 2))
     alone = Run(steps, float64=float64)

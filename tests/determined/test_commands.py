@@ -66,6 +66,15 @@ def test_a_project_is_checked_trained_and_evaluated(file, tmp_path):
     assert "determined" not in sys.modules
 
 
+@pytest.mark.parametrize("file", ["const.yaml", "script.yaml"])
+def test_a_project_is_verified(file):
+    output = harness("verify", PROJECT / file, "--steps", 2, "--set", "resources.device=cpu").stdout
+    assert "2 ranks against 1: same weights" in output
+    assert "2 times as large: same weights" in output
+    assert output.count("over 2 steps in float64") == 2
+    assert "determined" not in sys.modules
+
+
 @pytest.fixture
 def moved_over(tmp_path, monkeypatch):
     """The project with its imports changed, and a script that resumes Determined's checkpoint."""
