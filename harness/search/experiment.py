@@ -27,6 +27,7 @@ from harness.search.result import Aborted, Result
 from harness.search.resume import check_folder, new_folder
 from harness.search.runner import Runner
 from harness.search.single import follow_single, run_single
+from harness.search.slots import check_gpus
 from harness.training.job import Job
 
 
@@ -101,6 +102,8 @@ def run_experiment(
             # Locking would leave a file in a folder that may not be ours to use.
             check_folder(Path(output), search=is_search, resume=resume)
         preflight(experiment)
+        if is_search:
+            check_gpus(config)
     with _telling_followers(runner, UsageError), _folder(config.name, output, test) as folder:
         try:
             return _run_in(folder, runner, is_search, resume, keep=output is not None or not test)

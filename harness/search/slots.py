@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from harness.collectives.seat import Seat
 from harness.config import Config
 from harness.launch.placement import Placement, usable_cores
 
@@ -18,6 +19,14 @@ class Lane:
 
     def place(self, config: Config) -> Placement:
         return replace(Placement.from_config(config), gpus=self.gpus, threads=self.threads)
+
+
+def check_gpus(config: Config) -> None:
+    """Refuse once what the ranks of every trial would refuse."""
+    placement = Placement.from_config(config)
+    if not placement.hosts and placement.device != "cpu":
+        seat = Seat(size=placement.ranks, local_size=placement.ranks)
+        placement.gpu_for(seat, _visible_gpus(config))
 
 
 def lanes(config: Config, trials: int) -> list[Lane]:

@@ -63,6 +63,17 @@ def test_trials_really_run_side_by_side(tmp_path):
     assert [trial.state for trial in result.trials] == ["completed", "completed"]
 
 
+@pytest.mark.parametrize(
+    ("gpus", "words"), [(0, "a GPU that is not there"), (1, "2 ranks on a machine with 1 GPU.")]
+)
+def test_a_search_that_lacks_gpus_is_refused_before_it_starts(tmp_path, monkeypatch, gpus, words):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    resources = {"slots_per_trial": 2, "device": "cuda"}
+    with pytest.raises(UsageError, match=words):
+        run(line({"name": "random", "max_trials": 3}, resources=resources), tmp_path / "search")
+    assert not (tmp_path / "search").exists()
+
+
 def test_a_rejected_draw_is_replaced(tmp_path):
     searcher = {"name": "tpe", "max_trials": 2}
     result = run(line(searcher, {"fate": choices("invalid", "fine")}), tmp_path / "search")
