@@ -3,10 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from harness.errors import HarnessError, InvalidHP
+from harness.errors import HarnessError, InvalidHP, UsageError
 
 if TYPE_CHECKING:
     from harness.search.experiment import evaluate, run
+    from harness.search.result import Result, TrialResult
     from harness.training.callbacks import Callback
     from harness.training.context import TrialContext
     from harness.training.data.loader import DataLoader
@@ -23,8 +24,11 @@ __all__ = [
     "LRScheduler",
     "MetricReducer",
     "Reducer",
+    "Result",
     "Trial",
     "TrialContext",
+    "TrialResult",
+    "UsageError",
     "evaluate",
     "load_trial",
     "run",
@@ -37,8 +41,10 @@ _HOMES = {
     "LRScheduler": "training.schedulers",
     "MetricReducer": "training.reducers",
     "Reducer": "training.reducers",
+    "Result": "search.result",
     "Trial": "training.trial",
     "TrialContext": "training.context",
+    "TrialResult": "search.result",
     "evaluate": "search.experiment",
     "load_trial": "training.offline",
     "run": "search.experiment",

@@ -57,5 +57,5 @@ class Trial(ABC):
         """Whatever else this rank needs to resume, as tensors and plain values."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:  # noqa: B027
         """Called on resuming, before models and optimizers are loaded."""
