@@ -70,11 +70,8 @@ def _is_as_given(loader: Any, context: PyTorchTrialContext) -> bool:
 
 
 def _described(loader: Any) -> Any:
-    return _Dealt.from_torch(loader) if isinstance(loader, DataLoader) else loader
-
-
-class _Dealt(native.DataLoader):
-    deals_batches = True
+    is_determined = isinstance(loader, DataLoader)
+    return native.from_torch(loader, native.DealingLoader) if is_determined else loader
 
 
 class _InEpochs:

@@ -21,6 +21,7 @@ from harness.training import batch_norm, randomness
 from harness.training.callbacks import Callbacks
 from harness.training.context import TrialContext, naming_recipe_errors
 from harness.training.data.feed import Feed, make_feed
+from harness.training.data.loader import DealingLoader
 from harness.training.job import Event, Job, Notice, Observer
 from harness.training.metrics import TrainingMetrics
 from harness.training.trial import Trial
@@ -205,7 +206,7 @@ class Session:
                 "A loader's `batch_size` is per rank: use `context.get_per_slot_batch_size()`."
             )
         sampler = getattr(loader, "batch_sampler", None)
-        is_cut = not (found or getattr(loader, "sharded", 0) or getattr(loader, "deals_batches", 0))
+        is_cut = not (found or getattr(loader, "sharded", 0) or isinstance(loader, DealingLoader))
         share = getattr(sampler, "batch_size", None)
         if asked and is_cut and share != asked and share == self.context.get_per_slot_batch_size():
             raise HarnessError(

@@ -10,7 +10,8 @@ import torch
 
 from harness.optim.evaluation import evaluation_weights
 from harness.training import randomness
-from harness.training.data.feed import Feed
+from harness.training.data.feed import AsGiven, Feed
+from harness.training.data.loader import DataLoader, to_torch
 from harness.training.metrics import held, plain, reduce_validation
 from harness.training.session import Session, defines
 
@@ -94,7 +95,8 @@ class Validation:
         session = self._session
         metrics: dict[str, Any] = {}
         if session.collectives.rank == 0:
-            loader = getattr(session.validation_loader, "loader", session.validation_loader)
-            loader = loader.to_torch() if hasattr(loader, "to_torch") else loader
+            loader = session.validation_loader
+            loader = loader.loader if isinstance(loader, AsGiven) else loader
+            loader = to_torch(loader) if isinstance(loader, DataLoader) else loader
             metrics = held(session.trial.evaluate_full_dataset(loader), "evaluate_full_dataset")
         return session.collectives.broadcast_object({k: plain(v) for k, v in metrics.items()})

@@ -23,7 +23,7 @@ from harness.config.project import enter_project
 from harness.errors import HarnessError
 from harness.optim.window import Cadence
 from harness.training.data.batches import Share
-from harness.training.data.loader import DataLoader
+from harness.training.data.loader import DataLoader, from_torch
 from harness.training.data.streamed import OwnStreamFeed
 from harness.training.job import Job
 from harness.training.loop import Ending, Loop
@@ -83,7 +83,7 @@ class _Collation:
     def _build(self, build: Callable[[], Any]) -> DataLoader:
         loader = build()
         if type(loader) is data.DataLoader:
-            loader = DataLoader.from_torch(loader)
+            loader = from_torch(loader)
         if not isinstance(loader, DataLoader) or loader.batch_size is None:
             raise HarnessError("the loader yields finished batches, which cannot be made into one.")
         self.collate = loader.collate_fn or self.collate

@@ -10,7 +10,7 @@ from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.training.data.batches import Share
 from harness.training.data.indexed import IndexedFeed
-from harness.training.data.loader import DataLoader
+from harness.training.data.loader import DataLoader, from_torch
 from harness.training.data.streamed import OwnStreamFeed, SharedStreamFeed
 
 
@@ -34,7 +34,7 @@ def make_feed(
     loader: Any, collectives: Collectives, seed: int, measure: Callable[[Any], int]
 ) -> Feed:
     if isinstance(loader, data.DataLoader) and type(loader).__iter__ is data.DataLoader.__iter__:
-        loader = DataLoader.from_torch(loader)
+        loader = from_torch(loader)
     if isinstance(loader, AsGiven):
         return OwnStreamFeed(loader.loader, collectives, seed, measure, allows_copies=True)
     if isinstance(loader, data.Dataset) or not isinstance(loader, Iterable):

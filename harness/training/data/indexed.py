@@ -12,7 +12,7 @@ from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.training.data.batches import Share, cut, length_of, mark_last
 from harness.training.data.fetch import Fetcher, Request
-from harness.training.data.loader import DataLoader, worker_options
+from harness.training.data.loader import DataLoader, DealingLoader, worker_options
 from harness.training.randomness import PrivateStream, derive
 
 
@@ -21,7 +21,7 @@ class IndexedFeed:
         self._loader = loader = _simplified(loader)
         self._collectives, self._seed = collectives, seed
         self._own_order = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._deals = loader.deals_batches and loader.batch_sampler is not None
+        self._deals = isinstance(loader, DealingLoader) and loader.batch_sampler is not None
         self._epochs_drawn = 0
 
         found = collectives.allgather_object((loader.batch_size, _outline(loader.dataset)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.utils import data
@@ -36,40 +36,42 @@ class DataLoader:
     persistent_workers: bool = False
     sharded: bool = False
 
-    deals_batches: ClassVar[bool] = False
-    """Whether a `batch_sampler` gives one rank's batches, to be dealt out in turn."""
-
     def __post_init__(self) -> None:
-        self.to_torch()  # for torch's checks of the arguments
-
-    @classmethod
-    def from_torch(cls, loader: data.DataLoader[Any]) -> "DataLoader":
-        # torch has turned `shuffle` and `batch_size` into samplers, which say the same.
-        order: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-        if loader.batch_sampler is not None and loader.batch_size is None:
-            order = {"batch_sampler": loader.batch_sampler}
-        elif not isinstance(loader.dataset, data.IterableDataset):
-            order["sampler"] = loader.sampler
-        return cls(loader.dataset, collate_fn=loader.collate_fn, **order, **worker_options(loader))
-
-    def to_torch(self, **changes: Any) -> data.DataLoader[Any]:
-        options: dict[str, Any] = {
-            # With fewer samples than ranks, a share can be empty.
-            "batch_size": 1 if self.batch_size == 0 else self.batch_size,
-            "shuffle": self.shuffle,
-            "sampler": self.sampler,
-            "batch_sampler": self.batch_sampler,
-            "collate_fn": self.collate_fn,
-            "drop_last": self.drop_last,
-            "generator": self.generator,
-        }
-        return data.DataLoader(self.dataset, **(options | worker_options(self) | changes))
+        to_torch(self)  # for torch's checks of the arguments
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.to_torch())
+        return iter(to_torch(self))
 
     def __len__(self) -> int:
-        return len(self.to_torch())
+        return len(to_torch(self))
+
+
+class DealingLoader(DataLoader):
+    """Its `batch_sampler` gives one rank's batches, to be dealt out in turn."""
+
+
+def from_torch(loader: data.DataLoader[Any], kind: type[DataLoader] = DataLoader) -> DataLoader:
+    # torch has turned `shuffle` and `batch_size` into samplers, which say the same.
+    order: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    if loader.batch_sampler is not None and loader.batch_size is None:
+        order = {"batch_sampler": loader.batch_sampler}
+    elif not isinstance(loader.dataset, data.IterableDataset):
+        order["sampler"] = loader.sampler
+    return kind(loader.dataset, collate_fn=loader.collate_fn, **order, **worker_options(loader))
+
+
+def to_torch(loader: DataLoader, **changes: Any) -> data.DataLoader[Any]:
+    options: dict[str, Any] = {
+        # With fewer samples than ranks, a share can be empty.
+        "batch_size": 1 if loader.batch_size == 0 else loader.batch_size,
+        "shuffle": loader.shuffle,
+        "sampler": loader.sampler,
+        "batch_sampler": loader.batch_sampler,
+        "collate_fn": loader.collate_fn,
+        "drop_last": loader.drop_last,
+        "generator": loader.generator,
+    }
+    return data.DataLoader(loader.dataset, **(options | worker_options(loader) | changes))
 
 
 def worker_options(loader: DataLoader | data.DataLoader[Any]) -> dict[str, Any]:

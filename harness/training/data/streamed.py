@@ -10,7 +10,7 @@ from torch.utils import data
 from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.training.data.batches import Share, cut, digest, length_of, mark_last
-from harness.training.data.loader import DataLoader
+from harness.training.data.loader import DataLoader, to_torch
 from harness.training.randomness import PrivateStream, derive
 
 T = TypeVar("T")
@@ -23,13 +23,13 @@ class SharedStreamFeed:
         self._loader, self._collectives, self._seed = loader, collectives, seed
         self._shares = [share or 0 for share in collectives.allgather_object(loader.batch_size)]
         self.batch_size: int | None = sum(self._shares)
-        self.batches_per_epoch = length_of(loader.to_torch(batch_size=self.batch_size))
+        self.batches_per_epoch = length_of(to_torch(loader, batch_size=self.batch_size))
 
     def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
         collate = _Cutter(self._loader.collate_fn, self._shares, self._collectives.rank)
         # Without a generator of its own, the loader seeds its workers from the epoch's stream.
         options = {"batch_size": self.batch_size, "collate_fn": collate, "generator": None}
-        loader = self._loader.to_torch(**options)
+        loader = to_torch(self._loader, **options)
         batches = _iterate(loader, derive(self._seed, epoch), epoch)
         first = list(islice(batches, 1))
         if len(set(self._collectives.allgather_object(first[0][3] if first else None))) > 1:
