@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.run import Overrides
+from harness.cli.options import ExperimentFile, Overrides
 from harness.errors import UsageError
 
 _TEMPLATE = Path(__file__).with_name("template")
@@ -39,7 +39,7 @@ def init(
 
 
 def check(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The experiment file.")],
+    file: ExperimentFile,
     overrides: Overrides = None,
 ) -> None:
     """Validate an experiment and print its plan. Nothing is trained."""

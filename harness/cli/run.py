@@ -10,20 +10,14 @@ from typing import Annotated
 
 import typer
 
+from harness.cli.options import AsJson, Best, ExperimentFile, Overrides
 from harness.errors import HarnessError
 
 INTERRUPTED = 128 + signal.SIGINT
 
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Change one key, as in hyperparameters.lr=0.1."
-    ),
-]
-
 
 def run(
-    file: Annotated[Path, typer.Argument(help="The experiment's YAML file.")],
+    file: ExperimentFile,
     overrides: Overrides = None,
     output: Annotated[
         Path | None,
@@ -71,10 +65,8 @@ def run(
 def evaluate(
     run: Annotated[str, typer.Argument(help="A run, a search, or one checkpoint.")],
     overrides: Overrides = None,
-    best: Annotated[
-        bool, typer.Option("--best", help="Take the run's best checkpoint, not its latest.")
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+    best: Best = False,
+    as_json: AsJson = False,
 ) -> None:
     """Validate a checkpoint again. This imports the project's code."""
     from harness.determined import commands

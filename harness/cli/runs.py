@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+from harness.cli.options import AsJson, Best
 from harness.errors import UsageError
 
 DEFAULT_FOLDER = Path("runs")
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Runs = Annotated[
     list[Path], typer.Argument(metavar="RUN...", help="Runs, searches, or folders of them.")
 ]
@@ -83,9 +83,7 @@ def export(
         str, typer.Argument(help="A checkpoint, a run (its latest) or a search (its best).")
     ],
     output: Annotated[Path, typer.Argument(help="A file ending in .safetensors or .pt.")],
-    best: Annotated[
-        bool, typer.Option("--best", help="Take the run's best checkpoint, not its latest.")
-    ] = False,
+    best: Best = False,
     model: Annotated[
         int | None, typer.Option(help="Take only this one of several models, counting from 0.")
     ] = None,

@@ -1,18 +1,17 @@
 """`harness verify`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from harness.cli.run import Overrides
+from harness.cli.options import ExperimentFile, Overrides
 
 if TYPE_CHECKING:
     from harness.config import Experiment
 
 
 def verify(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The experiment file.")],
+    file: ExperimentFile,
     overrides: Overrides = None,
     ranks: Annotated[
         int | None,
