@@ -19,8 +19,8 @@ from harness.runs import RunFolder
 from harness.runs.checkpoints import open_checkpoint
 from harness.search.amend import amend
 from harness.training.data.batches import Share
-from harness.training.job import Job, Observer, Outcome
-from harness.training.loop import Ending, Loop
+from harness.training.job import Ending, Job, Observer, Outcome
+from harness.training.loop import Loop
 from harness.training.metrics import plain
 from harness.training.session import Session
 from harness.training.validation import Validation

@@ -12,8 +12,6 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 @dataclass
 class StopRequest:
     requested: bool = False
-    signal: int | None = None
-    """The first signal that arrived."""
     forced: bool = False
     """Ctrl-C was pressed on top of a request: nobody waits for a checkpoint."""
     listeners: list[Callable[[], None]] = field(default_factory=list)
@@ -21,7 +19,7 @@ class StopRequest:
 
     def _handle(self, number: int, _frame: object) -> None:
         if not self.requested:
-            self.requested, self.signal = True, number
+            self.requested = True
             for listener in self.listeners:
                 listener()
         elif number == signal.SIGINT:

@@ -86,8 +86,7 @@ class Search:
 
     @property
     def searcher(self) -> str | None:
-        searcher = self.record.get("searcher")
-        return searcher.get("name") if isinstance(searcher, dict) else searcher
+        return self.record.get("searcher")
 
     @property
     def best_trial(self) -> Run | None:

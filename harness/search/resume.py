@@ -13,9 +13,10 @@ from typing import Any
 from harness.config import Config
 from harness.errors import UsageError
 from harness.formatting import brief, nearby
+from harness.runs.files import differences
 from harness.runs.folder import RECORD_FILE
 from harness.runs.lock import LOCK_FILE
-from harness.runs.summary import SEARCH_FILE, differences
+from harness.runs.summary import SEARCH_FILE
 from optimizer_registry.spec import OptimizerSpec
 
 

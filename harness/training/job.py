@@ -69,12 +69,13 @@ class Notice:
 
 Event = Started | Progress | Validated | Notice
 Observer = Callable[[Event], bool | None]
+Ending = Literal["completed", "stopped", "interrupted"]
+"""`stopped` is an early end by choice; `interrupted` is by a signal, and can be resumed."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    state: Literal["completed", "stopped", "interrupted"]
-    """`stopped` is an early end by choice; `interrupted` is by a signal, and can be resumed."""
+    state: Ending
     batches: int
     metrics: dict[str, Any] = field(default_factory=dict)
     """The last validation's."""

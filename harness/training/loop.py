@@ -4,7 +4,6 @@ import math
 from contextlib import closing, nullcontext
 from functools import partial
 from numbers import Real
-from typing import Literal
 
 from harness.collectives import Collectives
 from harness.config import Period
@@ -12,7 +11,7 @@ from harness.errors import HarnessError
 from harness.optim.agreement import Vote
 from harness.training import randomness
 from harness.training.data.batches import Share
-from harness.training.job import Job, Observer, Outcome, Started, Validated
+from harness.training.job import Ending, Job, Observer, Outcome, Started, Validated
 from harness.training.periods import Recurring
 from harness.training.profiling import Profiler
 from harness.training.records import Records
@@ -20,8 +19,6 @@ from harness.training.reporting import Reporter
 from harness.training.schedulers import catch_up
 from harness.training.session import Session, open_session
 from harness.training.validation import Validation
-
-Ending = Literal["completed", "stopped", "interrupted"]
 
 
 def train(job: Job, collectives: Collectives, observer: Observer) -> Outcome:

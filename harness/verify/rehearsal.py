@@ -25,8 +25,8 @@ from harness.optim.window import Cadence
 from harness.training.data.batches import Share
 from harness.training.data.loader import DataLoader, from_torch
 from harness.training.data.streamed import OwnStreamFeed
-from harness.training.job import Job
-from harness.training.loop import Ending, Loop
+from harness.training.job import Ending, Job
+from harness.training.loop import Loop
 from harness.training.session import Session
 from harness.verify.operations import Operations, watching_batch_norm, widen
 from harness.verify.probe import Probe
