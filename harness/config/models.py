@@ -213,10 +213,6 @@ class Searcher(Section):
         default=[],
         description="`adaptive_asha`: the number of rungs in each bracket, in place of `mode`.",
     )
-    stop_once: Flag = Field(
-        default=False,
-        description="`adaptive_asha`: Determined's choice of stopping trials over pausing.",
-    )
     early_stopping: EarlyStopping | None = Field(
         default=None, description="End a trial whose metric has stopped improving."
     )

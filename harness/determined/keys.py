@@ -84,6 +84,7 @@ def map_searcher(searcher: Section) -> None:
             "only a Determined master knows its trials; download the checkpoint, and give its "
             "folder as searcher.source_checkpoint_uuid",
         )
+    searcher.pop("stop_once", None)  # As in Determined 0.38, trials stop and are never paused.
     if name == "async_halving":
         if (rungs := searcher.pop("num_rungs", None)) is None:
             raise Problem(("searcher", "num_rungs"), "required by the async_halving searcher")

@@ -58,7 +58,7 @@ def test_checkpoints_go_to_a_shared_folder_only_if_this_machine_has_it(tmp_path)
 def test_searchers_and_retention_are_mapped():
     config, _ = read(
         "searcher={name: async_halving, metric: m, num_rungs: 3, max_trials: 9, "
-        "time_metric: epochs, max_time: 16}",
+        "time_metric: epochs, max_time: 16, stop_once: true}",
         "checkpoint_storage={save_experiment_best: 3, save_trial_best: 0}",
     )
     searcher = config.searcher
