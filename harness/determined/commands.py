@@ -100,13 +100,11 @@ def evaluate(location: str, overrides: Sequence[str] = (), *, best: bool = False
 
 def _length_last_time(output: Path | None) -> dict[str, int] | None:
     """What the script asked for when the run in `output` started, which the file cannot say."""
-
     if output is None or not RunFolder(output).exists():
         return None
     return RunFolder(output).record()["config"]["searcher"]["max_length"]
 
 
 def _announce(project: Project) -> None:
-
     for notice in () if external_rank() else project.notices:
         print(printable(notice), file=sys.stderr)
