@@ -1,5 +1,6 @@
 """`--profile`: where a step's time goes. Without the flag, nothing is added to the hot path."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ T = TypeVar("T")
 
 _WARM_UP_BATCHES = 3
 _TRACED_BATCHES = 5
+_ABOVE_ALL_LOG_LEVELS = "6"
 _PARTS = ("data", "forward", "backward", "waiting for ranks", "optimizer")
 
 
@@ -73,8 +75,7 @@ class Profiler:
 
     def _advance(self) -> None:
         if self._batches == self._first_traced and self._session.collectives.rank == 0:
-            self._trace = torch.profiler.profile()
-            self._trace.start()
+            self._trace = _start_trace(self._session.context.device)
         elif self._batches == self._first_traced + _TRACED_BATCHES:
             self._write_trace()
             self._session.collectives.barrier()
@@ -108,3 +109,14 @@ class Profiler:
         if self._session.context.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return time.perf_counter()
+
+
+def _start_trace(device: torch.device) -> torch.profiler.profile:
+    # Kineto's log would tell of each start and stop, and of looking for a GPU in vain.
+    os.environ.setdefault("KINETO_LOG_LEVEL", _ABOVE_ALL_LOG_LEVELS)
+    kinds = torch.profiler.ProfilerActivity
+    trace = torch.profiler.profile(
+        activities=[kinds.CPU, kinds.CUDA] if device.type == "cuda" else [kinds.CPU]
+    )
+    trace.start()
+    return trace

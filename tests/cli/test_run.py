@@ -94,6 +94,7 @@ def test_a_profile_is_a_table_and_a_trace(harness):
     code, output = harness("run", write(line()), "--profile", "--output", "run")
     assert code == 0
     assert "part of a batch" in output
+    assert Path("run/logs/rank-0.log").read_text() == ""
     assert "The trace is run/trace.json" in output
     assert json.loads(Path("run/trace.json").read_text())["traceEvents"]
 
