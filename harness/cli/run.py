@@ -10,20 +10,14 @@ from typing import Annotated
 
 import typer
 
+from harness.cli.options import AsJson, Best, ExperimentFile, Overrides
 from harness.errors import HarnessError
 
 INTERRUPTED = 128 + signal.SIGINT
 
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Change one key, as in hyperparameters.lr=0.1."
-    ),
-]
-
 
 def run(
-    file: Annotated[Path, typer.Argument(help="The experiment's YAML file.")],
+    file: ExperimentFile,
     overrides: Overrides = None,
     output: Annotated[
         Path | None,
@@ -43,8 +37,8 @@ def run(
 ) -> None:
     """Train an experiment's trial, or run its search."""
     from harness.determined import commands
+    from harness.formatting import nearby
     from harness.launch.external import external_rank
-    from harness.search.formatting import nearby
     from harness.search.result import Aborted, Result
 
     overrides = overrides or []
@@ -71,15 +65,13 @@ def run(
 def evaluate(
     run: Annotated[str, typer.Argument(help="A run, a search, or one checkpoint.")],
     overrides: Overrides = None,
-    best: Annotated[
-        bool, typer.Option("--best", help="Take the run's best checkpoint, not its latest.")
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+    best: Best = False,
+    as_json: AsJson = False,
 ) -> None:
     """Validate a checkpoint again. This imports the project's code."""
     from harness.determined import commands
+    from harness.formatting import printable
     from harness.runs.files import flatten, to_strict_json
-    from harness.search.formatting import printable
 
     with redirect_stdout(sys.stderr):  # What the trial prints is no part of the answer.
         metrics = to_strict_json(commands.evaluate(run, overrides=overrides or [], best=best))

@@ -215,10 +215,6 @@ class Searcher(Section):
         default=[],
         description="`adaptive_asha`: the number of rungs in each bracket, in place of `mode`.",
     )
-    stop_once: Flag = Field(
-        default=False,
-        description="`adaptive_asha`: Determined's choice of stopping trials over pausing.",
-    )
     early_stopping: EarlyStopping | None = Field(
         default=None, description="End a trial whose metric has stopped improving."
     )
@@ -269,6 +265,11 @@ class Environment(Section):
     """What each rank's process starts with."""
 
     environment_variables: list[Variable] = Field(default=[], description="Each as `NAME=value`.")
+
+    @property
+    def by_name(self) -> dict[str, str]:
+        entries = (entry.partition("=") for entry in self.environment_variables)
+        return {name: value for name, _, value in entries}
 
 
 class _KnownHyperparameters(Section):

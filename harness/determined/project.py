@@ -18,6 +18,7 @@ from harness.determined.detection import is_determined
 from harness.determined.imports import standing_in
 from harness.determined.origin import Origin, Use, locate, state_file
 from harness.errors import UsageError
+from harness.runs.summary import project_of
 
 if TYPE_CHECKING:
     from harness.collectives import Collectives
@@ -32,8 +33,6 @@ _READABLE = re.compile(r"bind_mounts|debug|project|records_per_epoch|workspace|(
 class Project:
     """It is pickled to every rank."""
 
-    entrypoint: str | list[str] | None = None
-    """None for whichever the trial's config has."""
     ignored: dict[str, Any] = field(default_factory=dict)
     variables: list[str] = field(default_factory=list)
     origin: Origin = field(default_factory=Origin)
@@ -67,11 +66,10 @@ class Project:
         return ranks.build(self, context)[0]
 
 
-def load_project(
-    file: Path, overrides: Sequence[str], folder: Path | None = None
-) -> tuple[Experiment, Project | None]:
-    """Read an experiment file. A native one is read as ever, and has no Project."""
+def load_project(file: Path, overrides: Sequence[str]) -> tuple[Experiment, Project | None]:
+    """Read an experiment file. A native one has no Project."""
     found: list[Project] = []
+    folder = project_of(file)
     home = (folder or file.parent).resolve()
 
     def adapt(raw: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +78,11 @@ def load_project(
         return raw
 
     return load(file, overrides, project=folder, adapt=adapt), found[0] if found else None
+
+
+def overridden(experiment: Experiment, *overrides: str) -> Experiment:
+    """An experiment that has been translated already, with some keys changed."""
+    return load(experiment.raw, overrides, project=experiment.project)
 
 
 def _starts_from_determined(raw: dict[str, Any], home: Path) -> bool:

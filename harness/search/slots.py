@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from harness.collectives.seat import Seat
 from harness.config import Config
 from harness.launch.placement import Placement, usable_cores
 
@@ -18,6 +19,14 @@ class Lane:
 
     def place(self, config: Config) -> Placement:
         return replace(Placement.from_config(config), gpus=self.gpus, threads=self.threads)
+
+
+def check_gpus(config: Config) -> None:
+    """Refuse once what the ranks of every trial would refuse."""
+    placement = Placement.from_config(config)
+    if not placement.hosts and placement.device != "cpu":
+        seat = Seat(size=placement.ranks, local_size=placement.ranks)
+        placement.gpu_for(seat, _visible_gpus(config))
 
 
 def lanes(config: Config, trials: int) -> list[Lane]:
@@ -45,11 +54,9 @@ def _visible_gpus(config: Config) -> int:
     """How many GPUs the ranks will see."""
     import torch
 
-    for entry in reversed(config.environment.environment_variables):
-        name, _, devices = entry.partition("=")
-        if name == "CUDA_VISIBLE_DEVICES":
-            named = [each for each in devices.split(",") if each.strip() not in ("", "-1")]
-            return len(named) if torch.cuda.device_count() else 0
+    devices = config.environment.by_name.get("CUDA_VISIBLE_DEVICES")
+    if devices is not None and torch.cuda.device_count():
+        return sum(each.strip() not in ("", "-1") for each in devices.split(","))
     return torch.cuda.device_count()
 
 

@@ -94,6 +94,7 @@ def test_a_profile_is_a_table_and_a_trace(harness):
     code, output = harness("run", write(line()), "--profile", "--output", "run")
     assert code == 0
     assert "part of a batch" in output
+    assert Path("run/logs/rank-0.log").read_text() == ""
     assert "The trace is run/trace.json" in output
     assert json.loads(Path("run/trace.json").read_text())["traceEvents"]
 
@@ -104,6 +105,7 @@ def test_a_file_in_a_runs_folder_is_run_from_its_project(harness):
     assert harness("run", file, "--output", "first")[0] == 0
     assert harness("run", "first/config.yaml", "--output", "second")[0] == 0
     assert weights("first") == weights("second")
+    assert harness("check", "first/config.yaml")[0] == 0
 
 
 def test_a_failed_trial_exits_with_1_and_the_users_traceback_once(harness):

@@ -12,7 +12,8 @@ import yaml
 import harness
 from harness.errors import HarnessError, UsageError
 from harness.runs import RunFolder, summary
-from tests.search.experiments import RATES, cue, line, run, weights
+from harness.search.experiment import run_experiment
+from tests.search.experiments import RATES, cue, line, loaded, run, weights
 
 IN_TURN = {"max_concurrent_trials": 1}
 
@@ -53,13 +54,24 @@ def test_trials_really_run_side_by_side(tmp_path):
             time.sleep(0.01)
         return Outcome("completed", 1, best_metric=0.0)
 
-    experiment = line(
+    experiment = loaded(
         {"name": "random", "max_trials": 2},
         resources={"max_slots": 2, "device": "cpu"},
         distributed={"timeout": 60},
     )
-    result = run(experiment, tmp_path / "search", work=meet)
+    result = run_experiment(experiment, work=meet, output=tmp_path / "search", quiet=True)
     assert [trial.state for trial in result.trials] == ["completed", "completed"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "words"), [(0, "a GPU that is not there"), (1, "2 ranks on a machine with 1 GPU.")]
+)
+def test_a_search_that_lacks_gpus_is_refused_before_it_starts(tmp_path, monkeypatch, gpus, words):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    resources = {"slots_per_trial": 2, "device": "cuda"}
+    with pytest.raises(UsageError, match=words):
+        run(line({"name": "random", "max_trials": 3}, resources=resources), tmp_path / "search")
+    assert not (tmp_path / "search").exists()
 
 
 def test_a_rejected_draw_is_replaced(tmp_path):
