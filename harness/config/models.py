@@ -114,7 +114,7 @@ class Optimizations(Section):
     )
     tensor_fusion_cycle_time: Annotated[Number, Field(ge=0)] | None = Field(
         default=None,
-        description="Horovod's cycle time in milliseconds, in place of the harness's choice.",
+        description="Milliseconds between Horovod's looks for work. Unset, it wakes on request.",
     )
 
 
@@ -166,7 +166,7 @@ class Distributed(Section):
     timeout: Number = Field(
         default=1800.0,
         gt=0,
-        description="Seconds that a rank waits for the others before the trial fails.",
+        description="Seconds without progress on any rank before the trial fails as hung.",
     )
     hosts: list[Host] = Field(default=[], description="Machines to run on, each as `host:slots`.")
 

@@ -46,7 +46,7 @@ class PyTorchTrialContext(TrialContext):
         self.experimental = Experimental(self)
         self.profiler: torch.profiler.profile | None = None
         self._project, self._origin = project, Origin()
-        self._notify = self._engine.sync._notify
+        self._notify = self._engine.sync.notify
         self._exp_conf: dict[str, Any] | None = None
         self._aggregation_frequency = self._config.optimizations.aggregation_frequency
         self._averages = self._config.optimizations.average_aggregated_gradients

@@ -89,4 +89,4 @@ class Bucket:
         return torch._C._storage_Use_Count(self._storage._cdata)
 
     def _references(self) -> list[int]:
-        return [sys.getrefcount(slot) + slot._use_count() for slot in self.slots]
+        return [sys.getrefcount(slot) + slot._use_count() for slot in self.slots]  # type: ignore[attr-defined]

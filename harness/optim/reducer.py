@@ -219,8 +219,8 @@ class Reduction:
         collectives, parameter = self._collectives, self._reducer.roster.parameters[index]
         if grad is not None:
             grad = (grad * self._factor).to(parameter.dtype) if self._weight else None
-        forms = set(collectives.allgather_object(None if grad is None else grad.sparse_dim()))
-        forms.discard(None)
+        found = collectives.allgather_object(None if grad is None else grad.sparse_dim())
+        forms = {form for form in found if form is not None}
         if not forms:
             return None
         if forms != {dimensions := max(forms)} or not dimensions:  # dense on some rank

@@ -82,9 +82,9 @@ def equalize_optimizers(engine: Engine) -> None:
         if not stepper.update.is_sharded:
             state = stepper.family.state_dict()
             has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(state))
-            state = collectives.broadcast_object(to_host(state) if has_tensors else None)
-            if state is not None and collectives.rank:
-                stepper.family.load_state_dict(state)
+            first = collectives.broadcast_object(to_host(state) if has_tensors else None)
+            if first is not None and collectives.rank:
+                stepper.family.load_state_dict(first)
 
 
 def _capture_optimizer(engine: Engine, stepper: Stepper) -> State:

@@ -50,7 +50,7 @@ class GradientSync:
         )
         self._alone = collectives.size == 1
         self._policy = settings.reduce
-        self._notify = notify
+        self.notify = notify
         self.on_probation = not self._alone
         """Until the first window has ended, nothing is assumed about the trial."""
         self._expects_edits = self._policy == "every_backward"
@@ -79,7 +79,7 @@ class GradientSync:
             self._policy == "auto" and not self.on_probation and not needed
         )
         if self.deferring and not may_defer:
-            self._notify(_LATE_USE.format(batch=batch - 1))
+            self.notify(_LATE_USE.format(batch=batch - 1))
         if self.deferring and not (accumulating and may_defer):
             self._stop_deferring()
         self.deferring = accumulating and may_defer

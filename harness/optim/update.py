@@ -46,7 +46,7 @@ class Update:
                 if evaluate:
                     result = self._step_with_closure(parameters, clip_grads, evaluate, options)
                 else:
-                    self._prepare(parameters, clip_grads)
+                    self.prepare(parameters, clip_grads)
                     result = self._step(options)
         except _Overflow:
             self.skipped += 1
@@ -77,7 +77,8 @@ class Update:
                     self._runtime.sync.collectives, share if frozen_too else moved, owner
                 )
 
-    def _prepare(self, parameters: list[Tensor], clip_grads: ClipGrads | None) -> None:
+    def prepare(self, parameters: list[Tensor], clip_grads: ClipGrads | None) -> None:
+        """Check and clip the gradient that the optimizer is about to see."""
         if self._runtime.drops_non_finite and not gradients.are_finite(parameters):
             raise _Overflow
         if self._clip:
@@ -116,7 +117,7 @@ class Update:
     ) -> Any:
         def closure() -> Any:
             loss = evaluate()
-            self._prepare(parameters, clip_grads)
+            self.prepare(parameters, clip_grads)
             return loss
 
         # By the time a closure overflows, the optimizer may have moved the weights to probe.

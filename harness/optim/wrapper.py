@@ -20,7 +20,7 @@ class WrappedOptimizer(torch.optim.Optimizer):
     def __init__(self, stepper: Stepper) -> None:
         self.__dict__["_stepper"] = stepper
 
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         return self._stepper.step(closure, None, options)
 
     def zero_grad(self, *args: Any, **options: Any) -> None:

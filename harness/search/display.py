@@ -57,7 +57,8 @@ class _Running:
         parts = []
         if self.progress and all_of_them:
             parts += [f"epoch {self.progress.epoch}"]
-            parts += [f"{self.progress.samples_per_second:,.0f} samples/s"]
+            speed = self.progress.samples_per_second
+            parts += [f"{speed:{',.0f' if speed >= 10 else '.2g'}} samples/s"]
         if self.progress:
             parts += [pairs(self.progress.metrics)]
         if self.validation:

@@ -42,7 +42,7 @@ class Probe:
         for stepper in self._engine.steppers:
             update: Any = stepper.update
             update.run = partial(self._update, stepper, update.run)
-            update._prepare = partial(self._prepare, stepper, update._prepare)
+            update.prepare = partial(self._prepare, stepper, update.prepare)
         with ExitStack() as stack:
             stack.enter_context(register_optimizer_step_pre_hook(self._before_bare_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_bare_step))
