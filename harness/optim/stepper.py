@@ -105,14 +105,15 @@ class Stepper:
         if runtime.replaying:
             raise ReachedStep
         self._check_step_is_allowed()
-        if self.length > 1 or sync.collectives.size > 1 or self.update.reads_gradients(clip_grads):
+        uses_closure = bool(closure) or self._needs_closure
+        averages = self.length > 1 or sync.collectives.size > 1
+        if averages or uses_closure or self.update.reads_gradients(clip_grads):
             self.refresh()
         self._stepped_in, self._backward_calls_before_step = sync.batch, sync.backward_calls
         self._arguments = clip_grads, options
         sync.agreement.note(sync.batch, "step")
         sync.before_step(() if closure else self.indices)
-        if closure or self._needs_closure:
-            self.refresh()
+        if uses_closure:
             self.closures.hold(closure, self.parameters)
         if self.length == 1 and not sync.deferring:
             return self._update() if sync.total_weight else self.closures.clear()
