@@ -3,8 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 # Asked each time rather than stamped, so that an upgrade of torch is noticed.
-HOROVOD_IS_USABLE := $(BIN)/python -c "from harness.collectives.horovod_build import status; \
-	raise SystemExit(not status.horovod_status().usable)"
+HOROVOD_IS_USABLE := $(BIN)/python -c "from harness.collectives.horovod_status import horovod_status; \
+	raise SystemExit(not horovod_status().usable)"
 
 .PHONY: help demo test lint format bench wheel-check horovod system-packages
 .NOTPARALLEL:

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 import harness
-from harness.search.result import Result
+from harness.experiment.result import Result
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "search" / "asha.yaml"
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import HarnessError, InvalidHP, UsageError
 
 if TYPE_CHECKING:
-    from harness.search.experiment import evaluate, run
-    from harness.search.result import Result, TrialResult
+    from harness.api import evaluate, run
+    from harness.experiment.result import Result, TrialResult
     from harness.training.callbacks import Callback
     from harness.training.context import TrialContext
     from harness.training.data.loader import DataLoader
@@ -41,13 +41,13 @@ _HOMES = {
     "LRScheduler": "training.schedulers",
     "MetricReducer": "training.reducers",
     "Reducer": "training.reducers",
-    "Result": "search.result",
+    "Result": "experiment.result",
     "Trial": "training.trial",
     "TrialContext": "training.context",
-    "TrialResult": "search.result",
-    "evaluate": "search.experiment",
+    "TrialResult": "experiment.result",
+    "evaluate": "api",
     "load_trial": "training.offline",
-    "run": "search.experiment",
+    "run": "api",
 }
 
 

@@ -11,10 +11,10 @@ import torch
 
 from harness.config import load
 from harness.errors import HarnessError
+from harness.job import Job, Notice, Outcome
 from harness.launch.ranks import Placement, launch
 from harness.runs import RunFolder
 from harness.runs.metrics import read_metrics
-from harness.training.job import Job, Notice, Outcome
 from harness.training.loop import Loop
 from harness.training.session import open_session
 

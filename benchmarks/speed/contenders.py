@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 import harness
-import harness.search.experiment
+import harness.api
 import harness.training.loop
 from benchmarks.speed.meter import Meter
 from benchmarks.speed.workloads import Case

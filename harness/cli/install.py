@@ -14,7 +14,7 @@ from rich.text import Text
 from harness.errors import HarnessError
 
 if TYPE_CHECKING:
-    from harness.launch.doctor import Finding
+    from harness.install.doctor import Finding
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 _PERCENT_PER_LINE = 20
@@ -46,9 +46,9 @@ def install_horovod(
     ] = False,
 ) -> None:
     """Build and install Horovod for the installed torch."""
-    from harness.collectives.horovod_build.installer import MissingTools, ensure_horovod
-    from harness.collectives.horovod_build.status import horovod_status
-    from harness.launch.doctor import try_allreduce
+    from harness.collectives.horovod_status import horovod_status
+    from harness.install.doctor import try_allreduce
+    from harness.install.installer import MissingTools, ensure_horovod
 
     console = Console(markup=False, highlight=False)
 
@@ -74,7 +74,7 @@ def install_horovod(
 
 def doctor() -> None:
     """Say what works here, and how to mend the rest."""
-    from harness.launch.doctor import examine
+    from harness.install.doctor import examine
 
     if problems := _report(examine(), Console(markup=False, highlight=False)):
         raise HarnessError(f"Needs mending: {', '.join(problems)}.")

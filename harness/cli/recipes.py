@@ -19,7 +19,7 @@ def recipes(
     ] = None,
 ) -> None:
     """List the optimizer recipes, or show one's arguments and YAML."""
-    from harness.config.project import enter_project
+    from harness.project import enter_project
     from optimizer_registry import RecipeError, manual
 
     with enter_project(Path.cwd()):

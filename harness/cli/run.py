@@ -37,9 +37,9 @@ def run(
 ) -> None:
     """Train an experiment's trial, or run its search."""
     from harness.determined import commands
+    from harness.experiment.result import Aborted, Result
     from harness.formatting import nearby
     from harness.launch.external import external_rank
-    from harness.search.result import Aborted, Result
 
     overrides = overrides or []
     try:

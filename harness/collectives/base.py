@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from harness.collectives.pulse import Pulse
-from harness.collectives.seat import Seat
+from harness.collectives.heartbeat import Heartbeat
+from harness.collectives.rank_info import RankInfo
 from harness.errors import HarnessError
 
 T = TypeVar("T")
@@ -47,12 +47,12 @@ class Collectives(ABC):
 
     name: ClassVar[str]
 
-    def __init__(self, seat: Seat, device: torch.device, pulse: Pulse) -> None:
-        self.rank, self.size = seat.rank, seat.size
-        self.local_rank, self.local_size = seat.local_rank, seat.local_size
-        self.cross_rank, self.cross_size = seat.cross_rank, seat.cross_size
+    def __init__(self, rank_info: RankInfo, device: torch.device, heartbeat: Heartbeat) -> None:
+        self.rank, self.size = rank_info.rank, rank_info.size
+        self.local_rank, self.local_size = rank_info.local_rank, rank_info.local_size
+        self.cross_rank, self.cross_size = rank_info.cross_rank, rank_info.cross_size
         self.device = device
-        self.pulse = pulse
+        self.heartbeat = heartbeat
         self.bytes_reduced = 0
         self.notice: str | None = None
         """Why `auto` passed over an installed Horovod, for the user to read."""
@@ -66,7 +66,7 @@ class Collectives(ABC):
         tensor = tensor.detach()
         if tensor.is_complex():  # Neither Horovod nor NCCL has such a type.
             tensor = torch.view_as_real(tensor)
-        self.pulse.record("allreduce", tensor.dtype, tensor.numel())
+        self.heartbeat.record("allreduce", tensor.dtype, tensor.numel())
         self.bytes_reduced += tensor.nbytes
         return self._allreduce(tensor)
 
@@ -125,19 +125,19 @@ class Collectives(ABC):
 
     def barrier(self) -> None:
         if self.size > 1:
-            self.pulse.record("barrier")
+            self.heartbeat.record("barrier")
             self._allreduce(torch.zeros(1, dtype=torch.int32, device="cpu")).wait()
 
     def _broadcast_bytes(self, data: Tensor, root: int) -> None:
         for start in range(0, len(data), MAX_MESSAGE_BYTES):
             piece = data[start : start + MAX_MESSAGE_BYTES]
-            self.pulse.record("broadcast", piece.dtype, len(piece))
+            self.heartbeat.record("broadcast", piece.dtype, len(piece))
             self._broadcast(piece, root)
 
     def _collect(self, data: Tensor, *, everywhere: bool) -> list[Tensor]:
         """Every rank's bytes, however many each has: on all ranks, or on rank 0 alone."""
         length = _bytes_of(torch.tensor([len(data)], device="cpu"))
-        self.pulse.record("allgather", length.dtype, len(length))
+        self.heartbeat.record("allgather", length.dtype, len(length))
         lengths = [int(row.view(torch.int64)) for row in self._allgather(length)]
         parts = [data.new_empty(n) for n in lengths] if everywhere or self.rank == 0 else []
 
@@ -147,7 +147,7 @@ class Collectives(ABC):
             piece = data[start : start + width]
             if len(piece) < width:
                 piece = torch.cat([piece, piece.new_zeros(width - len(piece))])
-            self.pulse.record("allgather" if everywhere else "gather", piece.dtype, width)
+            self.heartbeat.record("allgather" if everywhere else "gather", piece.dtype, width)
             rows = self._allgather(piece) if everywhere else self._gather(piece)
             for part, row in zip(parts, rows, strict=True):
                 target = part[start : start + width]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from harness.collectives.horovod_build.status import horovod_status
+from harness.collectives.horovod_status import horovod_status
 from harness.errors import UsageError
 
 

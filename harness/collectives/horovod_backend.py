@@ -14,9 +14,9 @@ from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPSer
 from torch import Tensor
 
 from harness.collectives.base import BACKEND_TIMEOUT_SECONDS, CollectiveError, Collectives, Pending
+from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
-from harness.collectives.pulse import Pulse
-from harness.collectives.seat import Seat
+from harness.collectives.rank_info import RankInfo
 
 # Our build of Horovod sleeps until it has something to send, or for this long.
 _IDLE_MILLISECONDS = 200
@@ -34,18 +34,18 @@ class HorovodCollectives(Collectives):
 
     def __init__(
         self,
-        seat: Seat,
+        rank_info: RankInfo,
         device: torch.device,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         rendezvous: Rendezvous,
         cycle_time: float | None = None,
     ) -> None:
-        super().__init__(seat, device, pulse)
+        super().__init__(rank_info, device, heartbeat)
         if cycle_time is None:
             cycle_time = _CYCLE_MILLISECONDS[device.type]
             os.environ["HOROVOD_IDLE_TIME"] = str(_IDLE_MILLISECONDS)
         if not hvd.is_initialized():
-            _join(seat, rendezvous, cycle_time)
+            _join(rank_info, rendezvous, cycle_time)
         self._issued: Counter[str] = Counter()
         self._in_flight: dict[str, _Handle] = {}
 
@@ -125,23 +125,23 @@ class _RendezvousServer(RendezvousHTTPServer):
     request_queue_size = 1024
 
 
-def _join(seat: Seat, rendezvous: Rendezvous, cycle_time: float) -> None:
+def _join(rank_info: RankInfo, rendezvous: Rendezvous, cycle_time: float) -> None:
     port = None
-    if seat.rank == 0:
+    if rank_info.rank == 0:
         # Horovod's own way to start this server listens on every interface.
         server = _RendezvousServer((rendezvous.interface.address, 0), RendezvousHandler, False)
         threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
         port = server.server_port
     address, port = rendezvous.locate(port)
     settings = {
-        "RANK": seat.rank,
-        "SIZE": seat.size,
-        "LOCAL_RANK": seat.local_rank,
-        "LOCAL_SIZE": seat.local_size,
+        "RANK": rank_info.rank,
+        "SIZE": rank_info.size,
+        "LOCAL_RANK": rank_info.local_rank,
+        "LOCAL_SIZE": rank_info.local_size,
         # Horovod connects the ranks that have the same local rank, and waits for this many.
-        "CROSS_RANK": seat.column_rank,
-        "CROSS_SIZE": seat.column_size,
-        "HOSTNAME": f"machine{seat.cross_rank}",
+        "CROSS_RANK": rank_info.column_rank,
+        "CROSS_SIZE": rank_info.column_size,
+        "HOSTNAME": f"machine{rank_info.cross_rank}",
         "CONTROLLER": "gloo",
         "CPU_OPERATIONS": "gloo",
         "GLOO_IFACE": rendezvous.interface.name,

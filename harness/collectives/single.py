@@ -4,15 +4,17 @@ import torch
 from torch import Tensor
 
 from harness.collectives.base import Collectives, Done, Pending
-from harness.collectives.pulse import Pulse
-from harness.collectives.seat import Seat
+from harness.collectives.heartbeat import Heartbeat
+from harness.collectives.rank_info import RankInfo
 
 
 class SingleProcess(Collectives):
     name = "single"
 
-    def __init__(self, device: torch.device | str = "cpu", pulse: Pulse | None = None) -> None:
-        super().__init__(Seat(), torch.device(device), pulse or Pulse())
+    def __init__(
+        self, device: torch.device | str = "cpu", heartbeat: Heartbeat | None = None
+    ) -> None:
+        super().__init__(RankInfo(), torch.device(device), heartbeat or Heartbeat())
 
     def close(self) -> None:
         pass

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.collectives.base import BACKEND_TIMEOUT_SECONDS, CollectiveError, Collectives, Pending
+from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
-from harness.collectives.pulse import Pulse
-from harness.collectives.seat import Seat
+from harness.collectives.rank_info import RankInfo
 
 _TIMEOUT = timedelta(seconds=BACKEND_TIMEOUT_SECONDS)
 
@@ -22,15 +22,19 @@ class TorchCollectives(Collectives):
     name = "torch"
 
     def __init__(
-        self, seat: Seat, device: torch.device, pulse: Pulse, rendezvous: Rendezvous
+        self,
+        rank_info: RankInfo,
+        device: torch.device,
+        heartbeat: Heartbeat,
+        rendezvous: Rendezvous,
     ) -> None:
-        super().__init__(seat, device, pulse)
+        super().__init__(rank_info, device, heartbeat)
         os.environ["GLOO_SOCKET_IFNAME"] = rendezvous.interface.name
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-            store=_meet(seat, rendezvous),
-            rank=seat.rank,
-            world_size=seat.size,
+            store=_meet(rank_info, rendezvous),
+            rank=rank_info.rank,
+            world_size=rank_info.size,
             timeout=_TIMEOUT,
         )
         assert dist.group.WORLD is not None
@@ -84,8 +88,8 @@ def serve_store(address: str, port: int = 0) -> dist.TCPStore:
     )
 
 
-def _meet(seat: Seat, rendezvous: Rendezvous) -> dist.Store:
-    if seat.rank > 0:
+def _meet(rank_info: RankInfo, rendezvous: Rendezvous) -> dist.Store:
+    if rank_info.rank > 0:
         return dist.TCPStore(*rendezvous.locate(None), timeout=_TIMEOUT)
     store = serve_store(rendezvous.interface.address)
     rendezvous.locate(store.port)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
+
+OBJECT_NAME = re.compile(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*")
 
 
 class Section(BaseModel):

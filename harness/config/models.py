@@ -13,9 +13,17 @@ from pydantic import (
     model_validator,
 )
 
-from harness.config.fields import Count, Flag, Number, PositiveCount, Section, Text, without_nulls
+from harness.config.fields import (
+    OBJECT_NAME,
+    Count,
+    Flag,
+    Number,
+    PositiveCount,
+    Section,
+    Text,
+    without_nulls,
+)
 from harness.config.problems import Problem, shown
-from harness.config.project import OBJECT_NAME
 from optimizer_registry.spec import Frequency, OptimizerSpec
 
 

@@ -19,14 +19,14 @@ from harness.launch.external import external_rank
 from harness.runs import RunFolder
 
 if TYPE_CHECKING:
-    from harness.search.result import Result
+    from harness.experiment.result import Result
     from harness.training.offline import Plan
 
 
 def run(file: Path, overrides: Sequence[str] = (), **options: Any) -> Result:
     """`options` are those of `harness.run`."""
     experiment, project = load_project(file, overrides)
-    from harness.search.experiment import run_experiment  # Slow, so after the file's errors.
+    from harness.api import run_experiment  # Slow, so after the file's errors.
 
     if project is None:
         return run_experiment(experiment, **options)
@@ -40,7 +40,10 @@ def run(file: Path, overrides: Sequence[str] = (), **options: Any) -> Result:
 def check(file: Path, overrides: Sequence[str] = ()) -> tuple[Experiment, Config, Plan]:
     experiment, project = load_project(file, overrides)
 
-    from harness.search.preflight import preflight, rehearse  # Slow, so after the file's errors.
+    from harness.experiment.preflight import (  # Slow, so after the file's errors.
+        preflight,
+        rehearse,
+    )
 
     if project is None:
         preflight(experiment)
@@ -86,9 +89,9 @@ def evaluate(location: str, overrides: Sequence[str] = (), *, best: bool = False
             f"--set initial_weights={location} --set perform_initial_validation=true."
         )
 
+    from harness.api import evaluate
     from harness.determined.checkpoints import remembered
     from harness.runs.checkpoints import open_checkpoint
-    from harness.search.experiment import evaluate
 
     checkpoint = open_checkpoint(location, best=best)
     if (memo := remembered(checkpoint)) is None:

@@ -2,8 +2,8 @@
 
 from typing import Any, NoReturn
 
-from harness.config.project import ObjectNotFound
 from harness.errors import HarnessError
+from harness.project import ObjectNotFound
 
 
 class InvalidExperimentException(HarnessError):

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from harness.config.project import forgetting_imports
 from harness.determined.errors import Absent, Unsupported
+from harness.project import forgetting_imports
 
 _STAND_IN = str(Path(__file__).with_name("standin"))
 _HOMES = {

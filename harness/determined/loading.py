@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.collectives import SingleProcess
-from harness.config.project import import_object
 from harness.determined import checkpoints
 from harness.determined.context import PyTorchTrialContext
 from harness.determined.imports import import_from_path, standing_in
@@ -15,10 +14,11 @@ from harness.determined.origin import state_file
 from harness.determined.project import Project
 from harness.determined.standalone import local_config
 from harness.errors import UsageError
+from harness.job import Job
+from harness.project import import_object
 from harness.runs.checkpoints import open_checkpoint
 from harness.runs.files import reason
 from harness.training import randomness
-from harness.training.job import Job
 from harness.training.session import Session
 
 

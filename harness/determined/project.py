@@ -22,8 +22,8 @@ from harness.runs.summary import project_of
 
 if TYPE_CHECKING:
     from harness.collectives import Collectives
+    from harness.job import Job, Observer, Outcome
     from harness.training.context import TrialContext
-    from harness.training.job import Job, Observer, Outcome
 
 # Ignored keys that trials read back from `get_experiment_config()`. Others may hold credentials.
 _READABLE = re.compile(r"bind_mounts|debug|project|records_per_epoch|workspace|(res|opt)\w+\..*")

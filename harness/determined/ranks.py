@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 from harness.collectives import Collectives
 from harness.config import Config, Experiment
-from harness.config.project import enter_project, import_object
 from harness.determined import cluster, entrypoint
 from harness.determined.adapter import adapt
 from harness.determined.cluster import Host
@@ -15,9 +14,10 @@ from harness.determined.project import Project, overridden
 from harness.determined.training import Training, length_of
 from harness.determined.units import Fit
 from harness.errors import HarnessError
-from harness.search.preflight import rehearse
+from harness.experiment.preflight import rehearse
+from harness.job import Job, Observer, Outcome
+from harness.project import enter_project, import_object
 from harness.training.context import TrialContext
-from harness.training.job import Job, Observer, Outcome
 from harness.training.offline import Plan
 from harness.training.trial import Trial
 

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from harness.collectives import Collectives, SingleProcess
+from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
-from harness.collectives.pulse import Pulse
-from harness.collectives.seat import Seat
+from harness.collectives.rank_info import RankInfo
 from harness.collectives.torch_backend import TorchCollectives
 from harness.config import Config
 from harness.determined import cluster
@@ -26,19 +26,19 @@ from harness.determined.project import Project
 from harness.determined.training import Training
 from harness.determined.units import Fit
 from harness.errors import UsageError
+from harness.experiment import recap
+from harness.experiment.display import Display
+from harness.experiment.result import TrialResult
+from harness.experiment.resume import new_folder
 from harness.formatting import nearby
+from harness.job import Job, Outcome
 from harness.launch.board import Board
 from harness.launch.external import external_job
 from harness.launch.joining import join
 from harness.launch.placement import Placement
 from harness.launch.signals import graceful_stop
 from harness.runs import RunFolder
-from harness.search import closing as summary
-from harness.search.display import Display
-from harness.search.result import TrialResult
-from harness.search.resume import new_folder
 from harness.training import randomness
-from harness.training.job import Job, Outcome
 
 
 @contextmanager
@@ -97,7 +97,7 @@ def _fit(training: Training, display: Display, trial: Any, fit: Fit) -> None:
     training.configure(replace(fit, checkpoint_policy=None) if is_best else fit)
     with ExitStack() as stack:
         stop = stack.enter_context(graceful_stop())
-        stop.listeners += [session.collectives.pulse.request_stop, display.announce_stop]
+        stop.listeners += [session.collectives.heartbeat.request_stop, display.announce_stop]
         if session.collectives.rank == 0:
             stack.enter_context(_recording(training, display))
         outcome = training.run(trial, fit, needs_metric=False)
@@ -124,8 +124,8 @@ def _recording(training: Training, display: Display) -> Iterator[None]:
         folder.update(**{key: value for key, value in outcome.items() if value is not None})
     hparams = session.config.hyperparameters
     result = TrialResult(1, hyperparameters=hparams, folder=folder.path, **outcome)
-    report = summary.write_report(folder.path, display)
-    summary.show_trial(display, result, session.config.searcher.metric, report)
+    report = recap.write_report(folder.path, display)
+    recap.show_trial(display, result, session.config.searcher.metric, report)
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -140,7 +140,9 @@ def _collectives(distributed: DistributedContext | None) -> Collectives:
         # Never Horovod's: a script that has started it owns it.
         placement = Placement(ranks=job.size, backend="torch")
         board = Board(job, placement.start_timeout)
-        return join(placement, board.seat, Pulse(), Rendezvous(board.interface(), board.share))
+        return join(
+            placement, board.rank_info, Heartbeat(), Rendezvous(board.interface(), board.share)
+        )
     if distributed and distributed.size > 1:
         raise UsageError("distributed=: start the script with torchrun or `horovodrun --gloo`.")
     return SingleProcess(_device(0))
@@ -158,7 +160,7 @@ class _BesideTheScripts(TorchCollectives):
 
     def __init__(self, ranks: DistributedContext) -> None:
         device = _device(ranks.local_rank)
-        Collectives.__init__(self, Seat(**asdict(ranks)), device, Pulse())
+        Collectives.__init__(self, RankInfo(**asdict(ranks)), device, Heartbeat())
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         group: Any = dist.new_group(backend=backend)
         self._group, self._sum = group, dist.AllreduceOptions()

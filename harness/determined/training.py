@@ -7,6 +7,7 @@ from sys import maxsize
 from typing import Any
 
 from harness.collectives import Collectives
+from harness.config.amend import amend
 from harness.determined import checkpoints
 from harness.determined.adapter import adapt
 from harness.determined.callbacks import AdaptedCallback
@@ -15,11 +16,10 @@ from harness.determined.origin import Origin, Use, locate, state_file
 from harness.determined.project import Project
 from harness.determined.units import Epoch, Fit, TrainUnit
 from harness.errors import HarnessError, UsageError
+from harness.job import Ending, Job, Observer, Outcome
 from harness.runs import RunFolder
 from harness.runs.checkpoints import open_checkpoint
-from harness.search.amend import amend
 from harness.training.data.batches import Share
-from harness.training.job import Ending, Job, Observer, Outcome
 from harness.training.loop import Loop
 from harness.training.metrics import plain
 from harness.training.session import Session

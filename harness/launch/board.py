@@ -13,7 +13,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import torch.distributed as dist
 
 from harness.collectives.network import Interface, interface_named, interface_towards, loopback
-from harness.collectives.seat import Seat
+from harness.collectives.rank_info import RankInfo
 from harness.collectives.torch_backend import serve_store
 from harness.errors import HarnessError
 from harness.launch.external import ExternalJob
@@ -32,7 +32,7 @@ class Board:
             store = _connect(job, timeout)
             self._store = dist.PrefixStore(f"harness/{attempt}/{next(_launches)}", store)
             self.post("machine", _machine())
-            self.seat = Seat.among(self.read_all("machine"), job.rank)
+            self.rank_info = RankInfo.among(self.read_all("machine"), job.rank)
         except (OSError, dist.DistError) as error:
             raise HarnessError(
                 f"Rank {job.rank} could not meet the {job.size} ranks that {job.launcher} started, "
@@ -40,7 +40,7 @@ class Board:
             ) from None
 
     def interface(self) -> Interface:
-        if self.seat.cross_size == 1:
+        if self.rank_info.cross_size == 1:
             return loopback()
         names = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("HOROVOD_GLOO_IFACE")
         return interface_named(names.split(",")[0]) if names else interface_towards(self._job.host)

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from textwrap import indent
 
-from harness.collectives.pulse import Reading
+from harness.collectives.heartbeat import Reading
 from harness.errors import HarnessError
 from harness.launch.messages import Exited, Raised
 from harness.launch.tracebacks import dumped_stack, qualified_name

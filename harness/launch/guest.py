@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
-from harness.collectives.pulse import Pulse
 from harness.launch import failure
 from harness.launch.board import Board
 from harness.launch.external import ExternalJob
@@ -42,27 +42,27 @@ def run_as_guest(
     env: Mapping[str, str],
     cwd: Path | None,
 ) -> list[Any]:
-    pulse = Pulse()
+    heartbeat = Heartbeat()
     log_dir = log_dir and log_dir.absolute()
     with ExitStack() as stack:
         stack.enter_context(_surroundings(env, cwd))
-        stack.enter_context(_stopping_on_signals(pulse))
+        stack.enter_context(_stopping_on_signals(heartbeat))
         board = Board(job, placement.start_timeout)
-        watchdog = Watchdog(board, pulse, placement.start_timeout)
+        watchdog = Watchdog(board, heartbeat, placement.start_timeout)
         stack.callback(watchdog.close)
         log = log_dir and log_path(log_dir, job.rank)
         if log:
             stack.enter_context(_logging_to(log, shown=job.rank == 0))
         try:
             rendezvous = Rendezvous(board.interface(), board.share)
-            collectives = join(placement, board.seat, pulse, rendezvous)
+            collectives = join(placement, board.rank_info, heartbeat, rendezvous)
             watchdog.timeout = placement.timeout
             result = work(collectives, _DirectLink(on_event))
             watchdog.wait_for_all()
             watchdog.close()
             results = collectives.allgather_object(result)
         except (Exception, SystemExit) as error:
-            raised = describe_exception(error, pulse.read())
+            raised = describe_exception(error, heartbeat.read())
             own = failure.raised(job.rank, job.size, raised)
             if log:
                 with suppress(OSError), log.open("a", encoding="utf-8") as file:
@@ -87,15 +87,15 @@ def _surroundings(env: Mapping[str, str], cwd: Path | None) -> Iterator[None]:
 
 
 @contextmanager
-def _stopping_on_signals(pulse: Pulse) -> Iterator[None]:
+def _stopping_on_signals(heartbeat: Heartbeat) -> Iterator[None]:
     with graceful_stop() as stop:
-        stop.listeners.append(pulse.request_stop)
+        stop.listeners.append(heartbeat.request_stop)
         if stop.requested:
-            pulse.request_stop()
+            heartbeat.request_stop()
         try:
             yield
         finally:
-            stop.listeners.remove(pulse.request_stop)
+            stop.listeners.remove(heartbeat.request_stop)
 
 
 @contextmanager

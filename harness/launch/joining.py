@@ -11,9 +11,9 @@ import torch
 
 from harness.collectives import Collectives, SingleProcess
 from harness.collectives.choice import choose_backend
+from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
-from harness.collectives.pulse import Pulse
-from harness.collectives.seat import Seat
+from harness.collectives.rank_info import RankInfo
 from harness.errors import HarnessError
 from harness.launch.children import prepare_children
 from harness.launch.placement import Placement
@@ -21,17 +21,19 @@ from harness.launch.placement import Placement
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def join(placement: Placement, seat: Seat, pulse: Pulse, rendezvous: Rendezvous) -> Collectives:
+def join(
+    placement: Placement, rank_info: RankInfo, heartbeat: Heartbeat, rendezvous: Rendezvous
+) -> Collectives:
     prepare_children()
-    _take_threads(placement.threads_for(seat))
-    device = _take_device(placement, seat)
+    _take_threads(placement.threads_for(rank_info))
+    device = _take_device(placement, rank_info)
     if device.type == "cpu":
         _keep_freed_memory()
-    if seat.size == 1:
-        return SingleProcess(device, pulse)
+    if rank_info.size == 1:
+        return SingleProcess(device, heartbeat)
 
     if device.type == "cuda":
-        _configure_nccl(placement, seat, rendezvous)
+        _configure_nccl(placement, rank_info, rendezvous)
     backend, notice = choose_backend(placement.backend, on_gpu=device.type == "cuda")
     # Machines can differ, and two back ends would wait for each other until the timeout.
     rendezvous = rendezvous.agreeing_on(f"{backend} on {device.type}")
@@ -40,11 +42,13 @@ def join(placement: Placement, seat: Seat, pulse: Pulse, rendezvous: Rendezvous)
         if backend == "horovod":
             from harness.collectives.horovod_backend import HorovodCollectives
 
-            collectives = HorovodCollectives(seat, device, pulse, rendezvous, placement.cycle_time)
+            collectives = HorovodCollectives(
+                rank_info, device, heartbeat, rendezvous, placement.cycle_time
+            )
         else:
             from harness.collectives.torch_backend import TorchCollectives
 
-            collectives = TorchCollectives(seat, device, pulse, rendezvous)
+            collectives = TorchCollectives(rank_info, device, heartbeat, rendezvous)
     collectives.notice = notice
     return collectives
 
@@ -84,9 +88,9 @@ def _take_threads(threads: int) -> None:
     torch.set_num_threads(threads)
 
 
-def _take_device(placement: Placement, seat: Seat) -> torch.device:
+def _take_device(placement: Placement, rank_info: RankInfo) -> torch.device:
     visible = 0 if placement.device == "cpu" else torch.cuda.device_count()
-    index = placement.gpu_for(seat, visible)
+    index = placement.gpu_for(rank_info, visible)
     if index is None:
         return torch.device("cpu")
     try:
@@ -100,15 +104,15 @@ def _take_device(placement: Placement, seat: Seat) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _configure_nccl(placement: Placement, seat: Seat, rendezvous: Rendezvous) -> None:
+def _configure_nccl(placement: Placement, rank_info: RankInfo, rendezvous: Rendezvous) -> None:
     only_interface = f"={rendezvous.interface.name}"
-    if seat.cross_size == 1:
+    if rank_info.cross_size == 1:
         os.environ["NCCL_SOCKET_IFNAME"] = only_interface
     else:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", only_interface)
     gpus = torch.cuda.device_count() if placement.gpus is None else len(placement.gpus)
     # Whether another machine's ranks share is not known here, and all must use the same transport.
-    if placement.share_gpus and (seat.local_size > gpus or seat.cross_size > 1):
+    if placement.share_gpus and (rank_info.local_size > gpus or rank_info.cross_size > 1):
         # NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own.
-        os.environ["NCCL_HOSTID"] = f"harness-rank-{seat.rank}"
+        os.environ["NCCL_HOSTID"] = f"harness-rank-{rank_info.rank}"
         os.environ["NCCL_NET"] = "Socket"

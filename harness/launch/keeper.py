@@ -20,8 +20,8 @@ from typing import Any, NoReturn
 
 import psutil
 
+from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Interface
-from harness.collectives.pulse import Pulse
 from harness.launch.messages import Assignment, Exited, Order, Output, Report
 from harness.launch.rank import run_rank
 from harness.launch.signals import STOP_SIGNALS
@@ -45,7 +45,7 @@ def keep(launcher: Connection, interface: Interface) -> None:
 class _Keeper:
     def __init__(self, launcher: Connection, assignment: Assignment, interface: Interface) -> None:
         self._launcher = launcher
-        self._pulse = Pulse()
+        self._pulse = Heartbeat()
         self._dumps = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._dumped = 0
         self._oom_kills = _oom_kills()

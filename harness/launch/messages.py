@@ -6,8 +6,8 @@ The caller's own objects travel as pickled bytes, so that a keeper passes them o
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from harness.collectives.pulse import Reading
-from harness.collectives.seat import Seat
+from harness.collectives.heartbeat import Reading
+from harness.collectives.rank_info import RankInfo
 from harness.launch.placement import Placement
 
 
@@ -16,7 +16,7 @@ class Assignment:
     """The launcher's first message."""
 
     work: bytes
-    seat: Seat
+    rank_info: RankInfo
     placement: Placement
     environment: dict[str, str]
     path: list[str]

@@ -14,7 +14,7 @@ from harness.errors import UsageError
 from harness.formatting import count
 
 if TYPE_CHECKING:
-    from harness.collectives.seat import Seat
+    from harness.collectives.rank_info import RankInfo
     from harness.config import Config
 
 
@@ -69,7 +69,7 @@ class Placement:
             )
         return slots
 
-    def threads_for(self, seat: Seat) -> int:
+    def threads_for(self, rank_info: RankInfo) -> int:
         if self.threads is not None:
             return self.threads
         chosen = os.environ.get("OMP_NUM_THREADS", "")
@@ -77,11 +77,11 @@ class Placement:
             return int(chosen)
         if "SLURM_CPUS_PER_TASK" in os.environ and "SLURM_STEP_ID" in os.environ:
             tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-            if tasks == seat.size:  # Each rank is a task, with cores of its own.
+            if tasks == rank_info.size:  # Each rank is a task, with cores of its own.
                 return min(int(os.environ["SLURM_CPUS_PER_TASK"]), usable_cores())
-        return max(1, usable_cores() // seat.local_size)
+        return max(1, usable_cores() // rank_info.local_size)
 
-    def gpu_for(self, seat: Seat, visible: int) -> int | None:
+    def gpu_for(self, rank_info: RankInfo, visible: int) -> int | None:
         """The index of this rank's GPU among `visible` ones, or None to train on the CPU."""
         gpus = tuple(range(visible)) if self.gpus is None else self.gpus
         if self.device == "cpu" or (self.device == "auto" and not gpus):
@@ -91,13 +91,13 @@ class Placement:
                 f"The trial asks for a GPU that is not there: torch sees {visible}. Check the "
                 "driver and CUDA_VISIBLE_DEVICES, or set resources.device: cpu."
             )
-        if seat.local_size > len(gpus) and not self.share_gpus:
+        if rank_info.local_size > len(gpus) and not self.share_gpus:
             raise UsageError(
-                f"resources.slots_per_trial puts {seat.local_size} ranks on a machine with "
+                f"resources.slots_per_trial puts {rank_info.local_size} ranks on a machine with "
                 f"{count(len(gpus), 'GPU')}. Lower it, or set "
                 "resources.share_gpus: true, or resources.device: cpu."
             )
-        return gpus[seat.local_rank % len(gpus)]
+        return gpus[rank_info.local_rank % len(gpus)]
 
 
 def usable_cores() -> int:

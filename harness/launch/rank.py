@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import cloudpickle
 
+from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Interface, Rendezvous
-from harness.collectives.pulse import Pulse
 from harness.launch.messages import Address, Assignment, Event, Finished, Joined
 from harness.launch.tracebacks import describe_exception
 
@@ -59,12 +59,12 @@ class _RemoteLink:
 
 
 def run_rank(
-    assignment: Assignment, interface: Interface, pulse: Pulse, keeper: Connection
+    assignment: Assignment, interface: Interface, heartbeat: Heartbeat, keeper: Connection
 ) -> None:
     link = _RemoteLink(keeper)
 
     def share(text: str) -> str:
-        if assignment.seat.rank > 0:
+        if assignment.rank_info.rank > 0:
             return keeper.recv().text
         link.tell(Address(text))
         return text
@@ -74,13 +74,13 @@ def run_rank(
         from harness.launch.joining import join  # Imports torch, so after the environment is set.
 
         collectives = join(
-            assignment.placement, assignment.seat, pulse, Rendezvous(interface, share)
+            assignment.placement, assignment.rank_info, heartbeat, Rendezvous(interface, share)
         )
         work: Work = pickle.loads(assignment.work)
         link.tell(Joined())
-        link.tell(Finished(cloudpickle.dumps(work(collectives, link)), pulse.read()))
+        link.tell(Finished(cloudpickle.dumps(work(collectives, link)), heartbeat.read()))
     except BaseException as error:
-        link.tell(describe_exception(error, pulse.read()))
+        link.tell(describe_exception(error, heartbeat.read()))
         # Exiting would break the other ranks' connections, and bury this cause under their errors.
         while True:
             time.sleep(60)

@@ -12,9 +12,9 @@ from typing import Any
 import cloudpickle
 
 from harness.collectives.choice import choose_backend
-from harness.collectives.horovod_build.status import horovod_status
+from harness.collectives.horovod_status import horovod_status
 from harness.collectives.network import is_this_machine
-from harness.collectives.seat import Seat
+from harness.collectives.rank_info import RankInfo
 from harness.errors import UsageError
 from harness.launch.external import external_job
 from harness.launch.failure import RankFailure
@@ -70,8 +70,8 @@ def launch(
         )
         ranks = [RankState(rank, crew.keepers[rank], output) for rank, output in enumerate(outputs)]
         for state in ranks:
-            seat = Seat.among(crew.machines, state.rank)
-            state.tell(Assignment(pickled, seat, placement, environment, path, directory))
+            rank_info = RankInfo.among(crew.machines, state.rank)
+            state.tell(Assignment(pickled, rank_info, placement, environment, path, directory))
         return Supervisor(ranks, placement, on_event, crew.output).run()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from harness.collectives.pulse import Reading
+from harness.collectives.heartbeat import Reading
 from harness.launch import failure
 from harness.launch.failure import RankDied, RankFailure
 from harness.launch.messages import (

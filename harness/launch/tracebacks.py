@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from traceback import FrameSummary, StackSummary, TracebackException
 
-from harness.collectives.pulse import Reading
+from harness.collectives.heartbeat import Reading
 from harness.errors import HarnessError
 from harness.launch.messages import Raised
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from harness.config import Config
 from harness.errors import HarnessError, InvalidHP, UsageError
+from harness.job import Event, Job, Notice, Observer, Outcome, Started, Validated
 from harness.launch import ranks
 from harness.launch.external import external_rank
 from harness.launch.ranks import Link, Placement, RankFailure
 from harness.launch.signals import active_request
 from harness.launch.tracebacks import qualified_name
 from harness.runs import RunFolder
-from harness.training.job import Event, Job, Notice, Observer, Outcome, Started, Validated
 
 if TYPE_CHECKING:
     from harness.collectives import Collectives

@@ -1,9 +1,9 @@
-"""Tells from the ranks' pulses whether they disagree or hang."""
+"""Tells from the ranks' heartbeats whether they disagree or hang."""
 
 import time
 from collections.abc import Sequence
 
-from harness.collectives.pulse import Reading
+from harness.collectives.heartbeat import Reading
 
 
 def first_difference(readings: Sequence[Reading], finished: set[int]) -> int | None:

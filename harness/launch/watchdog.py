@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from harness.collectives.pulse import Pulse, Reading
+from harness.collectives.heartbeat import Heartbeat, Reading
 from harness.launch import failure
 from harness.launch.board import Board
 from harness.launch.failure import RankFailure
@@ -23,15 +23,15 @@ _GRACE = 4.0  # Seconds for the working thread to meet a peer's failure, and unw
 
 
 class Watchdog:
-    """Every rank posts its pulse. Rank 0 judges them all, and posts the verdict.
+    """Every rank posts its heartbeat. Rank 0 judges them all, and posts the verdict.
 
     A thread that is stuck in a collective cannot be interrupted, so a verdict ends the process.
     """
 
-    def __init__(self, board: Board, pulse: Pulse, timeout: float) -> None:
-        self._board, self._pulse = board, pulse
+    def __init__(self, board: Board, heartbeat: Heartbeat, timeout: float) -> None:
+        self._board, self._pulse = board, heartbeat
         self.timeout = timeout
-        self._rank = board.seat.rank
+        self._rank = board.rank_info.rank
         self._worker = threading.get_ident()
         self._stderr = os.dup(2)  # The real one, before the rank's output goes to its log.
         self._last = Reading()
@@ -46,7 +46,7 @@ class Watchdog:
         """Called when the work is done. Not a collective, which a straggler's could pair with."""
         self._final = self._pulse.read()
         self._board.add("finished", 1)
-        while self._board.add("finished", 0) < self._board.seat.size:
+        while self._board.add("finished", 0) < self._board.rank_info.size:
             time.sleep(0.02)
 
     def first_cause(self, error: RankFailure, *, secondary: bool) -> RankFailure:
@@ -91,10 +91,10 @@ class Watchdog:
             "finished": reading is self._final,
             "stack": thread_stack(self._worker) if stuck else "",
         }
-        self._board.post("pulse", json.dumps(post))
+        self._board.post("heartbeat", json.dumps(post))
 
     def _judge(self) -> RankFailure | None:
-        posts = [json.loads(text) for text in self._board.read_all("pulse")]
+        posts = [json.loads(text) for text in self._board.read_all("heartbeat")]
         readings = [Reading(**post["reading"]) for post in posts]
         readings = [replace(each, recent=tuple(each.recent)) for each in readings]
         finished = {rank for rank, post in enumerate(posts) if post["finished"]}

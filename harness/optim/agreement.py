@@ -35,7 +35,7 @@ class Agreement:
         if not self._alone:
             self._calls.append((batch, call))
             self.digest = zlib.crc32(f"{batch}{call}".encode(), self.digest)
-            self._collectives.pulse.mark(batch, call)
+            self._collectives.heartbeat.mark(batch, call)
 
     def vote(self, bits: int) -> None:
         if self._alone:

@@ -1,1 +1,1 @@
-"""An experiment: which trials run, with which hyperparameters, and for how long."""
+"""Searches: which trials run, with which hyperparameters, and for how long."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import optuna
 
 from harness.config import Config, Searcher
+from harness.job import Started, Validated
 from harness.search.sampling import quiet_study
-from harness.training.job import Started, Validated
 
 
 class Bracket:

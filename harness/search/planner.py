@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Config, Experiment
+from harness.config.amend import amend
 from harness.errors import UsageError
+from harness.experiment.result import TrialResult
 from harness.search import asha
-from harness.search.amend import amend
-from harness.search.result import TrialResult
 from harness.search.sampling import Grid, Point, Random, TreeParzen, derive_seed, values_at
 
 MOST_REJECTIONS_IN_A_ROW = 50

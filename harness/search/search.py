@@ -11,19 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Config, ConfigError, Experiment, dump_yaml
+from harness.config.amend import as_single
 from harness.errors import HarnessError, InvalidHP
+from harness.experiment import recap
+from harness.experiment.result import Result, State, TrialResult, ranked
+from harness.experiment.resume import changes, foundations, refuse_changes
+from harness.experiment.runner import Runner, has_more_to_do, recorded
 from harness.formatting import count, nearby, pairs
+from harness.job import Event, Observer, Started, Validated
 from harness.runs import RunFolder
 from harness.runs.files import read_document, write_document, write_file
 from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT
-from harness.search import asha, closing
-from harness.search.amend import as_single
+from harness.search import asha
 from harness.search.planner import MOST_REJECTIONS_IN_A_ROW, Planned, Planner
-from harness.search.result import Result, State, TrialResult, ranked
-from harness.search.resume import changes, foundations, refuse_changes
-from harness.search.runner import Runner, has_more_to_do, recorded
 from harness.search.slots import Lane, lanes
-from harness.training.job import Event, Observer, Started, Validated
 
 JOURNAL_FILE = "journal.jsonl"
 BEST_FILE = "best.yaml"
@@ -138,14 +139,12 @@ class Search:
         best = ranked(scored, searcher.smaller_is_better)[0] if scored else None
         state, error = self._verdict(trials, best)
         self._save(state=state, error=error, best_trial=best and best.number)
-        closing.show_trials(
-            display, trials, searcher, {n: self._searched(n) for n in self._results}
-        )
+        recap.show_trials(display, trials, searcher, {n: self._searched(n) for n in self._results})
         facts = self._present(best) if best else {}
-        report = closing.write_report(self._folder, display)
-        closing.show_facts(display, facts | {"folder": self._folder, "report": report})
+        report = recap.write_report(self._folder, display)
+        recap.show_facts(display, facts | {"folder": self._folder, "report": report})
         if best:
-            closing.show_profile(display, best)
+            recap.show_profile(display, best)
         if error:
             raise HarnessError(error)
         return Result(state, self._folder, trials, best)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from harness.collectives.seat import Seat
+from harness.collectives.rank_info import RankInfo
 from harness.config import Config
 from harness.launch.placement import Placement, usable_cores
 
@@ -25,8 +25,8 @@ def check_gpus(config: Config) -> None:
     """Refuse once what the ranks of every trial would refuse."""
     placement = Placement.from_config(config)
     if not placement.hosts and placement.device != "cpu":
-        seat = Seat(size=placement.ranks, local_size=placement.ranks)
-        placement.gpu_for(seat, _visible_gpus(config))
+        rank_info = RankInfo(size=placement.ranks, local_size=placement.ranks)
+        placement.gpu_for(rank_info, _visible_gpus(config))
 
 
 def lanes(config: Config, trials: int) -> list[Lane]:

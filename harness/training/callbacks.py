@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from harness.config.project import import_object
 from harness.errors import HarnessError, UsageError
+from harness.project import import_object
 
 if TYPE_CHECKING:
     from harness.training.context import TrialContext

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import optimizer_registry
 from harness.config.problems import nearest
 from harness.errors import HarnessError, UsageError
+from harness.job import Job
 from harness.optim.agreement import Vote
 from harness.optim.engine import Engine
 from harness.optim.scaler import LossScaler
@@ -23,7 +24,6 @@ from harness.optim.wrapper import WrappedOptimizer
 from harness.training.compiling import compile_in_place
 from harness.training.data.batches import to_device
 from harness.training.distributed import DistributedContext
-from harness.training.job import Job
 from harness.training.reducers import MetricReducer, Reducers
 from harness.training.schedulers import LRScheduler
 

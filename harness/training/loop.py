@@ -8,10 +8,10 @@ from numbers import Real
 from harness.collectives import Collectives
 from harness.config import Period
 from harness.errors import HarnessError
+from harness.job import Ending, Job, Observer, Outcome, Started, Validated
 from harness.optim.agreement import Vote
 from harness.training import randomness
 from harness.training.data.batches import Share
-from harness.training.job import Ending, Job, Observer, Outcome, Started, Validated
 from harness.training.periods import Recurring
 from harness.training.profiling import Profiler
 from harness.training.records import Records
@@ -95,8 +95,8 @@ class Loop:
         position.batch, position.epoch = milestones.batches, milestones.epoch
         position.starts_epoch = not milestones.batches_in_epoch
         position.ends_epoch = share.ends_epoch
-        session.collectives.pulse.mark(position.batch, "train_batch")
-        if session.collectives.pulse.stop_requested:
+        session.collectives.heartbeat.mark(position.batch, "train_batch")
+        if session.collectives.heartbeat.stop_requested:
             self.agreement.vote(Vote.INTERRUPT)
 
         batch = context.to_device(share.data) if context._moves_batches else share.data
@@ -140,7 +140,7 @@ class Loop:
         if self.owes_validation:
             self.reporter.report()
             self._validate()
-        if self.session.collectives.pulse.stop_requested:
+        if self.session.collectives.heartbeat.stop_requested:
             self.agreement.vote(Vote.INTERRUPT)
         self.agreement.poll()  # so that no request is left out of the checkpoint, and lost
         if self.agreement.take(Vote.STOP):

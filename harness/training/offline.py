@@ -8,11 +8,11 @@ from typing import Any
 
 from harness.collectives import Collectives, SingleProcess
 from harness.config import Config
-from harness.config.project import enter_project, forgetting_imports
 from harness.errors import UsageError
+from harness.job import Event, Job, Notice
+from harness.project import enter_project, forgetting_imports
 from harness.runs.checkpoints import Checkpoint, open_checkpoint
 from harness.training import randomness
-from harness.training.job import Event, Job, Notice
 from harness.training.session import Session, open_session
 from harness.training.validation import Validation
 from harness.training.weights import load_loose_parameters, load_models

@@ -52,7 +52,7 @@ class Records:
 
     def save(self, metric: float | None) -> None:
         session, batches = self._session, self._session.milestones.batches
-        session.collectives.pulse.mark(batches, "checkpoint")
+        session.collectives.heartbeat.mark(batches, "checkpoint")
         session.engine.losses.drain()
         with randomness.preserved(session.context.device):
             parts = state.capture(session)

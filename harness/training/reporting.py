@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
+from harness.job import Progress
 from harness.optim.stepper import Stepper
-from harness.training.job import Progress
 from harness.training.metrics import plain
 from harness.training.records import Records
 from harness.training.session import Session

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from harness.collectives import Collectives
-from harness.config.project import enter_project, import_object
 from harness.errors import HarnessError, UsageError
+from harness.job import Event, Job, Notice, Observer
 from harness.optim.engine import Engine
 from harness.optim.state import equalize_optimizers
 from harness.optim.stepper import Stepper
+from harness.project import enter_project, import_object
 from harness.runs.checkpoints import load_weights
 from harness.training import batch_norm, randomness
 from harness.training.callbacks import Callbacks
@@ -23,7 +24,6 @@ from harness.training.context import TrialContext, naming_recipe_errors
 from harness.training.data.feed import Feed, make_feed
 from harness.training.data.indexed import IndexedFeed
 from harness.training.data.loader import DealingLoader
-from harness.training.job import Event, Job, Notice, Observer
 from harness.training.metrics import TrainingMetrics
 from harness.training.trial import Trial
 from harness.training.weights import load_models
@@ -63,7 +63,7 @@ class Session:
         self.milestones = Milestones()
         self.cleanup = ExitStack()
         self.training_metrics = TrainingMetrics(collectives)
-        collectives.pulse.mark(0, "building the trial")
+        collectives.heartbeat.mark(0, "building the trial")
         if collectives.notice:
             self.notify(collectives.notice)
         if collectives.rank == 0 and "://" in (job.config.checkpoint_storage.url or ""):

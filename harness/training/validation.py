@@ -28,7 +28,7 @@ class Validation:
     def run(self, switch_weights: bool = True) -> dict[str, Any]:
         session = self._session
         reducers = session.context._reducers
-        session.collectives.pulse.mark(session.milestones.batches, "validation")
+        session.collectives.heartbeat.mark(session.milestones.batches, "validation")
         session.engine.adopt_parameters()
         session.engine.sync.roster.check_equal(session.milestones.batches)
         session.engine.equalize_buffers()
@@ -71,7 +71,7 @@ class Validation:
         outputs = []
         session.callbacks.call("on_validation_epoch_start")
         for index, share in enumerate(self._feed.epoch(0)):
-            session.collectives.pulse.mark(session.milestones.batches, "validation")
+            session.collectives.heartbeat.mark(session.milestones.batches, "validation")
             if share.samples or self._might_be_awaited():
                 calls = distributed._calls
                 batch = context.to_device(share.data) if context._moves_batches else share.data

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Config
+from harness.config.amend import amend
 from harness.errors import HarnessError
+from harness.job import Job
 from harness.launch.placement import Placement
 from harness.launch.trial import launch_job
-from harness.search.amend import amend
-from harness.training.job import Job
 from harness.verify.trace import Gap, Kind, Moment, Run, Trace
 
 # What always passes for rounding, as a share of a tensor's norm. Below float64 that must cover an

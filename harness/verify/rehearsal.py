@@ -19,13 +19,13 @@ from torch.utils import data
 from torch.utils._pytree import tree_leaves, tree_map
 
 from harness.collectives import Collectives
-from harness.config.project import enter_project
 from harness.errors import HarnessError
+from harness.job import Ending, Job
 from harness.optim.window import Cadence
+from harness.project import enter_project
 from harness.training.data.batches import Share
 from harness.training.data.loader import DataLoader, from_torch
 from harness.training.data.streamed import OwnStreamFeed
-from harness.training.job import Ending, Job
 from harness.training.loop import Loop
 from harness.training.session import Session
 from harness.verify.operations import Operations, watching_batch_norm, widen

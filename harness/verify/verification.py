@@ -6,11 +6,11 @@ from typing import Any
 
 from harness.config import Experiment
 from harness.errors import HarnessError, UsageError
+from harness.experiment.preflight import preflight
 from harness.launch.external import external_rank
 from harness.launch.failure import RankDied, RankFailure
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.trial import warm_up
-from harness.search.preflight import preflight
 from harness.verify.causes import Cause, explain, suspects
 from harness.verify.comparison import Bench, Comparison
 from harness.verify.trace import Run

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from harness.collectives.choice import choose_backend
-from harness.collectives.horovod_build.status import horovod_status
+from harness.collectives.horovod_status import horovod_status
 from harness.errors import UsageError
 from harness.launch.ranks import Placement, launch
 

@@ -8,7 +8,7 @@ import pytest
 
 from harness.config import ConfigError
 from harness.errors import HarnessError
-from harness.search.preflight import preflight
+from harness.experiment.preflight import preflight
 
 ENTRYPOINT = "entrypoint: trial:Mine\n"
 OWN_RECIPE = """\

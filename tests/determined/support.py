@@ -8,10 +8,10 @@ from pathlib import Path
 from harness.determined.imports import standing_in
 from harness.determined.project import load_project
 from harness.errors import HarnessError
+from harness.job import Job, Notice
 from harness.launch.ranks import Placement, launch
 from harness.runs import RunFolder
 from harness.runs.metrics import read_metrics
-from harness.training.job import Job, Notice
 from tests.determined.cases import PROJECT, RESULTS
 
 DETERMINED = json.loads(RESULTS.read_text())["records"]

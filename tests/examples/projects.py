@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.config import load
-from harness.config.project import enter_project, import_object
+from harness.project import enter_project, import_object
 from tests.jobs import ROOT
 
 EXAMPLES = ROOT / "examples"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.collectives.horovod_build import cuda, source, wheel
-from harness.collectives.horovod_build.toolchain import toolchain_problem
 from harness.errors import HarnessError
+from harness.install import cuda, source, wheel
+from harness.install.toolchain import toolchain_problem
 
 CUDA_13 = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121}
 

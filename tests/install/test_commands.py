@@ -1,8 +1,8 @@
 import pytest
 
-from harness.collectives.horovod_build.source import SHA256
-from harness.collectives.horovod_build.status import horovod_status
-from harness.launch import doctor
+from harness.collectives.horovod_status import horovod_status
+from harness.install import doctor
+from harness.install.source import SHA256
 
 WITHOUT_A_COMPILER = {"CXX": "/no/such/compiler"}
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from harness.collectives.horovod_build.status import horovod_status, torch_version
+from harness.collectives.horovod_status import horovod_status, torch_version
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def test_status_agrees_with_horovod_itself():
 
 def test_asking_imports_neither_torch_nor_horovod():
     code = (
-        "import sys; from harness.collectives.horovod_build import installer, status;"
-        "status.horovod_status(); print({'torch', 'horovod'} & set(sys.modules))"
+        "import sys; from harness.install import installer;"
+        "installer.horovod_status(); print({'torch', 'horovod'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 

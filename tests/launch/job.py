@@ -34,18 +34,18 @@ def addresses(c, link):
 def stop(c, link):
     if c.rank == 1:
         signal.raise_signal(signal.SIGUSR1)
-    return c.allgather_object(c.pulse.stop_requested)
+    return c.allgather_object(c.heartbeat.stop_requested)
 
 
 def crash(c, link):
-    c.pulse.mark(7, "forward")
+    c.heartbeat.mark(7, "forward")
     if c.rank == 1:
         raise ValueError("bad label")
     c.barrier()
 
 
 def hang(c, link):
-    c.pulse.mark(7, "forward")
+    c.heartbeat.mark(7, "forward")
     if c.rank == 1:
         time.sleep(600)
     c.barrier()

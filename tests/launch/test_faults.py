@@ -22,7 +22,7 @@ def fail(fault, backend="torch", ranks=2, **options):
     def work(c, link):
         link.ask(os.getpid())
         for batch in range(5):
-            c.pulse.mark(batch, "backward")
+            c.heartbeat.mark(batch, "backward")
             if batch == 3 and c.rank == min(1, c.size - 1) and fault(c) == "return":
                 return
             c.allreduce(torch.ones(64))
@@ -121,7 +121,7 @@ def test_a_hang_ends_with_each_ranks_stack(backend):
 def test_one_ranks_long_validation_is_not_a_hang():
     def work(c, _):
         for batch in range(35 if c.rank == 0 else 0):
-            c.pulse.mark(batch, "validation")
+            c.heartbeat.mark(batch, "validation")
             time.sleep(0.1)
         return c.allgather_object(c.rank)
 

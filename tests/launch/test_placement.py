@@ -1,13 +1,13 @@
 import pytest
 
-from harness.collectives.seat import Seat
+from harness.collectives.rank_info import RankInfo
 from harness.errors import UsageError
 from harness.launch.ranks import Placement, RankFailure, launch
 
 
 def gpus_taken(placement, visible):
-    seats = [Seat.among(["here"] * placement.ranks, rank) for rank in range(placement.ranks)]
-    return [placement.gpu_for(seat, visible) for seat in seats]
+    seats = [RankInfo.among(["here"] * placement.ranks, rank) for rank in range(placement.ranks)]
+    return [placement.gpu_for(rank_info, visible) for rank_info in seats]
 
 
 @pytest.mark.parametrize(
@@ -56,8 +56,8 @@ def test_hosts_that_are_this_machine_need_no_ssh():
 
 
 def test_horovod_joins_machines_with_unequal_numbers_of_ranks(monkeypatch):
-    among = Seat.among
-    monkeypatch.setattr(Seat, "among", lambda _, rank: among(["small", "big", "big"], rank))
+    among = RankInfo.among
+    monkeypatch.setattr(RankInfo, "among", lambda _, rank: among(["small", "big", "big"], rank))
     places = launch(lambda c, _: c.allgather_object(c.cross_rank), Placement(3, "horovod", "cpu"))
     assert places == [[0, 1, 1]] * 3
 

@@ -21,7 +21,7 @@ def until_stopped():
     def work(c, link):
         if c.rank == 0:
             link.send(os.getpid())
-        while not any(c.allgather_object(c.pulse.stop_requested)):
+        while not any(c.allgather_object(c.heartbeat.stop_requested)):
             time.sleep(0.01)
         return "stopped"
 

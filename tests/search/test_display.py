@@ -3,11 +3,11 @@
 import itertools
 import re
 
+from harness.experiment import display as module
+from harness.experiment.display import Display
+from harness.experiment.result import TrialResult
 from harness.formatting import count
-from harness.search import display as module
-from harness.search.display import Display
-from harness.search.result import TrialResult
-from harness.training.job import Notice, Progress, Started, Validated
+from harness.job import Notice, Progress, Started, Validated
 
 STARTED = Started("horovod", 2, "cpu", batches=0, total_batches=3600, batches_per_epoch=100)
 

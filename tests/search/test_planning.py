@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.errors import UsageError
+from harness.experiment.result import TrialResult
 from harness.search import asha
 from harness.search.planner import MOST_REJECTIONS_IN_A_ROW, Planner
-from harness.search.result import TrialResult
 from harness.search.slots import Lane, divide
 from tests.search.experiments import RATES, loaded
 

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 import harness
+from harness.api import run_experiment
 from harness.errors import HarnessError, UsageError
 from harness.runs import RunFolder, summary
-from harness.search.experiment import run_experiment
 from tests.search.experiments import RATES, cue, line, loaded, run, weights
 
 IN_TURN = {"max_concurrent_trials": 1}
@@ -47,7 +47,7 @@ def test_a_search_outlasts_bad_trials_and_its_best_can_be_repeated(tmp_path, cap
 
 def test_trials_really_run_side_by_side(tmp_path):
     def meet(job, collectives, observer):
-        from harness.training.job import Outcome
+        from harness.job import Outcome
 
         (tmp_path / f"arrived-{job.trial_id}").touch()
         while len(list(tmp_path.glob("arrived-*"))) < 2:

@@ -3,11 +3,11 @@
 import pytest
 
 import harness
+from harness.api import run_experiment
 from harness.errors import HarnessError, UsageError
+from harness.experiment.resume import changes, foundations, new_folder
+from harness.job import Outcome
 from harness.runs import RunFolder, read_metrics
-from harness.search.experiment import run_experiment
-from harness.search.resume import changes, foundations, new_folder
-from harness.training.job import Outcome
 from tests.search.experiments import RATES, cue, line, loaded, run, weights
 from tests.search.trials import Line
 

@@ -15,8 +15,8 @@ import harness
 from harness.collectives import SingleProcess
 from harness.config import load
 from harness.errors import UsageError
+from harness.job import Job
 from harness.runs.checkpoints import open_checkpoint
-from harness.training.job import Job
 from harness.training.offline import evaluate
 from tests.jobs import ROOT, assert_same_weights
 from tests.training.trials import (

@@ -20,8 +20,8 @@ from fault_trial import Noisy
 
 class Patient(Noisy):
     def train_batch(self, batch, epoch_idx, batch_idx):
-        pulse = self.context._engine.sync.collectives.pulse
-        while batch_idx == 12 and not pulse.stop_requested:
+        heartbeat = self.context._engine.sync.collectives.heartbeat
+        while batch_idx == 12 and not heartbeat.stop_requested:
             pathlib.Path("waiting").touch()
             time.sleep(0.02)
         return super().train_batch(batch, epoch_idx, batch_idx)

@@ -12,9 +12,9 @@ import torch
 import harness
 from harness.collectives import SingleProcess
 from harness.config import load
+from harness.job import Job, Started, Validated
 from harness.runs import RunFolder
 from harness.training import periods
-from harness.training.job import Job, Started, Validated
 from harness.training.loop import train
 from tests.jobs import ROOT, run_job, run_jobs
 from tests.training.trials import Simple, batches_of, settings, train_here
@@ -328,7 +328,7 @@ def test_each_validation_batch_counts_as_progress_against_the_timeout():
 
     class Watched(Simple):
         def evaluate_batch(self, batch):
-            marks.append(collectives.pulse.read().marks)
+            marks.append(collectives.heartbeat.read().marks)
             return super().evaluate_batch(batch)
 
     run_job(collectives, Watched, settings(1))

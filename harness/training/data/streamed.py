@@ -120,7 +120,9 @@ def _after(skip: int, batches: Iterable[T], collectives: Collectives) -> Iterato
     """The batches after the first `skip`, each with whether it is the last."""
     marked = mark_last(batches)
     for index, _ in enumerate(islice(marked, skip)):
-        collectives.pulse.mark(index, "replaying the epoch")  # which may be slow, but is no hang
+        collectives.heartbeat.mark(
+            index, "replaying the epoch"
+        )  # which may be slow, but is no hang
     return marked
 
 

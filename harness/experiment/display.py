@@ -15,9 +15,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
+from harness.experiment.result import TrialResult
 from harness.formatting import brief, count, duration, pairs, printable
-from harness.search.result import TrialResult
-from harness.training.job import Event, Notice, Progress, Started, Validated
+from harness.job import Event, Notice, Progress, Started, Validated
 
 STATE_STYLES = {"completed": "green", "failed": "red", "invalid": "yellow", "interrupted": "yellow"}
 _BACKENDS = {"horovod": "over Horovod", "torch": "over torch.distributed"}

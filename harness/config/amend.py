@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from harness.config import Config
+from harness.config.models import Config
 
 
 def amend(config: Config, changes: Mapping[str, Any]) -> Config:

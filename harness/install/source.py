@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.collectives.horovod_build.pip import run_pip
 from harness.errors import HarnessError, UsageError
+from harness.install.pip import run_pip
 
 VERSION = "0.28.1"
 ARCHIVE = f"horovod-{VERSION}.tar.gz"

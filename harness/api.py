@@ -12,23 +12,23 @@ from typing import Any
 import yaml
 
 from harness.config import Config, Experiment, dump_yaml, load
+from harness.config.amend import amend, as_single
 from harness.errors import HarnessError, UsageError
-from harness.formatting import nearby
+from harness.experiment.display import Display
+from harness.experiment.preflight import preflight
+from harness.experiment.result import Aborted, Result
+from harness.experiment.resume import check_folder, new_folder
+from harness.experiment.runner import Runner
+from harness.experiment.single import follow_single, run_single
+from harness.formatting import nearby, pairs
+from harness.job import Job
 from harness.launch.external import external_rank
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.signals import graceful_stop
 from harness.launch.trial import Work, dismiss_followers, evaluate_checkpoint, train, warm_up
 from harness.runs.lock import LOCK_FILE, lock_folder
 from harness.runs.summary import project_of
-from harness.search.amend import amend
-from harness.search.display import Display
-from harness.search.preflight import preflight
-from harness.search.result import Aborted, Result
-from harness.search.resume import check_folder, new_folder
-from harness.search.runner import Runner
-from harness.search.single import follow_single, run_single
 from harness.search.slots import check_gpus
-from harness.training.job import Job
 
 
 def run(
@@ -94,7 +94,9 @@ def run_experiment(
     display = Display(config.searcher.metric, quiet=quiet or bool(rank), bars=rank is None)
     runner = Runner(experiment, display, work, trial, test, profile)
     if rank:
-        return follow_single(runner, None if output is None else Path(output))
+        return follow_single(
+            runner, _single_config(runner), None if output is None else Path(output)
+        )
     with _telling_followers(runner, HarnessError):
         warm_up(config)
         check_placement(Placement.from_config(config))
@@ -186,7 +188,22 @@ def _run_in(folder: Path, runner: Runner, is_search: bool, resume: bool, *, keep
         display.say(f"{verb} {runner.experiment.config.name}{'' if keep else ':'} {where}", "bold")
         stop.listeners.append(display.announce_stop)
         if not is_search:
-            return run_single(runner, folder, resuming=resuming, keep=keep)
+            return run_single(runner, _single_config(runner), folder, resuming=resuming, keep=keep)
         from harness.search.search import Search  # Optuna is slow to import.
 
         return Search(runner, folder, resuming=resuming).run(lambda: stop.requested)
+
+
+def _single_config(runner: Runner) -> Config:
+    experiment = runner.experiment
+    config = experiment.config
+    if experiment.space:
+        from harness.search.sampling import Random, values_at  # Optuna is slow to import.
+
+        point = Random(experiment.space, config.reproducibility.experiment_seed).draw(1)
+        values = values_at(point, experiment.space)
+        runner.display.say(f"Drew {pairs({'.'.join(path): x for path, x in values.items()})}")
+        config = experiment.resolve(values)
+    if runner.test:
+        config = amend(as_single(config), {"checkpoint_storage.url": None, "max_restarts": 0})
+    return config

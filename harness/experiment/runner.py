@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Config, Experiment
+from harness.experiment.display import Display
+from harness.experiment.result import TrialResult
+from harness.job import Job, Observer
 from harness.launch.ranks import Placement
 from harness.launch.trial import Work, run_trial
 from harness.runs import RunFolder
-from harness.search.display import Display
-from harness.search.result import TrialResult
-from harness.training.job import Job, Observer
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from harness.collectives.horovod_build import source
-from harness.collectives.horovod_build.cuda import (
+from harness.collectives.horovod_status import horovod_status, torch_version
+from harness.errors import HarnessError, UsageError
+from harness.install import source
+from harness.install.cuda import (
     Cuda,
     NcclUnavailable,
     find_cuda,
     gpu_architectures,
 )
-from harness.collectives.horovod_build.status import horovod_status, torch_version
-from harness.collectives.horovod_build.toolchain import toolchain_problem
-from harness.collectives.horovod_build.wheel import OnProgress, Target, build_wheel, install_wheel
-from harness.errors import HarnessError, UsageError
+from harness.install.toolchain import toolchain_problem
+from harness.install.wheel import OnProgress, Target, build_wheel, install_wheel
 
 
 class MissingTools(UsageError):

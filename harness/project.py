@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import os
 import pkgutil
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,10 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from harness.config.fields import OBJECT_NAME
 from harness.config.problems import nearest
 from harness.errors import UsageError
-
-OBJECT_NAME = re.compile(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*")
 
 
 class ObjectNotFound(UsageError):

@@ -9,21 +9,20 @@ from typing import Any
 
 from harness.config import Config
 from harness.errors import HarnessError, InvalidHP, UsageError
-from harness.formatting import nearby, pairs
+from harness.experiment import recap
+from harness.experiment.result import Result, TrialResult
+from harness.experiment.resume import Change, foundations, refuse_changes
+from harness.experiment.runner import Runner, has_more_to_do, recorded
+from harness.formatting import nearby
+from harness.job import Outcome
 from harness.launch.ranks import Placement
 from harness.launch.trial import dismiss_followers, follow_trial
 from harness.runs import RunFolder
-from harness.search import closing
-from harness.search.amend import amend, as_single
-from harness.search.result import Result, TrialResult
-from harness.search.resume import Change, foundations, refuse_changes
-from harness.search.runner import Runner, has_more_to_do, recorded
-from harness.training.job import Outcome
 
 
-def run_single(runner: Runner, path: Path, *, resuming: bool, keep: bool) -> Result:
+def run_single(runner: Runner, config: Config, path: Path, *, resuming: bool, keep: bool) -> Result:
     """Train in `path`, which the caller holds. Unless `keep`, the folder is about to be removed."""
-    folder, config, display = RunFolder(path), _config(runner), runner.display
+    folder, display = RunFolder(path), runner.display
     job, placement = runner.job(config, folder.path), Placement.from_config(config)
     if resuming and not _prepare_to_resume(runner, folder, config):
         trial = recorded(folder)
@@ -35,40 +34,24 @@ def run_single(runner: Runner, path: Path, *, resuming: bool, keep: bool) -> Res
                 trial = runner.train(job, placement, partial(display.observe, 1))
         except (HarnessError, InvalidHP) as error:
             if keep and folder.exists() and folder.record().get("batches"):
-                closing.write_report(path, display)
+                recap.write_report(path, display)
             if isinstance(error, InvalidHP):
                 raise HarnessError(f"The trial rejected its hyperparameters: {error}") from None
             raise
     if not keep:
         trial = replace(trial, folder=None, checkpoint=None, best_checkpoint=None)
-    report = closing.write_report(path, display) if keep else None
-    closing.show_trial(display, trial, config.searcher.metric, report)
+    report = recap.write_report(path, display) if keep else None
+    recap.show_trial(display, trial, config.searcher.metric, report)
     return Result(trial.state, trial.folder, [trial], trial)
 
 
-def follow_single(runner: Runner, output: Path | None) -> Result:
+def follow_single(runner: Runner, config: Config, output: Path | None) -> Result:
     """Be a rank other than 0 under an external launcher: rank 0 has the folder, and the talking."""
-    config = _config(runner)
     job = runner.job(config, Path())
     log_dir = RunFolder(output).log_dir if output else None
     folder, outcome = follow_trial(job, Placement.from_config(config), log_dir, runner.work)
     trial = TrialResult(1, hyperparameters=config.hyperparameters, folder=folder, **asdict(outcome))
     return Result(trial.state, folder, [trial], trial)
-
-
-def _config(runner: Runner) -> Config:
-    experiment = runner.experiment
-    config = experiment.config
-    if experiment.space:
-        from harness.search.sampling import Random, values_at  # Optuna is slow to import.
-
-        point = Random(experiment.space, config.reproducibility.experiment_seed).draw(1)
-        values = values_at(point, experiment.space)
-        runner.display.say(f"Drew {pairs({'.'.join(path): x for path, x in values.items()})}")
-        config = experiment.resolve(values)
-    if runner.test:
-        config = amend(as_single(config), {"checkpoint_storage.url": None, "max_restarts": 0})
-    return config
 
 
 def _prepare_to_resume(runner: Runner, folder: RunFolder, config: Config) -> bool:

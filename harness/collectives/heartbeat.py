@@ -33,7 +33,7 @@ class Operation(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """A pulse at one moment."""
+    """A heartbeat at one moment."""
 
     marks: int = 0
     batch: int = 0
@@ -51,7 +51,7 @@ class Reading:
         return Operation(_KINDS[word & 15], _DTYPES[word >> 4 & 15], word >> 8)
 
 
-class Pulse:
+class Heartbeat:
     """Written by a rank; shared with the process that it was forked from."""
 
     def __init__(self) -> None:

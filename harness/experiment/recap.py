@@ -12,10 +12,10 @@ from rich.text import Text
 
 from harness.config import Searcher
 from harness.errors import HarnessError
+from harness.experiment.display import STATE_STYLES, Display
+from harness.experiment.result import TrialResult, ranked
 from harness.formatting import brief, count, nearby, pairs
 from harness.runs.files import flatten
-from harness.search.display import STATE_STYLES, Display
-from harness.search.result import TrialResult, ranked
 
 REPORT_FILE = "report.html"
 TRACE_FILE = "trace.json"

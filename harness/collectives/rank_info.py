@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """`local` counts the ranks of this machine, and `cross` counts the machines."""
 
     rank: int = 0
@@ -18,8 +18,8 @@ class Seat:
     """Among the ranks with this local rank. It differs from `cross` on machines of unequal size."""
 
     @classmethod
-    def among(cls, machines: list[str], rank: int) -> "Seat":
-        """The seat of `rank`, given the machine of every rank."""
+    def among(cls, machines: list[str], rank: int) -> "RankInfo":
+        """The rank_info of `rank`, given the machine of every rank."""
         here = machines[rank]
         distinct = list(dict.fromkeys(machines))
         local_rank = machines[:rank].count(here)

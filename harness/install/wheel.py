@@ -14,11 +14,11 @@ from pathlib import Path
 
 import psutil
 
-from harness.collectives.horovod_build import source
-from harness.collectives.horovod_build.cuda import Cuda
-from harness.collectives.horovod_build.pip import run_pip
-from harness.collectives.horovod_build.toolchain import find_cmake
 from harness.errors import HarnessError, UsageError
+from harness.install import source
+from harness.install.cuda import Cuda
+from harness.install.pip import run_pip
+from harness.install.toolchain import find_cmake
 
 OnProgress = Callable[[str, int | None], None]
 """Told the current step, and how many percent of it are done where that is known."""

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.collectives.horovod_build.toolchain import output_of
 from harness.errors import UsageError
+from harness.install.toolchain import output_of
 
 _NCCL_LIBRARY = "lib/libnccl.so.2"
 

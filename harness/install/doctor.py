@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Literal
 import psutil
 from packaging.requirements import Requirement
 
-from harness.collectives.horovod_build.cuda import NcclUnavailable, find_cuda
-from harness.collectives.horovod_build.status import HorovodStatus, horovod_status
-from harness.collectives.horovod_build.toolchain import output_of, toolchain_problem
+from harness.collectives.horovod_status import HorovodStatus, horovod_status
 from harness.errors import HarnessError
+from harness.install.cuda import NcclUnavailable, find_cuda
+from harness.install.toolchain import output_of, toolchain_problem
 from harness.launch.ranks import Placement, launch
 
 if TYPE_CHECKING:

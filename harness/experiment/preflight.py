@@ -13,15 +13,15 @@ import optimizer_registry
 from harness.config import Config, ConfigError, Experiment, Problem
 from harness.config.experiment import Values
 from harness.config.problems import KeyPath, shown
-from harness.config.project import (
+from harness.errors import HarnessError, InvalidHP, UsageError
+from harness.job import Job
+from harness.project import (
     OBJECT_NAME,
     ObjectNotFound,
     enter_project,
     forgetting_imports,
     import_object,
 )
-from harness.errors import HarnessError, InvalidHP, UsageError
-from harness.training.job import Job
 
 if TYPE_CHECKING:
     from harness.training.offline import Plan
