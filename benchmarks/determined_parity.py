@@ -60,14 +60,17 @@ def under_determined(folder: str) -> None:
 
 
 def under_harness(scratch: Path, case: dict, ranks: int, backend: str) -> dict:
-    from harness.determined import commands
+    import harness
 
     folder = Path(tempfile.mkdtemp(dir=scratch))
     settings = [f"resources={{slots_per_trial: {ranks}, device: cpu}}"]
     settings += [f"distributed.backend={backend}", f"data.record={folder / 'record.json'}"]
     with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
-        commands.run(
-            PROJECT / "const.yaml", overrides(case) + settings, output=folder / "run", quiet=True
+        harness.run(
+            PROJECT / "const.yaml",
+            overrides=overrides(case) + settings,
+            output=folder / "run",
+            quiet=True,
         )
     return json.loads((folder / "record.json").read_text())
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import HarnessError, InvalidHP, UsageError
 
 if TYPE_CHECKING:
-    from harness.api import evaluate, run
+    from harness.api.evaluating import evaluate
+    from harness.api.running import run
     from harness.experiment.result import Result, TrialResult
     from harness.training.callbacks import Callback
     from harness.training.context import TrialContext
@@ -45,9 +46,9 @@ _HOMES = {
     "Trial": "training.trial",
     "TrialContext": "training.context",
     "TrialResult": "experiment.result",
-    "evaluate": "api",
+    "evaluate": "api.evaluating",
     "load_trial": "training.offline",
-    "run": "api",
+    "run": "api.running",
 }
 
 

@@ -30,6 +30,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Started:
+    """The ranks have built the trial, and are about to train."""
+
     backend: str
     ranks: int
     device: str
@@ -75,6 +77,8 @@ Ending = Literal["completed", "stopped", "interrupted"]
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job ended. All ranks return the same."""
+
     state: Ending
     batches: int
     metrics: dict[str, Any] = field(default_factory=dict)

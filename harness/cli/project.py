@@ -43,13 +43,17 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Validate an experiment and print its plan. Nothing is trained."""
-    from harness.determined import commands
+    from harness.api.projects import open_project
 
-    experiment, config, plan = commands.check(file, overrides or ())
+    project = open_project(file, overrides or ())
 
-    from harness.cli.plan import plan_lines
+    from harness.cli.plan import plan_lines  # Slow, so after the file's errors.
+    from harness.experiment.preflight import preflight
 
-    print(*plan_lines(experiment, config, plan), sep="\n")
+    with project.entered():
+        preflight(project.experiment)
+        config, plan = project.dry_run()
+    print(*plan_lines(project.experiment, config, plan), sep="\n")
     print(f"\n{file} is valid.")
 
 

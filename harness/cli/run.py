@@ -36,16 +36,17 @@ def run(
     ] = False,
 ) -> None:
     """Train an experiment's trial, or run its search."""
-    from harness.determined import commands
+    from harness.api.projects import open_project
     from harness.experiment.result import Aborted, Result
     from harness.formatting import nearby
     from harness.launch.external import external_rank
 
     overrides = overrides or []
     try:
-        result = commands.run(
-            file, overrides=overrides, output=output, resume=resume, test=test, profile=profile
-        )
+        project = open_project(file, overrides)
+        from harness.api.running import run_project  # Slow, so after the file's errors.
+
+        result = run_project(project, output=output, resume=resume, test=test, profile=profile)
     except Aborted as aborted:
         result = Result("interrupted", aborted.folder, trials=[], best=None)
     except HarnessError as error:
@@ -69,12 +70,12 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Validate a checkpoint again. This imports the project's code."""
-    from harness.determined import commands
+    from harness.api import evaluating
     from harness.formatting import printable
     from harness.runs.files import flatten, to_strict_json
 
     with redirect_stdout(sys.stderr):  # What the trial prints is no part of the answer.
-        metrics = to_strict_json(commands.evaluate(run, overrides=overrides or [], best=best))
+        metrics = to_strict_json(evaluating.evaluate(run, overrides=overrides or [], best=best))
     if as_json:
         print(json.dumps(metrics, indent=2))
         return

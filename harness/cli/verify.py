@@ -32,12 +32,12 @@ def verify(
     Trains a few steps on 1 rank and on N, and exits with 1 if the weights differ. Then compares
     accumulated batches with one large batch, which is only reported. Nothing is kept.
     """
-    from harness.determined import commands
+    from harness.api.projects import open_project
 
-    with commands.verifiable(file, overrides or ()) as (experiment, trial):
-        if not _ranks_agree(
-            experiment, trial=trial, ranks=ranks, steps=steps, float64=not own_precision
-        ):
+    project = open_project(file, overrides or ())
+    options = {"ranks": ranks, "steps": steps, "float64": not own_precision}
+    with project.entered():
+        if not _ranks_agree(project.to_verify(), trial=project.make_trial, **options):
             raise typer.Exit(1)
 
 

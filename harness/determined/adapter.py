@@ -11,9 +11,9 @@ from harness.determined import checkpoints, data
 from harness.determined.callbacks import AdaptedCallback
 from harness.determined.context import PyTorchTrialContext
 from harness.determined.errors import InvalidExperimentException
-from harness.determined.trial import PyTorchCallback, PyTorchTrial, overrides
+from harness.determined.trial import PyTorchCallback, PyTorchTrial
 from harness.errors import UsageError
-from harness.training.callbacks import Callback
+from harness.training.callbacks import Callback, overrides
 from harness.training.reducers import Reducer
 from harness.training.trial import Trial
 
@@ -37,6 +37,8 @@ def adapt(trial: Any, context: PyTorchTrialContext) -> Trial:
 
 
 class _Adapted(Trial):
+    """Calls the original's methods as Determined does."""
+
     context: PyTorchTrialContext
 
     def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext) -> None:
@@ -52,7 +54,7 @@ class _Adapted(Trial):
             if isinstance(callback, PyTorchCallback):
                 callbacks[name] = AdaptedCallback(callback, self.context)
                 # Determined calls this before it builds the loaders.
-                origin = self.context._origin
+                origin = self.context.state.origin
                 callback.on_trial_startup(origin.batches, origin.location)
         return callbacks
 
@@ -71,8 +73,8 @@ class _Adapted(Trial):
             )
             if context.profiler:
                 context.profiler.step()
-        if context._uses_amp:
-            context._scaler.update()
+        if scaler := context.state.amp_scaler:
+            scaler.update()
         return metrics
 
     def evaluation_reducer(self) -> Reducer | Mapping[str, Reducer]:
@@ -82,10 +84,12 @@ class _Adapted(Trial):
         return self.original.get_batch_length(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoints.memo(type(self.original), self.context._project)
+        return checkpoints.memo(type(self.original), self.context.state.translation)
 
 
 class _ByBatch(_Adapted):
+    """For a trial that defines `evaluate_batch`."""
+
     def evaluate_batch(self, batch: Any, batch_idx: int) -> Mapping[str, Any]:
         evaluate: Any = self.original.evaluate_batch
         parameters = inspect.signature(evaluate).parameters
@@ -95,5 +99,7 @@ class _ByBatch(_Adapted):
 
 
 class _AllAtOnce(_Adapted):
+    """For a trial that defines `evaluate_full_dataset`."""
+
     def evaluate_full_dataset(self, data_loader: Any) -> Mapping[str, Any]:
         return self.original.evaluate_full_dataset(data_loader=data_loader)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from harness.torch_internals import tree_map_only
 from harness.training.context import Model
 
 

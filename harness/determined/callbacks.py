@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from harness.determined import checkpoints
 from harness.determined.context import PyTorchTrialContext
-from harness.determined.trial import PyTorchCallback, overrides
-from harness.training.callbacks import Callback
+from harness.determined.trial import PyTorchCallback
+from harness.torch_internals import tree_leaves
+from harness.training.callbacks import Callback, overrides
 from harness.training.metrics import plain
 
 
 class AdaptedCallback(Callback):
+    """Stands in the loop's list for one of the trial's callbacks."""
+
     context: PyTorchTrialContext
 
     def __init__(self, callback: PyTorchCallback, context: PyTorchTrialContext) -> None:
@@ -55,7 +57,7 @@ class AdaptedCallback(Callback):
         checkpoint.update({key: value for key, value in shown.items() if key not in standard})
         after = tree_leaves({key: shown.get(key) for key in standard})
         if list(map(id, after)) != list(map(id, before)):
-            self.context._notify(
+            self.context.state.run.notify(
                 f"{type(self.original).__name__}.on_checkpoint_save_start edits the state of "
                 "models or optimizers. That is stored as it was; only added keys are kept."
             )

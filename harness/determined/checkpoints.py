@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import nn
 
+from harness import randomness
 from harness.determined.context import PyTorchTrialContext
-from harness.determined.origin import Origin, state_file
-from harness.determined.project import Project
+from harness.determined.detection import MEMO, MEMO_FORMAT, state_file
+from harness.determined.origin import Origin
+from harness.determined.translation import Translation
 from harness.errors import UsageError
-from harness.runs.checkpoints import Checkpoint, open_checkpoint
-from harness.runs.files import reason, refuse_newer_format
-from harness.training import randomness, state, weights
-from harness.training.schedulers import LRScheduler
+from harness.runs.checkpoints import open_checkpoint
+from harness.runs.files import reason
+from harness.training import state, weights
 from harness.training.session import Session
 
 State = dict[str, Any]
 
-_MEMO, _MEMO_FORMAT = "harness.determined", 1
 _OLD_KEYS = {
     "model_state_dict": "models_state_dict",
     "optimizer_state_dict": "optimizers_state_dict",
@@ -32,19 +32,11 @@ _OLD_KEYS = {
 }
 
 
-def memo(trial_class: type, project: Project) -> State:
+def memo(trial_class: type, translation: Translation) -> State:
     """What our checkpoints need, beyond their config, to build the trial again."""
     name = f"{trial_class.__module__}:{trial_class.__qualname__}"
-    known = {"class": name, "ignored": project.ignored, "variables": project.variables}
-    return {_MEMO: {"format": _MEMO_FORMAT, **known}}
-
-
-def remembered(checkpoint: Checkpoint) -> State | None:
-    """None for a native trial's checkpoint."""
-    stored = checkpoint.load("rank-0")["trial"]
-    if found := stored.get(_MEMO) if isinstance(stored, dict) else None:
-        refuse_newer_format(found["format"], _MEMO_FORMAT, f"Checkpoint {checkpoint.location}")
-    return found
+    known = {"class": name, "ignored": translation.ignored, "variables": translation.variables}
+    return {MEMO: {"format": MEMO_FORMAT, **known}}
 
 
 def current_state(context: PyTorchTrialContext) -> State:
@@ -73,7 +65,7 @@ def read(location: str) -> State:
 def read_on_all_ranks(context: PyTorchTrialContext) -> State:
     """The trial's origin. Rank 0 reads it, so that no file system need be shared."""
     ranks = context.distributed
-    return ranks.broadcast({} if ranks.rank else read(str(context._origin.location)))
+    return ranks.broadcast({} if ranks.rank else read(str(context.state.origin.location)))
 
 
 def batches_in(file: Path) -> int:
@@ -100,29 +92,32 @@ def load_models(models: Sequence[nn.Module], stored: State, location: str) -> No
 
 def restore(session: Session, origin: Origin) -> None:
     """Load as much as `origin.use` says. All ranks call this."""
-    context, location = session.context, str(origin.location)
+    run, context, location = session.run, session.context, str(origin.location)
     assert isinstance(context, PyTorchTrialContext)
     is_ours = context.distributed.broadcast(state_file(location) is None)
     if is_ours and origin.use == "resume":
-        state.restore(session, None if session.collectives.rank else open_checkpoint(location))
-        session.milestones.metric_rows = 0  # They are in the other run's folder.
+        state.restore(session, None if run.collectives.rank else open_checkpoint(location))
+        run.progress.metric_rows = 0  # They are in the other run's folder.
         return
     stored = read_on_all_ranks(context)
     if origin.use == "weights":
         return load_models(context.models, stored, location)
     session.callbacks.call("on_checkpoint_load_start", stored)
     load_models(context.models, stored, location)
-    optimizers = (
-        [each.family for each in session.engine.steppers] if is_ours else context.optimizers
-    )
+    optimizers = [each.family for each in run.engine.optimizers] if is_ours else context.optimizers
     _load_each(optimizers, stored, "optimizers", location)
     _load_each(context.lr_schedulers, stored, "lr_schedulers", location)
-    if (scaler := session.engine.runtime.scaler) and stored.get("scaler_state_dict"):
+    if (scaler := run.engine.scaler) and stored.get("scaler_state_dict"):
         scaler.load_state_dict(stored["scaler_state_dict"])
     for name, callback in session.callbacks.by_name.items():
         if name in stored.get("callbacks", ()):
             callback.load_state_dict(stored["callbacks"][name])
-    _move_to(session, origin.batches)
+    # Determined derives these counts from the batch's index, and so does not store them.
+    per_epoch = session.training_feed.batches_per_epoch
+    run.progress.seek(origin.batches, per_epoch)
+    run.engine.seek(origin.batches, run.progress.epoch)
+    for scheduler in run.schedulers:
+        scheduler.seek(origin.batches, per_epoch)
     if generators := stored.get("rng_state"):
         found = {ours: generators[key] for key, ours in _GENERATORS.items() if key in generators}
         randomness.set_state(found, context.device)
@@ -155,26 +150,6 @@ def _load_each(targets: Sequence[Any], stored: State, kind: str, location: str) 
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             message = f"{location} does not fit the trial's {kind}: {problem}. {advice}"
             raise UsageError(message) from None
-
-
-def _move_to(session: Session, batches: int) -> None:
-    """Set the counts that Determined derives from the batch's index, and so does not store."""
-    milestones, per_epoch = session.milestones, session.training_feed.batches_per_epoch
-    milestones.batches = batches
-    milestones.epoch, milestones.batches_in_epoch = divmod(batches, per_epoch or batches + 1)
-    for stepper in session.engine.steppers:
-        stepper.length = stepper.cadence.length_at(milestones.epoch)
-        stepper.windows_closed, begun = divmod(batches, stepper.length)
-        stepper.window_start = batches - begun
-        stepper.window_end = stepper.window_start + (stepper.length if begun else 0)
-    modes = LRScheduler.StepMode
-    for scheduler, stepper in session.context._schedulers:
-        next_update = stepper.window_start + stepper.length - 1
-        scheduler._counted = {
-            modes.STEP_EVERY_BATCH: stepper.window_start,
-            modes.STEP_EVERY_OPTIMIZER_STEP: stepper.windows_closed,
-            modes.STEP_EVERY_EPOCH: next_update // per_epoch if per_epoch and batches else 0,
-        }.get(scheduler._step_mode, 0)
 
 
 def _read_file(file: Path) -> State:
@@ -210,5 +185,7 @@ def _numpy_types() -> list[Any]:
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    """Refuses every class and function, so that it can run no code."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")

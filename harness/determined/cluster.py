@@ -34,6 +34,8 @@ def running_context(caller: str) -> PyTorchTrialContext:
 
 @dataclass(frozen=True)
 class TrialInfo:
+    """`get_cluster_info().trial`."""
+
     hparams: dict[str, Any]
     trial_id: int
     experiment_id: int
@@ -44,6 +46,8 @@ class TrialInfo:
 
 @dataclass(frozen=True)
 class ClusterInfo:
+    """What Determined's master would say of this run."""
+
     trial: TrialInfo
     latest_checkpoint: str | None
     user_data: dict[str, Any]
@@ -63,7 +67,7 @@ def get_cluster_info() -> ClusterInfo | None:
     if host is None or not host.is_managed:
         return None
     context = host.context
-    ranks, config = context.distributed, context._job.config
+    ranks, config = context.distributed, context.state.run.config
     hosts = [entry.partition(":")[0] for entry in config.distributed.hosts]
     return ClusterInfo(
         trial=TrialInfo(
@@ -72,9 +76,9 @@ def get_cluster_info() -> ClusterInfo | None:
             experiment_id=context.get_experiment_id(),
             trial_seed=context.get_trial_seed(),
             _config=context.get_experiment_config(),
-            _steps_completed=context._origin.batches,
+            _steps_completed=context.state.origin.batches,
         ),
-        latest_checkpoint=context._origin.location,
+        latest_checkpoint=context.state.origin.location,
         user_data=config.data,
         slot_ids=list(range(ranks.local_size)),
         gpu_uuids=_gpu_uuids(ranks.local_size) if context.device.type == "cuda" else [],

@@ -9,20 +9,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from harness.determined import amp, tensorboard
+from harness.determined import amp
 from harness.determined.errors import Unsupported
-from harness.determined.origin import Origin
-from harness.determined.project import Project
+from harness.determined.state import DeterminedState
+from harness.determined.translation import Translation
 from harness.errors import HarnessError
-from harness.training import distributed
 from harness.training.context import Model, TrialContext
+from harness.training.distributed import Ranks
 from harness.training.metrics import plain
 from harness.training.schedulers import LRScheduler
 
 T = TypeVar("T")
 
 
-class DistributedContext(distributed.DistributedContext):
+class DeterminedRanks(Ranks):
     """The `_local` collectives concern one machine, but the ranks of all must call them."""
 
     def allgather_local(self, stuff: T) -> list[T]:
@@ -38,29 +38,39 @@ class DistributedContext(distributed.DistributedContext):
 
 
 class PyTorchTrialContext(TrialContext):
-    distributed: DistributedContext
+    """Given to a `PyTorchTrial`. `state` is for the harness, and not for the trial."""
 
-    def __init__(self, context: TrialContext, project: Project) -> None:
-        self.__dict__ = context.__dict__  # One state under two classes: the loop holds the other.
-        self.distributed = DistributedContext(self._engine.sync)
+    distributed: DeterminedRanks
+
+    def __init__(self, state: DeterminedState) -> None:
+        super().__init__(state.run)
+        self.state = state
+        self.distributed = DeterminedRanks(state.run)
         self.experimental = Experimental(self)
         self.profiler: torch.profiler.profile | None = None
-        self._project, self._origin = project, Origin()
-        self._notify = self._engine.sync.notify
-        self._exp_conf: dict[str, Any] | None = None
-        self._aggregation_frequency = self._config.optimizations.aggregation_frequency
-        self._averages = self._config.optimizations.average_aggregated_gradients
-        self._epoch_len = maxsize
-        self._scaler: Any = None
-        self._uses_amp = self._takes_loaders_as_given = self._gave_initial_batch = False
+
+    @classmethod
+    def beside(cls, native: TrialContext, translation: Translation) -> "PyTorchTrialContext":
+        """Another view of the same run."""
+        return cls(DeterminedState(native._run, translation))
 
     @property
     def lr_schedulers(self) -> list[LRScheduler]:
-        return [scheduler for scheduler, _ in self._schedulers]
+        return list(self._run.schedulers)
+
+    # These two are private in Determined, but real projects read them.
+
+    @property
+    def _epoch_len(self) -> int:
+        return self.state.batches_per_epoch or maxsize
+
+    @property
+    def _aggregation_frequency(self) -> int | dict[int, int]:
+        return self.state.script_frequency or self._run.config.optimizations.aggregation_frequency
 
     def wrap_model(self, model: Model) -> Model:
         model = super().wrap_model(model)
-        return self.autocast_forward_pass(model) if self._uses_amp else model
+        return self.autocast_forward_pass(model) if self.state.amp_scaler else model
 
     def wrap_optimizer(
         self,
@@ -72,24 +82,18 @@ class PyTorchTrialContext(TrialContext):
         aggregation_frequency: int | None = None,
     ) -> T:
         """`backward_passes_per_step` is not needed: nothing here counts backward passes."""
-        if aggregation_frequency is None and isinstance(self._aggregation_frequency, int):
-            aggregation_frequency = self._aggregation_frequency
-        wrapped: Any = super().wrap_optimizer(
-            optimizer, aggregation_frequency=aggregation_frequency
-        )
         averages = average_aggregated_gradients
-        wrapped._stepper.averages = self._averages if averages is None else averages
-        compresses = self._config.optimizations.gradient_compression
+        if (frequency := self.state.script_frequency) is not None:
+            aggregation_frequency = aggregation_frequency or frequency
+            averages = averages is not False
+        wrapped = self._wrap_optimizer(optimizer, aggregation_frequency, averages)
+        compresses = self._run.config.optimizations.gradient_compression
         if fp16_compression not in (None, compresses) and self.distributed.size > 1:
-            self._notify(
+            self._run.notify(
                 f"fp16_compression={fp16_compression} has no effect: "
                 "optimizations.gradient_compression decides that for all optimizers."
             )
         return wrapped
-
-    def wrap_scaler(self, scaler: T) -> T:
-        self._scaler = super().wrap_scaler(scaler)
-        return self._scaler
 
     def autocast_forward_pass(self, to_wrap: Model) -> Model:
         return amp.autocasting(to_wrap, self.device)
@@ -102,7 +106,8 @@ class PyTorchTrialContext(TrialContext):
         return models, optimizers
 
     def backward(self, loss: Tensor | Sequence[Tensor], *args: Any, **options: Any) -> None:
-        super().backward(self._scaler.scale(loss) if self._uses_amp else loss, *args, **options)
+        scaler = self.state.amp_scaler
+        super().backward(scaler.scale(loss) if scaler else loss, *args, **options)
 
     def step_optimizer(
         self,
@@ -113,24 +118,27 @@ class PyTorchTrialContext(TrialContext):
         **options: Any,
     ) -> Any:
         # On one slot Determined returns the optimizer itself, so trials may have kept that.
-        own = (each for each in self.optimizers if each._stepper.optimizer is optimizer)
-        scaler = self._scaler if scaler is None and self._uses_amp else scaler
-        return super().step_optimizer(
-            next(own, optimizer), clip_grads, auto_zero_grads, scaler, **options
-        )
+        optimizer = self._wrapped(optimizer) or optimizer
+        scaler = scaler or self.state.amp_scaler
+        return super().step_optimizer(optimizer, clip_grads, auto_zero_grads, scaler, **options)
 
     def reset_reducers(self) -> None:
-        self._reducers.reset()
+        self._run.reducers.reset()
 
     def reduce_metrics(self, for_training: bool) -> dict[str, Any]:
-        return {name: plain(value) for name, value in self._reducers.reduce(for_training).items()}
+        return {
+            name: plain(value) for name, value in self._run.reducers.reduce(for_training).items()
+        }
+
+    def get_hparams(self) -> dict[str, Any]:
+        return super().get_hparams() if self.state.hparams is None else self.state.hparams
 
     def get_experiment_config(self) -> dict[str, Any]:
-        if self._exp_conf is not None:
-            return self._exp_conf
-        config = self._job.config.model_dump(mode="json")
+        if self.state.exp_conf is not None:
+            return self.state.exp_conf
+        config = self._run.config.model_dump(mode="json")
         config.update(bind_mounts=[], debug=False, records_per_epoch=0)
-        for key, value in self._project.ignored.items():
+        for key, value in self.state.translation.ignored.items():
             section, _, name = key.rpartition(".")
             (config[section] if section else config)[name] = value
         return config
@@ -139,8 +147,8 @@ class PyTorchTrialContext(TrialContext):
         return 1
 
     def get_initial_batch(self) -> int:
-        self._gave_initial_batch = True
-        return self._origin.batches
+        self.state.gave_initial_batch = True
+        return self.state.origin.batches
 
     def set_stop_requested(self, stop_requested: bool) -> None:
         if not isinstance(stop_requested, bool):
@@ -157,10 +165,10 @@ class PyTorchTrialContext(TrialContext):
         return self._writer
 
     def get_enable_tensorboard_logging(self) -> bool:
-        return self._logs_to_tensorboard
+        return self._run.logs_to_tensorboard
 
     def set_enable_tensorboard_logging(self, enable_tensorboard_logging: bool) -> None:
-        self._logs_to_tensorboard = enable_tensorboard_logging
+        self._run.logs_to_tensorboard = enable_tensorboard_logging
 
     def set_profiler(self, *args: Any, **options: Any) -> None:
         """Takes the arguments of `torch.profiler.profile`."""
@@ -173,14 +181,14 @@ class PyTorchTrialContext(TrialContext):
 
     @cached_property
     def _writer(self) -> Any:
-        return tensorboard.summary_writer(self.get_tensorboard_path())
+        from torch.utils.tensorboard import SummaryWriter  # Slow to import, and seldom needed.
 
-    def _use_hparams(self, hparams: dict[str, Any]) -> None:
-        """A script's own, which may be any objects, and so are not validated."""
-        self._config = self._config.model_copy(update={"hyperparameters": hparams})
+        return SummaryWriter(str(self.get_tensorboard_path()))
 
 
 class Experimental:
+    """`context.experimental`."""
+
     def __init__(self, context: PyTorchTrialContext) -> None:
         self._context = context
 
@@ -189,12 +197,11 @@ class Experimental:
         context = self._context
         if context.models:
             raise HarnessError("call `experimental.use_amp()` before `wrap_model`.")
-        context.wrap_scaler(torch.amp.GradScaler(context.device.type))
-        context._uses_amp = True
+        context.state.amp_scaler = context.wrap_scaler(torch.amp.GradScaler(context.device.type))
 
     def disable_dataset_reproducibility_checks(self) -> None:
         """Use plain torch loaders as they are: each rank's batches are the trial's business."""
-        self._context._takes_loaders_as_given = True
+        self._context.state.takes_loaders_as_given = True
 
     def disable_auto_to_device(self) -> None:
-        self._context._moves_batches = False
+        self._context.state.run.moves_batches = False

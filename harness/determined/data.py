@@ -47,7 +47,7 @@ def for_training(loader: Any, context: PyTorchTrialContext) -> Any:
     if not (length := ranks.broadcast(length_of(loader))):
         return AsGiven(loader)
     # A trial that asks for its first batch skips to it by itself.
-    skipped = context._origin.batches % length if context._gave_initial_batch else 0
+    skipped = context.state.origin.batches % length if context.state.gave_initial_batch else 0
     return AsGiven(_InEpochs(loader, length, skipped))
 
 
@@ -66,7 +66,7 @@ def _builds_its_own(loader: Any) -> bool:
 
 def _is_as_given(loader: Any, context: PyTorchTrialContext) -> bool:
     is_ours = isinstance(loader, DataLoader | native.DataLoader)
-    return context._takes_loaders_as_given and not is_ours and isinstance(loader, Iterable)
+    return context.state.takes_loaders_as_given and not is_ours and isinstance(loader, Iterable)
 
 
 def _described(loader: Any) -> Any:

@@ -1,16 +1,59 @@
-"""Tells a Determined project from a native one, without importing either."""
+"""Tells Determined's projects and checkpoints from native ones, without importing their code.
+
+This is all of the package that a native command loads.
+"""
+
+from __future__ import annotations
 
 import ast
+import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from harness.determined.entrypoint import is_command
+from harness.runs.files import refuse_newer_format
 
+if TYPE_CHECKING:
+    from harness.runs.checkpoints import Checkpoint
+
+STATE_FILE = "state_dict.pth"
+MEMO, MEMO_FORMAT = "harness.determined", 1
 _SIGNS = ("determined.", "harness.determined.", "harness.pytorch.")
+
+
+def needs_translation(raw: dict[str, Any], home: Path) -> bool:
+    """A trial that has been rewritten for the harness does too, if it uses old checkpoints."""
+    entrypoint, weights = raw.get("entrypoint"), raw.get("initial_weights")
+    is_old = isinstance(weights, str) and state_file(home / os.path.expanduser(weights))
+    starts_there = entrypoint and (is_old or "latest_checkpoint" in raw)
+    return bool(starts_there) or is_determined(entrypoint, home)
+
+
+def is_command(entrypoint: Any) -> bool:
+    if isinstance(entrypoint, list):
+        return bool(entrypoint) and all(isinstance(word, str) for word in entrypoint)
+    # `trial: MyTrial` is a slip, which has a better message waiting for it.
+    return isinstance(entrypoint, str) and bool(re.match(r"\s*(\./|\S*[^\s:]\s+\S)", entrypoint))
+
+
+def state_file(location: str | os.PathLike[str]) -> Path | None:
+    """The file with the state, if `location` is a checkpoint of Determined's or that file."""
+    path = Path(location).expanduser()
+    candidates = [path] if path.name == STATE_FILE else []
+    candidates += [path / STATE_FILE, path / "determined" / STATE_FILE]
+    return next(filter(os.path.isfile, candidates), None)
+
+
+def memo_of(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """What one of our checkpoints says of its `PyTorchTrial`. None for a native trial's."""
+    stored = checkpoint.load("rank-0")["trial"]
+    if found := stored.get(MEMO) if isinstance(stored, dict) else None:
+        refuse_newer_format(found["format"], MEMO_FORMAT, f"Checkpoint {checkpoint.location}")
+    return found
 
 
 def is_determined(entrypoint: Any, folder: Path) -> bool:

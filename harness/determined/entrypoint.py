@@ -8,10 +8,10 @@ import runpy
 import shlex
 import sys
 from dataclasses import dataclass, field
-from typing import Any
 
 from harness.config import Problem
 from harness.config.problems import shown
+from harness.determined.detection import is_command
 from harness.errors import HarnessError
 
 _PYTHON = re.compile(r"(.*/)?python[0-9.]*")
@@ -22,6 +22,8 @@ _LAUNCHERS = {"determined.launch.horovod": "auto", "determined.launch.torch_dist
 
 @dataclass
 class Command:
+    """An entrypoint, less the launchers and variables that stand before its script."""
+
     trial: str | None = None
     """`module:Class`, if the command only names a trial."""
     argv: list[str] = field(default_factory=list)
@@ -47,13 +49,6 @@ class Command:
                 raise HarnessError(f"{script} exited with {exit.code!r}.") from None
         finally:
             sys.argv = before
-
-
-def is_command(entrypoint: Any) -> bool:
-    if isinstance(entrypoint, list):
-        return bool(entrypoint) and all(isinstance(word, str) for word in entrypoint)
-    # `trial: MyTrial` is a slip, which has a better message waiting for it.
-    return isinstance(entrypoint, str) and bool(re.match(r"\s*(\./|\S*[^\s:]\s+\S)", entrypoint))
 
 
 def parse(entrypoint: str | list[str]) -> Command:

@@ -12,6 +12,8 @@ _PLACES = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size
 
 
 class _Horovod:
+    """Has the functions of the module `horovod.torch` that trials are known to use."""
+
     Average, Sum = "average", "sum"
 
     def init(self) -> None:
@@ -58,9 +60,7 @@ class _Horovod:
 
 
 def _collectives() -> Collectives:
-    ranks = running_context("hvd").distributed
-    ranks._calls += 1  # so that a rank with no sample to validate still takes part
-    return ranks._collectives
+    return running_context("hvd").state.run.collectives_for_trial()
 
 
 hvd = _Horovod()

@@ -6,20 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness import randomness
 from harness.collectives import SingleProcess
 from harness.determined import checkpoints
 from harness.determined.context import PyTorchTrialContext
+from harness.determined.detection import memo_of, state_file
 from harness.determined.imports import import_from_path, standing_in
-from harness.determined.origin import state_file
-from harness.determined.project import Project
 from harness.determined.standalone import local_config
+from harness.determined.state import DeterminedState
+from harness.determined.translation import Translation
 from harness.errors import UsageError
 from harness.job import Job
 from harness.project import import_object
 from harness.runs.checkpoints import open_checkpoint
 from harness.runs.files import reason
-from harness.training import randomness
-from harness.training.session import Session
+from harness.training.run_state import RunState
 
 
 class CheckpointLoadContext(PyTorchTrialContext):
@@ -30,9 +31,9 @@ class CheckpointLoadContext(PyTorchTrialContext):
     ) -> None:
         job = Job(local_config(hparams, exp_conf), Path.cwd(), Path.cwd(), seed=0)
         with randomness.preserved():
-            super().__init__(Session(job, SingleProcess(), lambda _: None).context, Project())
-        self._use_hparams(hparams or {})
-        self._exp_conf = exp_conf
+            run = RunState(job, SingleProcess())
+        state = DeterminedState(run, Translation(), hparams=hparams or {}, exp_conf=exp_conf)
+        super().__init__(state)
 
 
 def load_trial_from_checkpoint_path(
@@ -63,6 +64,8 @@ def load_trial_from_checkpoint_path(
 
 @dataclass(frozen=True)
 class _Source:
+    """What a checkpoint says of how to build its trial again."""
+
     trial: str | None
     code: Path
     hparams: dict[str, Any] | None
@@ -83,7 +86,7 @@ def _of_determined(folder: Path) -> _Source:
 
 def _of_ours(path: str | os.PathLike[str]) -> _Source:
     checkpoint = open_checkpoint(path)
-    if (memo := checkpoints.remembered(checkpoint)) is None:
+    if (memo := memo_of(checkpoint)) is None:
         raise UsageError(f"{path} is not a PyTorchTrial's. Use `harness.load_trial`.")
     config = checkpoint.info["config"] | {k: v for k, v in memo["ignored"].items() if "." not in k}
     folder = Path(checkpoint.info["project"])

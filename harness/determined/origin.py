@@ -10,25 +10,17 @@ from typing import Literal
 
 from harness.errors import UsageError
 
-STATE_FILE = "state_dict.pth"
-
 Use = Literal["weights", "warm start", "resume", "own"]
 """The models alone; all state, from batch 0; all state and the batch; or the run's own latest."""
 
 
 @dataclass(frozen=True)
 class Origin:
+    """A checkpoint to start from, how much of it is used, and the batch to go on at."""
+
     location: str | None = None
     use: Use = "own"
     batches: int = 0
-
-
-def state_file(location: str | os.PathLike[str]) -> Path | None:
-    """The file with the state, if `location` is a checkpoint of Determined's or that file."""
-    path = Path(location).expanduser()
-    candidates = [path] if path.name == STATE_FILE else []
-    candidates += [path / STATE_FILE, path / "determined" / STATE_FILE]
-    return next(filter(os.path.isfile, candidates), None)
 
 
 def locate(name: str, folders: Sequence[Path]) -> str:

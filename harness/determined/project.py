@@ -1,145 +1,87 @@
-"""A Determined project: reading its experiment file, and what its ranks must know beyond that."""
+"""What the commands need of a Determined project, beyond what they need of a native one."""
 
 from __future__ import annotations
 
 import os
-import re
-import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import sys
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
-from string import Template
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from harness.config import Experiment, Problem, load
-from harness.determined import entrypoint, keys
-from harness.determined.detection import is_determined
-from harness.determined.imports import standing_in
-from harness.determined.origin import Origin, Use, locate, state_file
-from harness.errors import UsageError
-from harness.runs.summary import project_of
+from harness.config import Config, Experiment, load
+from harness.determined import cluster
+from harness.determined.detection import is_command, state_file
+from harness.determined.translation import Translation
+from harness.experiment.project import Project
+from harness.formatting import printable
+from harness.launch.external import external_rank
+from harness.runs import RunFolder
 
 if TYPE_CHECKING:
-    from harness.collectives import Collectives
-    from harness.job import Job, Observer, Outcome
-    from harness.training.context import TrialContext
-
-# Ignored keys that trials read back from `get_experiment_config()`. Others may hold credentials.
-_READABLE = re.compile(r"bind_mounts|debug|project|records_per_epoch|workspace|(res|opt)\w+\..*")
+    from harness.training.offline import Plan
 
 
-@dataclass
-class Project:
-    """It is pickled to every rank."""
+class DeterminedProject(Project):
+    """Its entrypoint is a `PyTorchTrial`, or a script that calls `Trainer.fit`."""
 
-    ignored: dict[str, Any] = field(default_factory=dict)
-    variables: list[str] = field(default_factory=list)
-    origin: Origin = field(default_factory=Origin)
-    length_from: Literal["script", "file", "flag"] = "file"
-    """Who gave `searcher.max_length`. Where it is the script, the config's is a placeholder."""
-    notices: list[str] = field(default_factory=list)
+    def __init__(self, experiment: Experiment, translation: Translation) -> None:
+        super().__init__(experiment)
+        self.translation = translation
+        self.work = partial(_train, translation)
+        self.make_trial = partial(_make_trial, translation, [])
 
-    @contextmanager
-    def surroundings(self) -> Iterator[None]:
-        """The imports and the variables that the project expects. Ranks inherit both."""
-        before = dict(os.environ)
-        for name, _, value in (entry.partition("=") for entry in self.variables):
-            unset = dict.fromkeys(re.findall(r"\$\{?(\w+)", value), "")
-            os.environ[name] = Template(value).safe_substitute(unset | dict(os.environ))
+    def entered(self) -> AbstractContextManager[None]:
+        for notice in () if external_rank() else self.translation.notices:
+            print(printable(notice), file=sys.stderr)
+        return self.translation.surroundings()
+
+    def dry_run(self) -> tuple[Config, Plan]:
+        """With the length that a script passes to `fit`."""
+        from harness.experiment.preflight import dry_run
+
+        lengths: list[dict[str, int] | None] = []
+        make_trial = partial(_make_trial, self.translation, lengths)
         try:
-            with standing_in():
-                yield
+            config, plan = dry_run(self.experiment, make_trial)
+            if lengths[-1] in (None, config.searcher.max_length.model_dump()):
+                return config, plan
+            return dry_run(self._with(f"searcher.max_length={lengths[-1]}"), make_trial)
         finally:
-            for name in os.environ.keys() - before.keys():
-                del os.environ[name]
-            os.environ.update(before)
+            cluster.host = None
 
-    def train(self, job: Job, collectives: Collectives, observer: Observer) -> Outcome:
-        from harness.determined import ranks  # It imports torch, which only the ranks need.
+    def to_train(self, output: Path | None) -> Experiment:
+        """With the length that the script asked for when the run in `output` started."""
+        if self.translation.length_from != "script" or not (output and RunFolder(output).exists()):
+            return self.experiment
+        length = RunFolder(output).record()["config"]["searcher"]["max_length"]
+        return self._with(f"searcher.max_length={length}")
 
-        return ranks.train(self, job, collectives, observer)
+    def to_verify(self) -> Experiment:
+        weights = self.experiment.config.initial_weights
+        is_foreign = weights and state_file(self.experiment.project / os.path.expanduser(weights))
+        if is_foreign or self.translation.origin.location:
+            print("Verifying starts from new weights, not from the checkpoint.", file=sys.stderr)
+        changes = ["initial_weights=null"] if is_foreign else []
+        if is_command(self.experiment.config.entrypoint):  # Only the script knows its length.
+            length = self.dry_run()[0].searcher.max_length
+            changes.append(f"searcher.max_length={length.model_dump()}")
+        return self._with(*changes) if changes else self.experiment
 
-    def make_trial(self, context: TrialContext) -> Any:
-        from harness.determined import ranks
-
-        return ranks.build(self, context)[0]
-
-
-def load_project(file: Path, overrides: Sequence[str]) -> tuple[Experiment, Project | None]:
-    """Read an experiment file. A native one has no Project."""
-    found: list[Project] = []
-    folder = project_of(file)
-    home = (folder or file.parent).resolve()
-
-    def adapt(raw: dict[str, Any]) -> dict[str, Any]:
-        if is_determined(raw.get("entrypoint"), home) or _starts_from_determined(raw, home):
-            found.append(_translate(raw, home, overrides))
-        return raw
-
-    return load(file, overrides, project=folder, adapt=adapt), found[0] if found else None
+    def _with(self, *overrides: str) -> Experiment:
+        return load(self.experiment.raw, overrides, project=self.experiment.project)
 
 
-def overridden(experiment: Experiment, *overrides: str) -> Experiment:
-    """An experiment that has been translated already, with some keys changed."""
-    return load(experiment.raw, overrides, project=experiment.project)
+def _train(translation: Translation, *arguments: Any) -> Any:
+    from harness.determined import ranks  # It imports torch, which only the ranks need.
+
+    return ranks.train(translation, *arguments)
 
 
-def _starts_from_determined(raw: dict[str, Any], home: Path) -> bool:
-    """A trial that has been rewritten for the harness may still use its old checkpoints."""
-    weights = raw.get("initial_weights")
-    is_old = isinstance(weights, str) and state_file(home / os.path.expanduser(weights))
-    return bool(raw.get("entrypoint") and (is_old or "latest_checkpoint" in raw))
+def _make_trial(translation: Translation, lengths: list[Any], context: Any) -> Any:
+    """Adds to `lengths` what replaces the config's length, if anything does."""
+    from harness.determined import ranks
 
-
-def _translate(raw: dict[str, Any], home: Path, overrides: Sequence[str]) -> Project:
-    """Rewrite `raw` in place, and return what has no place in it."""
-    searcher = keys.section(raw, "searcher")
-    keys.map_searcher(searcher)
-    storage = keys.map_storage(keys.section(raw, "checkpoint_storage"))
-    project = Project(variables=keys.take_variables(raw), origin=_take_origin(raw, home, storage))
-    ignored = keys.take_ignored(raw)
-    project.ignored = {key: value for key, value in ignored.items() if _READABLE.fullmatch(key)}
-    with project.surroundings():
-        command = entrypoint.parse(raw["entrypoint"])
-    if command.backend == "torch":
-        keys.section(raw, "distributed").setdefault("backend", "torch")
-    if command.trial:
-        raw["entrypoint"] = command.trial
-        project.variables += [f"{name}={value}" for name, value in command.variables.items()]
-    elif not command.is_module and not (home / command.argv[0]).is_file():
-        raise Problem(("entrypoint",), f"{home / command.argv[0]} does not exist")
-    elif any(re.match(r"\s*searcher\.max_length\b", override) for override in overrides):
-        project.length_from = "flag"
-    elif searcher.get("max_length") is None:
-        project.length_from, searcher["max_length"] = "script", {"batches": 1}
-    keys.keep_text_literal(raw)
-    project.notices = list(_notices(list(ignored), command.launcher_options, home))
-    return project
-
-
-def _take_origin(raw: dict[str, Any], home: Path, storage: Path | None) -> Origin:
-    uuid = keys.section(raw, "searcher").pop("source_checkpoint_uuid", None)
-    asked: list[tuple[tuple[str, ...], Use, Any]] = [
-        (("latest_checkpoint",), "resume", raw.pop("latest_checkpoint", None)),
-        (("searcher", "source_checkpoint_uuid"), "warm start", uuid),
-    ]
-    for path, use, name in asked:
-        if name is None:
-            continue
-        try:
-            return Origin(locate(str(name), [home, storage] if storage else [home]), use)
-        except UsageError as error:
-            raise Problem(path, str(error)) from None
-    return Origin()
-
-
-def _notices(ignored: list[str], launcher_options: list[str], home: Path) -> Iterator[str]:
-    if launcher_options:
-        ignored = [*ignored, f"the launcher's {shlex.join(launcher_options)}"]
-    if ignored:
-        yield f"Ignored, since there is no cluster: {', '.join(ignored)}."
-    if "checkpoint_storage.type" in ignored:
-        yield "Checkpoints go to the run's folder, unless you set checkpoint_storage.url."
-    if (home / "startup-hook.sh").is_file():
-        yield "startup-hook.sh is not run, since it is meant for a container. Run it if need be."
+    trial, length = ranks.build(translation, context)
+    lengths.append(length)
+    return trial

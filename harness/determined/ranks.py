@@ -5,26 +5,25 @@ from contextlib import closing
 from typing import Any, NoReturn
 
 from harness.collectives import Collectives
-from harness.config import Config, Experiment
 from harness.determined import cluster, entrypoint
 from harness.determined.adapter import adapt
 from harness.determined.cluster import Host
 from harness.determined.context import PyTorchTrialContext
-from harness.determined.project import Project, overridden
 from harness.determined.training import Training, length_of
+from harness.determined.translation import Translation
 from harness.determined.units import Fit
 from harness.errors import HarnessError
-from harness.experiment.preflight import rehearse
 from harness.job import Job, Observer, Outcome
 from harness.project import enter_project, import_object
 from harness.training.context import TrialContext
-from harness.training.offline import Plan
 from harness.training.trial import Trial
 
 
-def train(project: Project, job: Job, collectives: Collectives, observer: Observer) -> Outcome:
+def train(
+    translation: Translation, job: Job, collectives: Collectives, observer: Observer
+) -> Outcome:
     with enter_project(job.project):
-        training = Training(project, job, collectives, observer)
+        training = Training(translation, job, collectives, observer)
         try:
             with closing(training.context):
                 _run_entrypoint(Host(training.context, training.fit))
@@ -35,37 +34,19 @@ def train(project: Project, job: Job, collectives: Collectives, observer: Observ
     return training.outcome
 
 
-def build(project: Project, context: TrialContext) -> tuple[Trial, Fit]:
-    """The trial, untrained. A script is run as far as its call of `fit`."""
+def build(translation: Translation, native: TrialContext) -> tuple[Trial, dict[str, int] | None]:
+    """The trial, untrained, and the length that it asks for. A script is run as far as `fit`."""
 
     def stop(trial: Any, fit: Fit) -> NoReturn:
         raise _ReachedFit(trial, fit)
 
-    host = Host(PyTorchTrialContext(context, project), stop)
+    host = Host(PyTorchTrialContext.beside(native, translation), stop)
     try:
         _run_entrypoint(host)
     except _ReachedFit as reached:
         trial, fit = reached.args
-        return adapt(trial, host.context), fit
+        return adapt(trial, host.context), length_of(fit, translation)
     raise _never_fitted()
-
-
-def rehearsal(project: Project, experiment: Experiment) -> tuple[Config, Plan]:
-    """As `rehearse`, with the length that a script passes to `fit`."""
-    lengths = []
-
-    def make(context: TrialContext) -> Trial:
-        trial, fit = build(project, context)
-        lengths.append(length_of(fit, project))
-        return trial
-
-    try:
-        config, plan = rehearse(experiment, make)
-        if lengths[-1] not in (None, config.searcher.max_length.model_dump()):
-            return rehearse(overridden(experiment, f"searcher.max_length={lengths[-1]}"), make)
-        return config, plan
-    finally:
-        cluster.host = None
 
 
 class _ReachedFit(BaseException):
@@ -74,8 +55,8 @@ class _ReachedFit(BaseException):
 
 def _run_entrypoint(host: Host) -> None:
     cluster.host, context = host, host.context
-    command = entrypoint.parse(context._config.entrypoint or "")
-    if context._config.distributed.backend == "torch" and context.distributed.size > 1:
+    command = entrypoint.parse(context.state.run.config.entrypoint or "")
+    if context.state.run.config.distributed.backend == "torch" and context.distributed.size > 1:
         _set_torchrun_variables(context)
     if command.trial:
         host.fit(import_object(command.trial)(context), Fit())

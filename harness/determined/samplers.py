@@ -11,7 +11,9 @@ import numpy as np
 from torch.utils.data import Sampler
 
 
-class _Around(Sampler[Any]):
+class _SamplerWrapper(Sampler[Any]):
+    """A sampler over another sampler's items."""
+
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
 
@@ -19,7 +21,7 @@ class _Around(Sampler[Any]):
         return len(self._sampler)
 
 
-class RepeatSampler(_Around):
+class RepeatSampler(_SamplerWrapper):
     """Endless, though its length is that of one pass."""
 
     def __iter__(self) -> Iterator[Any]:
@@ -27,7 +29,7 @@ class RepeatSampler(_Around):
             yield from self._sampler
 
 
-class DistributedSampler(_Around):
+class DistributedSampler(_SamplerWrapper):
     """Item k goes to rank `k % num_workers`."""
 
     def __init__(self, sampler: Any, num_workers: int, rank: int) -> None:
@@ -43,7 +45,7 @@ class DistributedSampler(_Around):
         return len(range(self.rank, len(self._sampler), self.num_workers))
 
 
-class SkipSampler(_Around):
+class SkipSampler(_SamplerWrapper):
     """Drops the first `skip` items, though its length still counts them."""
 
     def __init__(self, sampler: Any, skip: int) -> None:
@@ -54,7 +56,7 @@ class SkipSampler(_Around):
         return islice(self._sampler, self.skip, None)
 
 
-class ReproducibleShuffleSampler(_Around):
+class ReproducibleShuffleSampler(_SamplerWrapper):
     """Each pass has another order, and all follow from `seed`."""
 
     def __init__(self, sampler: Any, seed: int) -> None:
@@ -67,20 +69,28 @@ class ReproducibleShuffleSampler(_Around):
 
 
 class RepeatBatchSampler(RepeatSampler):
+    """`RepeatSampler`, with the argument named for batches."""
+
     def __init__(self, batch_sampler: Any) -> None:
         super().__init__(batch_sampler)
 
 
 class DistributedBatchSampler(DistributedSampler):
+    """`DistributedSampler`, with the argument named for batches."""
+
     def __init__(self, batch_sampler: Any, num_workers: int, rank: int) -> None:
         super().__init__(batch_sampler, num_workers, rank)
 
 
 class SkipBatchSampler(SkipSampler):
+    """`SkipSampler`, with the argument named for batches."""
+
     def __init__(self, batch_sampler: Any, skip: int) -> None:
         super().__init__(batch_sampler, skip)
 
 
 class ReproducibleShuffleBatchSampler(ReproducibleShuffleSampler):
+    """`ReproducibleShuffleSampler`, with the argument named for batches."""
+
     def __init__(self, batch_sampler: Any, seed: int) -> None:
         super().__init__(batch_sampler, seed)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from harness import randomness
 from harness.collectives import Collectives, SingleProcess
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
@@ -22,8 +23,8 @@ from harness.config import Config
 from harness.determined import cluster
 from harness.determined.cluster import Host
 from harness.determined.core import DistributedContext
-from harness.determined.project import Project
 from harness.determined.training import Training
+from harness.determined.translation import Translation
 from harness.determined.units import Fit
 from harness.errors import UsageError
 from harness.experiment import recap
@@ -38,7 +39,6 @@ from harness.launch.joining import join
 from harness.launch.placement import Placement
 from harness.launch.signals import graceful_stop
 from harness.runs import RunFolder
-from harness.training import randomness
 
 
 @contextmanager
@@ -58,11 +58,11 @@ def by_itself(
         if collectives.rank == 0:
             stack.callback(_remove_if_empty, folder)
         display = Display(config.searcher.metric, quiet=bool(collectives.rank), bars=False)
-        job, project = Job(config, Path.cwd(), folder, seed), Project(length_from="script")
+        job, translation = Job(config, Path.cwd(), folder, seed), Translation(length_from="script")
         with randomness.preserved(collectives.device):
-            training = Training(project, job, collectives, partial(display.observe, 1))
+            training = Training(translation, job, collectives, partial(display.observe, 1))
         stack.enter_context(closing(training.context))
-        training.context._exp_conf = exp_conf
+        training.context.state.exp_conf = exp_conf
         cluster.host = Host(training.context, partial(_fit, training, display), is_managed=False)
         stack.callback(setattr, cluster, "host", None)
         yield cluster.host
@@ -89,7 +89,7 @@ def local_config(
 
 
 def _fit(training: Training, display: Display, trial: Any, fit: Fit) -> None:
-    session = training.session
+    run = training.run_state
     if fit.latest_checkpoint:
         training.start_from(fit.latest_checkpoint, "resume")
     # With no metric to judge by, Determined takes every validation for the best.
@@ -97,8 +97,8 @@ def _fit(training: Training, display: Display, trial: Any, fit: Fit) -> None:
     training.configure(replace(fit, checkpoint_policy=None) if is_best else fit)
     with ExitStack() as stack:
         stop = stack.enter_context(graceful_stop())
-        stop.listeners += [session.collectives.heartbeat.request_stop, display.announce_stop]
-        if session.collectives.rank == 0:
+        stop.listeners += [run.collectives.heartbeat.request_stop, display.announce_stop]
+        if run.collectives.rank == 0:
             stack.enter_context(_recording(training, display))
         outcome = training.run(trial, fit, needs_metric=False)
     if outcome.state == "interrupted":
@@ -108,12 +108,12 @@ def _fit(training: Training, display: Display, trial: Any, fit: Fit) -> None:
 
 @contextmanager
 def _recording(training: Training, display: Display) -> Iterator[None]:
-    session = training.session
-    job, ranks, folder = session.job, session.collectives, RunFolder(session.job.folder)
+    run = training.run_state
+    job, ranks, folder = run.job, run.collectives, RunFolder(run.job.folder)
     with folder.lock():
-        folder.create(session.config, job.project, job.seed)
+        folder.create(run.config, job.project, job.seed)
         folder.update(backend=ranks.name, ranks=ranks.size, device=ranks.device.type)
-        display.say(f"Starting {session.config.name} in {nearby(folder.path)}", "bold")
+        display.say(f"Starting {run.config.name} in {nearby(folder.path)}", "bold")
         try:
             yield
         except Exception as error:
@@ -122,10 +122,10 @@ def _recording(training: Training, display: Display) -> Iterator[None]:
         assert isinstance(training.outcome, Outcome)
         outcome = asdict(training.outcome)
         folder.update(**{key: value for key, value in outcome.items() if value is not None})
-    hparams = session.config.hyperparameters
+    hparams = run.config.hyperparameters
     result = TrialResult(1, hyperparameters=hparams, folder=folder.path, **outcome)
     report = recap.write_report(folder.path, display)
-    recap.show_trial(display, result, session.config.searcher.metric, report)
+    recap.show_trial(display, result, run.config.searcher.metric, report)
 
 
 def _remove_if_empty(folder: Path) -> None:

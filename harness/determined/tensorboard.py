@@ -1,17 +1,8 @@
 """`determined.tensorboard.metric_writers.pytorch`."""
 
-from pathlib import Path
 from typing import Any
 
 from harness.determined.cluster import running_context
-
-
-def summary_writer(folder: Path) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:  # It needs TensorBoard itself, which is not among our dependencies.
-        from tensorboardX import SummaryWriter  # type: ignore[no-redef]
-    return SummaryWriter(str(folder))
 
 
 class TorchWriter:

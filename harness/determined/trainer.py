@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from harness import randomness
 from harness.determined import cluster
 from harness.determined.context import PyTorchTrialContext
 from harness.determined.core import DistributedContext
 from harness.determined.standalone import by_itself
 from harness.determined.units import Batch, Epoch, Fit, TrainUnit
 from harness.errors import HarnessError
-from harness.training import randomness
 
 
 @contextmanager
@@ -30,19 +30,19 @@ def init(
         if host.is_managed:
             _warn_of_unread_keys(context, aggregation_frequency)
             randomness.seed_all(context.get_trial_seed())
-        if hparams is not None:
-            context._use_hparams(hparams)
-        context._aggregation_frequency, context._averages = aggregation_frequency, True
+        context.state.hparams, context.state.script_frequency = hparams, aggregation_frequency
         context.set_enable_tensorboard_logging(enable_tensorboard_logging)
         yield context
 
 
 class Trainer:
+    """Trains a trial that a script has built."""
+
     def __init__(self, trial: Any, context: PyTorchTrialContext) -> None:
         self._trial, self._context = trial, context
 
     def configure_profiler(self, *args: Any, **options: Any) -> None:
-        self._context._notify(_NO_PROFILER.format("configure_profiler"))
+        self._context.state.run.notify(_NO_PROFILER.format("configure_profiler"))
 
     def fit(
         self,
@@ -71,7 +71,7 @@ class Trainer:
         if cluster.host is None or cluster.host.context is not self._context:
             raise HarnessError("call `fit` inside the `with pytorch.init()` that made its context.")
         if profiling_enabled:
-            self._context._notify(_NO_PROFILER.format("profiling_enabled"))
+            self._context.state.run.notify(_NO_PROFILER.format("profiling_enabled"))
         cluster.host.fit(self._trial, fit)
 
 
@@ -89,7 +89,7 @@ def _check(fit: Fit) -> None:
 
 
 def _warn_of_unread_keys(context: PyTorchTrialContext, frequency: int) -> None:
-    settings, notify = context._config.optimizations, context._notify
+    settings, notify = context.state.run.config.optimizations, context.state.run.notify
     if settings.aggregation_frequency not in (1, frequency):
         notify(
             f"optimizations.aggregation_frequency is not read: as in Determined, a script's is "

@@ -51,9 +51,3 @@ class PyTorchTrial(ABC):
 
     def get_batch_length(self, batch: Any) -> int:
         return batch_length(batch)
-
-
-def overrides(instance: Any, base: type, method: str) -> bool:
-    """Also by assignment, which is how trials choose between the two ways to evaluate."""
-    found = getattr(instance, method)
-    return getattr(found, "__func__", found) is not getattr(base, method)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import optimizer_registry
 from harness.config import Config, ConfigError, Experiment, Problem
-from harness.config.experiment import Values
 from harness.config.problems import KeyPath, shown
-from harness.errors import HarnessError, InvalidHP, UsageError
+from harness.errors import HarnessError, InvalidHP, SettingError
 from harness.job import Job
 from harness.project import (
     OBJECT_NAME,
@@ -43,14 +41,17 @@ def preflight(experiment: Experiment) -> None:
         raise ConfigError.listing(faults)
 
 
-def rehearse(
-    experiment: Experiment, trial: Callable[..., Any] | None = None
-) -> tuple[Config, Plan]:
+def require_entrypoint(experiment: Experiment) -> None:
+    if experiment.config.entrypoint is None:
+        raise experiment.error(("entrypoint",), "required: the trial, as in trial:MyTrial")
+
+
+def dry_run(experiment: Experiment, trial: Callable[..., Any] | None = None) -> tuple[Config, Plan]:
     """Builds a trial in this process, with the first hyperparameters that it accepts."""
     from harness.training.offline import describe
 
-    if trial is None and experiment.config.entrypoint is None:
-        raise experiment.error(("entrypoint",), "required: the trial, as in trial:MyTrial")
+    if trial is None:
+        require_entrypoint(experiment)
     project = experiment.project
     with enter_project(project), forgetting_imports(project), TemporaryDirectory() as scratch:
         for values in experiment.landmarks():
@@ -61,23 +62,18 @@ def rehearse(
                 return config, describe(job)
             except InvalidHP as error:
                 rejection = error
-            except HarnessError as error:
-                raise _located(error, experiment, values) from None
+            except SettingError as error:  # The trial knows no lines.
+                raise experiment.error(error.path, error.message, values) from None
+            except HarnessError:
+                raise
             except (Exception, SystemExit) as error:
                 raise _user_failure("building the trial failed", error) from None
     raise HarnessError(f"the trial rejected every set of hyperparameters tried: {rejection}")
 
 
-def _located(error: HarnessError, experiment: Experiment, values: Values) -> HarnessError:
-    """Adds the line to an error that starts with an optimizer's key: ranks know no lines."""
-    key, _, message = str(error).partition(": ")
-    if not (isinstance(error, UsageError) and re.fullmatch(r"optimizers\.\S+", key)):
-        return error
-    path = tuple(int(part) if part.isdecimal() else part for part in key.split("."))
-    return experiment.error(path, message, values)
-
-
 class _Checker:
+    """Checks what a config names, and each distinct optimizer only once."""
+
     def __init__(self) -> None:
         self._seen: set[str] = set()
 

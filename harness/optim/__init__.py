@@ -1,1 +1,22 @@
-"""Makes any optimizer, under any pattern of backward calls, step as a serial loop would."""
+"""Makes any optimizer, under any pattern of backward calls, step as a serial loop would.
+
+Other packages use only the names below. Start reading at `engine.py`.
+"""
+
+from harness.optim.engine import Engine
+from harness.optim.interface import BatchInfo, EngineObserver, ManagedOptimizer, Phase
+from harness.optim.precision import LossScaler
+from harness.optim.replicas import ReplicasDiffer, to_host
+from harness.optim.wrapper import WrappedOptimizer
+
+__all__ = [
+    "BatchInfo",
+    "Engine",
+    "EngineObserver",
+    "LossScaler",
+    "ManagedOptimizer",
+    "Phase",
+    "ReplicasDiffer",
+    "WrappedOptimizer",
+    "to_host",
+]

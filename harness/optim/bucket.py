@@ -1,12 +1,12 @@
 """A flat buffer in which many gradients travel as one message."""
 
-import sys
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from harness.optim.gradients import Grads
+from harness.torch_internals import references, storage_references
 
 _ALIGNMENT = 16  # bytes; vectorised kernels fall back to scalar code on less
 
@@ -69,24 +69,18 @@ class Bucket:
         # `.data` shares the memory without being a view, on which `detach_()` would raise.
         self.slots = [self.whole.as_strided(*layout).data for layout in self._layouts]
         self._storage = self.whole.untyped_storage()
-        self._own_tensors = self._tensors_on_storage()
-        self._own_references = self._references()[0]
+        self._own_tensors = storage_references(self._storage)
+        self._own_references = references(self.slots)[0]
         self._addresses = self._slot_addresses()
 
     def _is_borrowed(self, grads: Grads) -> bool:
         """Whether somebody kept an earlier gradient, which serial code would never overwrite."""
         if self._storage.size() and self._slot_addresses() != self._addresses:
             return True  # `p.grad.data = ...` has taken a slot elsewhere
-        return self._tensors_on_storage() > self._own_tensors or any(
-            references > self._own_references and grad is not slot
-            for references, grad, slot in zip(self._references(), grads, self.slots, strict=True)
+        return storage_references(self._storage) > self._own_tensors or any(
+            count > self._own_references and grad is not slot
+            for count, grad, slot in zip(references(self.slots), grads, self.slots, strict=True)
         )
 
     def _slot_addresses(self) -> list[int]:
         return list(map(Tensor.data_ptr, self.slots))
-
-    def _tensors_on_storage(self) -> int:
-        return torch._C._storage_Use_Count(self._storage._cdata)
-
-    def _references(self) -> list[int]:
-        return [sys.getrefcount(slot) + slot._use_count() for slot in self.slots]  # type: ignore[attr-defined]

@@ -4,20 +4,22 @@ Each evaluation must cover what the step covers: every batch of the window, on e
 """
 
 import math
-import random
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from harness import randomness
 from harness.errors import HarnessError
-from harness.optim.deferred import window_mean
-from harness.optim.gradients import clone, get_grads, set_grads
-from harness.optim.runtime import Runtime
-from harness.optim.window import Window
+from harness.optim.gradients import add, clone, get_grads, set_grads
+from harness.optim.interface import BatchInfo, Phase
+from harness.optim.phases import Phases
+from harness.optim.precision import Precision
+from harness.optim.sync import GradientSync
+from harness.optim.window import GradSum
 
 Closure = Callable[[], Any]
 
@@ -28,21 +30,22 @@ class ReachedStep(BaseException):
 
 @dataclass
 class _Held:
+    """One batch's closure."""
+
     closure: Closure
-    batch: int
-    samples: float
-    total_samples: float
-    witness: tuple[int, float] | None = None
-    """A seed, and the loss that the closure gave under it in its own batch."""
+    batch: BatchInfo
+    first_loss: float | None = None
+    """What it gave in its own batch, with that batch's index for a seed."""
 
 
 class HeldClosures:
     """The closures of one optimizer's open window."""
 
-    def __init__(self, runtime: Runtime, name: str) -> None:
-        self._runtime, self._sync, self._name = runtime, runtime.sync, name
+    def __init__(self, name: str, sync: GradientSync, precision: Precision, phases: Phases) -> None:
+        self._name, self._sync, self._precision, self._phases = name, sync, precision, phases
         self._held: list[_Held] = []
-        self.are_trusted = False
+        self._are_trusted = False
+        self._replayed_loss: Tensor | None = None
 
     def __bool__(self) -> bool:
         return bool(self._held)
@@ -52,34 +55,37 @@ class HeldClosures:
 
     def hold(self, closure: Closure | None, parameters: Sequence[Tensor]) -> None:
         """Keep this batch's closure. With none, `train_batch` up to its step serves as one."""
-        sync = self._sync
-        closure = closure or self._replay_of_batch(parameters)
-        self._held.append(_Held(closure, sync.batch, sync.samples, sync.total_samples))
+        self._held.append(_Held(closure or self._replay_of_batch(parameters), self._sync.batch))
+
+    def note_replayed(self, losses: Sequence[Tensor]) -> None:
+        """A replay's loss is the sum of those that it sends backward."""
+        for loss in losses:
+            self._replayed_loss = add(self._replayed_loss, loss.detach())
 
     def preview(self) -> Any:
         """The latest closure's loss, for a step that cannot happen yet."""
         held = self._held[-1]
-        if self.are_trusted:
+        if self._are_trusted:
             return self._call(held)
-        loss = self._call_seeded(held, held.batch)
-        held.witness = None if loss is None else (held.batch, _number(loss))
+        loss = self._call_seeded(held)
+        held.first_loss = None if loss is None else _number(loss)
         return loss
 
     def check_replayable(self, parameters: Sequence[Tensor]) -> None:
         """In the first window, make sure that each closure still gives its own batch's loss."""
-        witnessed = [(held, *held.witness) for held in self._held if held.witness]
-        grads = clone(get_grads(parameters)) if witnessed else []
-        for held, seed, before in witnessed:
-            now = _number(self._call_seeded(held, seed))
-            if held.samples and not math.isclose(now, before, rel_tol=1e-3, abs_tol=1e-9):
+        known = [(held, held.first_loss) for held in self._held if held.first_loss is not None]
+        grads = clone(get_grads(parameters)) if known else []
+        for held, before in known:
+            now = _number(self._call_seeded(held))
+            if held.batch.samples and not math.isclose(now, before, rel_tol=1e-3, abs_tol=1e-9):
                 raise HarnessError(
-                    f"optimizer {self._name!r}: the closure of batch {held.batch} gave the loss "
-                    f"{before:.6g} then and {now:.6g} at the window's end, so the window cannot "
-                    "be replayed. A closure must hold its own batch (not read it from `self`), "
-                    "and nothing else may change the weights in between. Otherwise set "
+                    f"optimizer {self._name!r}: the closure of batch {held.batch.index} gave the "
+                    f"loss {before:.6g} then and {now:.6g} at the window's end, so the window "
+                    "cannot be replayed. A closure must hold its own batch (not read it from "
+                    "`self`), and nothing else may change the weights in between. Otherwise set "
                     "`aggregation_frequency: 1`."
                 )
-            self.are_trusted = True
+            self._are_trusted = True
         set_grads(parameters, grads)
 
     def evaluate(self, indices: Sequence[int], parameters: Sequence[Tensor]) -> Any:
@@ -87,33 +93,32 @@ class HeldClosures:
         sync = self._sync
         if len(self._held) == 1 and not sync.deferring:
             return self._mean_loss([(self._call(self._held[0]), sync.weight)])
-        window, losses, before = Window(), [], get_grads(parameters)
-        window.is_local = sync.deferring
+        sums, losses, before = GradSum(), [], get_grads(parameters)
         for held in self._held:
             set_grads(parameters, clone(before))
             losses.append((self._call(held), sync.weight))
-            window.add(indices, get_grads(parameters), sync.window_weight())
-        set_grads(parameters, window_mean(sync, window, f"closure {self._name}", indices) or before)
+            sums.add(indices, get_grads(parameters), sync.window_weight())
+        set_grads(parameters, sync.mean(sums, f"closure {self._name}", indices) or before)
         return self._mean_loss(losses)
 
+    def state_dict(self) -> dict[str, bool]:
+        return {"closures_trusted": self._are_trusted}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._are_trusted = state["closures_trusted"]
+
     def _call(self, held: _Held) -> Any:
-        self._sync.use_samples(held.samples, held.total_samples)
-        with self._runtime.closure_scope():
+        self._sync.weigh_as(held.batch)
+        with self._phases.enter(Phase.CLOSURE), torch.enable_grad(), self._precision.autocast():
             loss = held.closure()
         self._sync.before_step()
         return loss
 
-    def _call_seeded(self, held: _Held, seed: int) -> Any:
+    def _call_seeded(self, held: _Held) -> Any:
         """Call it with the same dropout every time, leaving the generators as they were."""
-        device = self._sync.collectives.device
-        states = random.getstate(), np.random.get_state()
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            for reseed in (random.seed, np.random.seed, torch.manual_seed):
-                reseed(seed)
-            loss = self._call(held)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        return loss
+        with randomness.preserved(self._sync.collectives.device):
+            randomness.seed_all(held.batch.index)
+            return self._call(held)
 
     def _mean_loss(self, losses: list[tuple[Any, float]]) -> Any:
         """A line search branches on this, so all ranks must get the same bits."""
@@ -127,8 +132,7 @@ class HeldClosures:
         return mean.to(last) if isinstance(last, Tensor) else mean.item()
 
     def _replay_of_batch(self, parameters: Sequence[Tensor]) -> Closure:
-        runtime, train_batch = self._runtime, self._runtime.train_batch
-        if runtime.optimizers > 1 or train_batch is None:
+        if (run_batch := self._sync.batch.replay) is None:
             raise HarnessError(
                 f"optimizer {self._name!r} needs a closure. `train_batch` can be replayed in its "
                 "place only in a trial with one optimizer, so pass one: "
@@ -137,14 +141,10 @@ class HeldClosures:
 
         def replay() -> Tensor | None:
             set_grads(parameters, [None] * len(parameters))
-            runtime.replaying, runtime.loss = True, None
-            try:
-                train_batch()
-            except ReachedStep:
-                pass
-            finally:
-                runtime.replaying = False
-            return runtime.loss
+            self._replayed_loss = None
+            with suppress(ReachedStep), self._phases.enter(Phase.REPLAY):
+                run_batch()
+            return self._replayed_loss
 
         return replay
 

@@ -1,252 +1,360 @@
-"""Runs a trial's batches under the gradient rules, for all of its optimizers together."""
+"""Runs batches under the gradient rules, for all of a trial's optimizers together."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from harness import torch_internals
 from harness.collectives import Collectives
+from harness.collectives.agreement import Agreement
 from harness.config.models import Optimizations
 from harness.errors import HarnessError
-from harness.optim import gradients
-from harness.optim.gradients import get_grads, set_grads
-from harness.optim.intercept import BackwardCall, intercept_backward
-from harness.optim.losses import LossCheck
+from harness.optim import gather, gradients, state
+from harness.optim.closures import Closure
+from harness.optim.gradients import Grads, get_grads, set_grads
+from harness.optim.interface import BatchInfo, EngineObserver, ManagedOptimizer, Phase
+from harness.optim.phases import Phases
+from harness.optim.precision import LossScaler, Precision
 from harness.optim.replicas import equalize
-from harness.optim.runtime import Runtime
-from harness.optim.scaler import LossScaler
 from harness.optim.stepper import Stepper
 from harness.optim.sync import GradientSync
-from harness.optim.window import Cadence
+from harness.optim.update import ClipGrads, restore
+from harness.optim.window import AccumulationSchedule
+from harness.optim.wrapper import WrappedOptimizer
+from harness.torch_internals import STEPPED_FLAG, BackwardCall
 from optimizer_registry import OptimizerSpec, Setup
 
-T = TypeVar("T")
+
+class _BackwardRequest(NamedTuple):
+    """What `Engine.backward` asks of the call that it is about to intercept."""
+
+    weight: float | None = None
+    keep_local: bool = False
 
 
 class Engine:
+    """Makes N ranks and k accumulated batches step as one serial loop. Every rank has one.
+
+        engine = Engine(collectives, Optimizations(aggregation_frequency=4))
+        engine.add_model(model)
+        optimizer = engine.add_optimizer("main", torch.optim.Adam(model.parameters()))
+        engine.prepare()
+        with engine.installed():
+            for index, (x, y) in enumerate(shares):
+                with engine.batch(batch := BatchInfo(index, len(x), global_batch_size)):
+                    loss_fn(model(x), y).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+            engine.flush(batch)
+
+    All ranks make the same calls. The votes of `agreement` travel with the gradients.
+    `forced_frequency` replaces every optimizer's own aggregation frequency.
+    """
+
     def __init__(
         self,
         collectives: Collectives,
         settings: Optimizations,
-        seed: int,
-        notify: Callable[[str], None],
+        *,
+        agreement: Agreement | None = None,
+        notify: Callable[[str], None] = print,
+        forced_frequency: int | None = None,
     ) -> None:
-        self.sync = GradientSync(collectives, settings, notify)
-        self.runtime = Runtime(self.sync, settings, seed)
-        self.models: list[nn.Module] = []
-        self.steppers: list[Stepper] = []
-        self.losses = LossCheck(collectives.rank)
-        self.watched_until = 0
-        """The batch before which probation does not end, for a run that starts midway."""
-        self._scales_by_itself = settings.precision == "fp16"
-        if self._scales_by_itself:
-            self.runtime.scaler = LossScaler(torch.amp.GradScaler("cpu"))
-        self._weight: float | None = None
-        self._keep_local = False
+        self._collectives, self._settings = collectives, settings
+        self._forced_frequency = forced_frequency
+        self._phases = Phases()
+        agreement = agreement or Agreement(collectives)
+        self._sync = GradientSync(collectives, agreement, self._phases, settings, notify)
+        self._precision = Precision(settings, collectives.device, collectives.rank, self._unscale)
+        self._steppers: list[Stepper] = []
+        self._request = _BackwardRequest()
+        self.models = self._sync.index.models
+        self.optimizers: Sequence[ManagedOptimizer] = self._steppers
+        self.wrapped_optimizers: list[WrappedOptimizer] = []
+
+    # Setting up
+
+    def add_observer(self, observer: EngineObserver) -> None:
+        self._phases.observers.append(observer)
+
+    def add_model(self, model: nn.Module) -> None:
+        self.models.append(model)
+        for observer in self._phases.observers:
+            observer.on_model(model)
 
     def add_optimizer(
         self,
         name: str,
         optimizer: Any,
+        *,
         spec: OptimizerSpec | None = None,
         setup: Setup | None = None,
         frequency: int | None = None,
-    ) -> Stepper:
-        stepper = Stepper(self.runtime, name, optimizer, self._name_parameters, spec, setup)
-        if frequency:
-            stepper.cadence = Cadence(frequency)
-        self.steppers.append(stepper)
-        self.runtime.optimizers += 1
-        return stepper
+        averages: bool | None = None,
+    ) -> WrappedOptimizer:
+        """`spec` and `setup` come with a recipe. The last two override the settings."""
+        settings = self._settings
+        own_frequency = self._forced_frequency or frequency or (spec and spec.aggregation_frequency)
+        schedule = AccumulationSchedule(own_frequency or settings.aggregation_frequency)
+        averages = settings.average_aggregated_gradients if averages is None else averages
+        shared = self._sync, self._precision, self._phases
+        self._steppers.append(Stepper(name, optimizer, spec, setup, schedule, averages, *shared))
+        self.wrapped_optimizers.append(WrappedOptimizer(self._steppers[-1]))
+        return self.wrapped_optimizers[-1]
 
     def add_scaler(self, original: torch.amp.GradScaler) -> LossScaler:
-        if self.runtime.scaler:
-            raise HarnessError(
-                "the trial already has a loss scaler: call `wrap_scaler` once, and not together "
-                "with `optimizations.precision: fp16`, which scales by itself."
-            )
-        self.runtime.scaler = LossScaler(original)
-        return self.runtime.scaler
+        return self._precision.add_scaler(original)
 
-    def named_parameters(self) -> list[tuple[str, Tensor]]:
-        return [
-            item
-            for number, model in enumerate(self.models)
-            for item in model.named_parameters(f"model_{number}")
-        ]
-
-    def adopt_parameters(self) -> None:
-        """Track every parameter there is by now, with rank 0's values."""
-        for stepper in self.steppers:
-            stepper.refresh()
-        self.sync.roster.adopt(self.named_parameters(), owner="")
-
-    def equalize_buffers(self) -> None:
-        buffers = [
-            item
-            for number, model in enumerate(self.models)
-            for item in model.named_buffers(f"model_{number}")
-        ]
-        equalize(self.sync.collectives, buffers)
+    def prepare(self) -> None:
+        """Give every rank the weights, buffers and optimizer state that rank 0 starts with."""
+        self._track_parameters()
+        self.equalize_buffers()
+        for stepper in self._steppers:
+            state.equalize_optimizer(stepper, self._collectives)
+            stepper.family.train()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Listen to torch. Batches run inside this block."""
+        torch_internals.self_test()
         with ExitStack() as stack:
-            stack.enter_context(intercept_backward(self._on_backward))
-            stack.callback(lambda: self.sync.reducer.layout.close())
-            if self.sync.collectives.size > 1 or any(stepper.tasks for stepper in self.steppers):
-                stack.enter_context(self.sync.watch.installed())
+            stack.enter_context(torch_internals.intercept_backward(self._on_backward))
+            stack.callback(lambda: self._sync.reducer.layout.close())
+            if self._collectives.size > 1 or any(stepper.tasks for stepper in self._steppers):
+                stack.enter_context(self._sync.watching())
             yield
 
-    def run_batch(
-        self,
-        train_batch: Callable[[], T],
-        *,
-        batch: int,
-        epoch: int,
-        is_last: bool,
-        samples: int,
-        total_samples: int,
-    ) -> T:
-        runtime, sync, steppers = self.runtime, self.sync, self.steppers
-        accumulating = False
+    # Training
+
+    @contextmanager
+    def batch(self, batch: BatchInfo) -> Iterator[None]:
+        """Around one batch's forward, backward and step calls."""
+        steppers = self._steppers
+        if len(steppers) > 1:  # A replay would end at another optimizer's step.
+            batch = batch._replace(replay=None)
         for stepper in steppers:
-            stepper.begin_batch(batch, epoch, is_last)
-            accumulating |= stepper.length > 1
-        sync.begin_batch(batch, samples, total_samples, accumulating)
-        runtime.train_batch, sync.watch.listening = train_batch, True
-        try:
-            with runtime.autocast():
-                result = train_batch()
-            sync.watch.listening = False
-            if runtime.failure:
-                raise runtime.failure
-            has_dropped = False
+            stepper.begin_batch(batch)
+        self._sync.begin_batch(batch, any(stepper.accumulates for stepper in steppers))
+        with self._phases.enter(Phase.BATCH):
+            with self._precision.autocast():
+                yield
+            self._phases.raise_swallowed()
             for stepper in steppers:
                 stepper.end_batch(steppers)
-                has_dropped |= stepper.has_dropped
-        finally:
-            runtime.train_batch, sync.watch.listening = None, False
-        if self._scales_by_itself and runtime.scaler:
-            runtime.scaler.update()
-        may_trust = sync.on_probation and batch >= self.watched_until
-        if may_trust and all(stepper.windows_closed for stepper in steppers):
-            sync.end_probation()
-        if has_dropped:
-            self._release_orphans()
-        return result
+        self._after_steps()
 
-    @property
-    def holds_closures(self) -> bool:
-        return any(stepper.closures for stepper in self.steppers)
+    def flush(self, last: BatchInfo) -> None:
+        """Step every open window, now that the batch `last` has turned out to be the last."""
+        self._sync.stand_at(last)
+        for stepper in self._steppers:
+            stepper.flush()
+        self._after_steps()
 
-    def backward(self, loss: Tensor, weight: float | None, **options: Any) -> None:
-        self._weight = weight
+    def abort_batch(self) -> None:
+        """Forget a batch that an exception has ended, so that it can be run again.
+
+        All ranks must have failed in the same call, before any step. `.grad` is left as None.
+        """
+        if stepped := [stepper.name for stepper in self._steppers if stepper.has_stepped]:
+            raise HarnessError(
+                f"batch {self._sync.batch.index} cannot be undone: optimizer {stepped[0]!r} has "
+                "been stepped in it."
+            )
+        for stepper in self._steppers:
+            stepper.abort_batch()
+        self._sync.abort_batch()
+        self._phases.forget_failure()
+
+    def backward(
+        self, loss: Tensor, weight: float | None, *, keep_local: bool = False, **options: Any
+    ) -> None:
+        """As `loss.backward()`, for a loss that is a mean over `weight` items on this rank."""
+        self._request = _BackwardRequest(weight, keep_local)
         try:
             loss.backward(**options)
         finally:
-            self._weight = None
+            self._request = _BackwardRequest()
 
     @torch.compiler.disable
     def backward_tasks(
         self, losses: Sequence[Tensor], weight: float | None, retain_graph: bool
     ) -> None:
         """Keep each loss's gradient apart for optimizers that combine. Others get the sum."""
-        sync = self.sync
-        combining = [(stepper, stepper.tasks) for stepper in self.steppers if stepper.tasks]
+        sync = self._sync
+        combining = [(stepper, stepper.tasks) for stepper in self._steppers if stepper.tasks]
         if not combining:
             return self.backward(sum(losses[1:], losses[0]), weight, retain_graph=retain_graph)
-        sync.hear()
+        sync.drain_accesses()
         held = [parameter for stepper, _ in combining for parameter in stepper.parameters]
         earlier = get_grads(held)
-        for _, tasks in combining:
-            tasks.waiting.append([])
-        self._keep_local = True
+        by_optimizer: list[list[Grads]] = [[] for _ in combining]
         try:
             for number, loss in enumerate(losses, 1):
                 set_grads(held, [None] * len(held))
-                self.backward(loss, weight, retain_graph=retain_graph or number < len(losses))
-                for stepper, tasks in combining:
-                    tasks.waiting[-1].append(get_grads(stepper.parameters))
+                retains = retain_graph or number < len(losses)
+                self.backward(loss, weight, keep_local=True, retain_graph=retains)
+                for (stepper, _), found in zip(combining, by_optimizer, strict=True):
+                    found.append(get_grads(stepper.parameters))
         finally:
-            self._keep_local = False
             set_grads(held, earlier)
-        if sync.collectives.size > 1 and not sync.deferring:
+        if self._collectives.size > 1 and not sync.deferring:
             sync.reduce("beside tasks")
         for stepper, tasks in combining:
-            if stepper.length == 1 or self.runtime.in_closure:
+            tasks.offer(by_optimizer.pop(0))
+            if not stepper.accumulates or self._phases.in_closure:
                 tasks.contribute(stepper.indices)
                 grads = tasks.add_combined(stepper.indices, get_grads(stepper.parameters))
                 set_grads(stepper.parameters, grads)
 
+    def step(self, optimizer: Any, closure: Closure | None, clip_grads: ClipGrads | None) -> Any:
+        """As a wrapped optimizer's `step`. `clip_grads` is called once for each real step."""
+        stepper = self._stepper_of(optimizer, "`step_optimizer`")
+        setattr(optimizer, STEPPED_FLAG, True)  # or schedulers warn that they were stepped first
+        return stepper.step(closure, clip_grads, {})
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's rows. Gradients flow back to their owners."""
+        return gather.all_gather(tensor, self._sync)
+
+    # Between batches
+
+    @property
+    def phase(self) -> Phase:
+        return self._phases.current
+
+    @property
+    def weight(self) -> float:
+        """What this rank's last loss counted for."""
+        return self._sync.weight
+
+    @property
+    def scaler(self) -> LossScaler | None:
+        return self._precision.scaler
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """Those of all models and optimizers, as of the last batch or check."""
+        return dict(zip(self._sync.index.names, self._sync.index.parameters, strict=True))
+
+    def loose_parameters(self) -> dict[str, Tensor]:
+        """Those that an optimizer has but no model does, such as a learnable temperature."""
+        self._track_parameters()
+        in_models = {id(parameter) for _, parameter in self._sync.index.of_models()}
+        return {name: p for name, p in self.named_parameters().items() if id(p) not in in_models}
+
+    def check(self, batches: int) -> None:
+        """Fail if a loss was not finite, or if the ranks' weights differ after `batches`."""
+        self._precision.losses.drain()
+        self._track_parameters()
+        self._sync.index.check_equal(batches)
+
+    def equalize_buffers(self) -> None:
+        equalize(self._collectives, self._sync.index.of_models("named_buffers"))
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self._precision.autocast()
+
+    @contextmanager
+    def evaluation_weights(self) -> Iterator[bool]:
+        """Switch to an EMA's or a schedule-free optimizer's average. Yields whether any did."""
+        switching = [each for each in self._steppers if each.family.has_evaluation_weights]
+        parameters = [parameter for stepper in switching for parameter in stepper.parameters]
+        before = [parameter.detach().clone() for parameter in parameters]
+        for stepper in switching:
+            stepper.family.eval()
+            stepper.update.exchange_shards(frozen_too=True)
+        try:
+            yield bool(switching)
+        finally:
+            for stepper in switching:
+                stepper.family.train()
+            # The round trip loses bits, and when it is made must not change the training.
+            restore(parameters, before)
+
+    def state_dict(self) -> tuple[state.State, state.State]:
+        """What all ranks share, which is whole on rank 0 only, and what this rank has alone."""
+        return state.capture(self._steppers, self._sync, self.scaler, self._settings.reduce)
+
+    def load_state_dict(
+        self, shared: state.State, own: Sequence[state.State], same_ranks: bool
+    ) -> None:
+        """`own` has this rank's state; on other ranks than before, all on rank 0 and else none."""
+        state.restore(self._steppers, self._sync, self.scaler, shared, own, same_ranks)
+
+    def seek(self, batches: int, epoch: int) -> None:
+        """Go on after `batches`, for a checkpoint that has no state of the engine's."""
+        for stepper in self._steppers:
+            stepper.window.seek(batches, epoch)
+
     @torch.compiler.disable
     def _on_backward(self, call: BackwardCall) -> None:
-        runtime, sync = self.runtime, self.sync
-        if runtime.train_batch is None:
+        sync, precision, caller = self._sync, self._precision, self._phases.current
+        if caller is Phase.IDLE or (call.inputs and not self._concerns_parameters(call)):
             return call.run()
-        if call.inputs and not self._concerns_parameters(call):
-            return call.run()
-        sync.weigh(self._weight)
-        listening, sync.watch.listening = sync.watch.listening, False
-        try:
-            self._inspect_losses(call)
-            with runtime.autocast(enabled=False):
-                if self._scales_by_itself and runtime.scaler:
-                    self._run_scaled(call, runtime.scaler.get_scale())
+        if caller is Phase.REPLAY:
+            self._steppers[0].closures.note_replayed(call.losses())
+        sync.begin_backward(self._request.weight)
+        with self._phases.enter(Phase.BACKWARD), precision.autocast(enabled=False):
+            precision.check_losses(call, sync.batch.index, counts=bool(sync.weight))
+            with self._scaled(call):
+                if sync.deferring or self._request.keep_local:
+                    self._backward_locally(call, caller)
                 else:
-                    self._run(call)
-        except HarnessError as error:
-            runtime.failure = error
-            raise
-        finally:
-            sync.watch.listening = listening
+                    sync.backward(call)
 
-    def _release_orphans(self) -> None:
-        """Forget parameters that the trial has replaced, once no window is open."""
-        if all(stepper.closes_now for stepper in self.steppers):
-            held = [p for stepper in self.steppers for p in stepper.parameters]
-            self.sync.keep_only({*map(id, held), *(id(p) for _, p in self.named_parameters())})
-            for stepper in self.steppers:
-                stepper.refresh(renumbered=True)
-                stepper.has_dropped = False
-
-    def _run(self, call: BackwardCall) -> None:
-        sync = self.sync
-        if not (sync.deferring or self._keep_local):
-            return sync.backward(call)
-        alone = len(self.steppers) == 1 and not (self.runtime.scaler or self.runtime.in_closure)
-        early = self.steppers[0].head_start() if alone and sync.deferring else None
-        sync.backward_locally(call, early)
+    def _backward_locally(self, call: BackwardCall, caller: Phase) -> None:
+        is_simple = len(self._steppers) == 1 and caller is Phase.BATCH and not self.scaler
+        early = self._steppers[0].early_reduction() if is_simple and self._sync.deferring else None
+        self._sync.backward_locally(call, early)
         if early:  # so that all ranks have sent alike, should the trial use a collective next
             early.send_while(lambda _: True)
 
-    def _run_scaled(self, call: BackwardCall, scale: float) -> None:
-        """Scale for this call alone, so that the trial only ever sees true gradients."""
-        roster = self.sync.roster
-        others = (leaf for leaf in call.leaves() if id(leaf) not in roster.index)
-        parameters = [*roster.parameters, *others]
+    @contextmanager
+    def _scaled(self, call: BackwardCall) -> Iterator[None]:
+        """Under fp16, scale for this call alone, so that the trial only sees true gradients."""
+        if not (scaler := self._precision.own_scaler):
+            yield
+            return
+        index, scale = self._sync.index, scaler.get_scale()
+        others = (leaf for leaf in call.leaves() if id(leaf) not in index.numbers)
+        parameters = [*index.parameters, *others]
         gradients.scale(parameters, scale)
         call.scale(scale)
-        self._run(call)
+        yield
         gradients.scale(parameters, 1 / scale)
 
     def _concerns_parameters(self, call: BackwardCall) -> bool:
-        tracked = self.sync.roster.index
+        tracked = self._sync.index.numbers
         return any(not isinstance(leaf, Tensor) or id(leaf) in tracked for leaf in call.inputs)
 
-    def _inspect_losses(self, call: BackwardCall) -> None:
-        runtime = self.runtime
-        for loss in call.losses():
-            if runtime.replaying:
-                runtime.loss = gradients.add(runtime.loss, loss.detach())
-            if runtime.settings.non_finite_loss == "skip":
-                # Spoil the gradient too: that is what all ranks judge, with no wait for a GPU.
-                call.scale(loss.detach().reshape(()) * 0 + 1)
-            elif self.sync.weight and not (runtime.scaler or runtime.has_foreign_scaler):
-                self.losses.submit(self.sync.batch, loss)
+    def _after_steps(self) -> None:
+        steppers = self._steppers
+        if scaler := self._precision.own_scaler:
+            scaler.update()
+        if all(stepper.position.closed for stepper in steppers):
+            self._sync.end_observation()
+        has_dropped = any(stepper.has_dropped_parameters for stepper in steppers)
+        # Sums are kept by number, so replaced parameters are let go only while no window is open.
+        if has_dropped and all(stepper.closes_now for stepper in steppers):
+            self._sync.keep_only(p for stepper in steppers for p in stepper.parameters)
+            for stepper in steppers:
+                stepper.renumber()
 
-    def _name_parameters(self, owner: str, parameters: list[Tensor]) -> list[tuple[str, Tensor]]:
-        names = {id(parameter): name for name, parameter in reversed(self.named_parameters())}
-        return [(names.get(id(p), f"{owner}[{number}]"), p) for number, p in enumerate(parameters)]
+    def _track_parameters(self) -> None:
+        for stepper in self._steppers:
+            stepper.refresh()
+        self._sync.index.add(self._sync.index.of_models(), owner="")
+
+    def _unscale(self, optimizer: Any, scale: float) -> None:
+        self._stepper_of(optimizer, "a wrapped scaler").unscale(scale)
+
+    def _stepper_of(self, optimizer: Any, user: str) -> Stepper:
+        for wrapped, stepper in zip(self.wrapped_optimizers, self._steppers, strict=True):
+            if optimizer is wrapped:
+                return stepper
+        raise HarnessError(
+            f"{user} needs what `wrap_optimizer` or `build_optimizer` returned, but was given a "
+            f"bare {type(optimizer).__name__}."
+        )

@@ -1,19 +1,14 @@
 """Arithmetic on lists of gradients, of which any may be missing or sparse."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from harness.torch_internals import get_grad, set_grad
 from optimizer_registry.spec import Clip
 
 Grads = list[Tensor | None]
-
-# Straight to the descriptor, so that `GradWatch` sees the trial's uses and not ours.
-_GRAD: Any = torch._C.TensorBase.__dict__["grad"]
-get_grad: Callable[[Tensor], Tensor | None] = _GRAD.__get__
-set_grad: Callable[[Tensor, Tensor | None], None] = _GRAD.__set__
 
 
 def get_grads(parameters: Iterable[Tensor]) -> Grads:

@@ -7,14 +7,12 @@ and one record per rank, which all other ranks leave at zero.
 import struct
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import reduce
-from operator import or_
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_RECORD = struct.Struct("<dqH")  # weight, digest of the calls made, votes
+_RECORD = struct.Struct("<dqH")  # the weight, and the two parts of an `Agreement` ballot
 _WORDS = _RECORD.size // 2  # 16 bits to an element, so that float32 holds them exactly
 
 
@@ -27,8 +25,7 @@ class Tally:
     pending: np.ndarray
     """Per parameter: some rank's gradient is not yet the global one."""
     weight: float
-    same_calls: bool
-    votes: int
+    ballots: list[tuple[int, int]]
 
 
 def length(parameters: int, ranks: int) -> int:
@@ -56,11 +53,10 @@ def read(tail: Tensor, parameters: int) -> Tally:
     header = tail.clone().numpy()  # memory that numpy has seen can never be released
     flags = header[: 2 * parameters] > 0
     records = header[2 * parameters :].astype("<u2").tobytes()
-    weights, digests, votes = zip(*_RECORD.iter_unpack(records), strict=True)
+    by_rank = list(_RECORD.iter_unpack(records))
     return Tally(
         present=flags[:parameters],
         pending=flags[parameters:],
-        weight=sum(weights),
-        same_calls=len(set(digests)) == 1,
-        votes=reduce(or_, votes),
+        weight=sum(record[0] for record in by_rank),
+        ballots=[record[1:] for record in by_rank],
     )

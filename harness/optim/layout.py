@@ -1,8 +1,10 @@
 """Which parameters share a bucket, learned from the order in which backward produces them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -10,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from harness.collectives import Collectives
 from harness.optim.bucket import Bucket
-from harness.optim.replicas import Roster, split_by_size
+from harness.optim.replicas import ParameterIndex, split_by_size
 
 # Only the last bucket cannot be sent during backward, so even a mid-sized model gets several.
 _PIECES = 6
@@ -20,37 +22,31 @@ _WORTH_A_MESSAGE = 4 << 20  # bytes
 class Layout:
     """A parameter is placed when it first has a gradient, so a frozen one never costs a byte."""
 
-    def __init__(self, collectives: Collectives, roster: Roster, bucket_bytes: float) -> None:
+    def __init__(
+        self, collectives: Collectives, index: ParameterIndex, bucket_bytes: float
+    ) -> None:
         self._collectives = collectives
-        self._roster = roster
+        self._index = index
         self._bucket_bytes = bucket_bytes
         self.buckets: list[Bucket] = []
         self.sparse: set[int] = set()
         self.bucket_of: dict[int, int] = {}
-        self.on_bucket_filled: Callable[[], None] | None = None
+        self._on_bucket_filled: Callable[[], object] | None = None
         self._arrivals: dict[int, int] = {}
         self._order_hooks: dict[int, RemovableHandle] = {}
         self._triggers: list[RemovableHandle] = []
         self._unseen: list[int] = []
         self._listed = 0
 
-    def observe(self) -> None:
-        """Before a backward: listen for the gradients of parameters that have no place yet."""
-        parameters = self._roster.parameters
-        self._unseen += range(self._listed, len(parameters))
-        self._listed = len(parameters)
-        still_frozen = []
-        for index in self._unseen:
-            parameter = parameters[index]
-            if not parameter.requires_grad or is_lazy(parameter):
-                still_frozen.append(index)
-            elif not self.has(index):
-                hook = partial(self._note_arrival, index)
-                self._order_hooks[index] = parameter.register_post_accumulate_grad_hook(hook)
-        self._unseen = still_frozen
-
-    def has(self, index: int) -> bool:
-        return index in self.bucket_of or index in self.sparse
+    @contextmanager
+    def listening(self, on_bucket_filled: Callable[[], object] | None) -> Iterator[None]:
+        """Around a backward call: tell of full buckets, and note the order of new gradients."""
+        self._hook_unplaced()
+        self._on_bucket_filled = on_bucket_filled
+        try:
+            yield
+        finally:
+            self._on_bucket_filled = None
 
     def place(self, indices: Collection[int], sparse_here: Collection[int]) -> None:
         """Give these parameters places, in rank 0's order. All ranks call this together."""
@@ -62,29 +58,51 @@ class Layout:
             if index in self._order_hooks:
                 self._order_hooks.pop(index).remove()
             if index not in self.sparse:
-                parameter = self._roster.parameters[index]
-                kinds[self._roster.owners[index], parameter.dtype, parameter.device].append(index)
+                parameter = self._index.parameters[index]
+                kinds[self._index.owners[index], parameter.dtype, parameter.device].append(index)
         for alike in kinds.values():
-            sizes = [self._roster.parameters[index].nbytes for index in alike]
+            sizes = [self._index.parameters[index].nbytes for index in alike]
             limit = min(self._bucket_bytes, max(sum(sizes) / _PIECES, _WORTH_A_MESSAGE))
             for run in split_by_size(alike, sizes, limit):
-                self.add_bucket(run)
+                self._add_bucket(run)
 
-    def add_bucket(self, indices: list[int]) -> None:
-        parameters = [self._roster.parameters[index] for index in indices]
+    def state_dict(self) -> dict[str, Any]:
+        return {"buckets": [each.indices for each in self.buckets], "sparse": sorted(self.sparse)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for indices in state["buckets"]:
+            self._add_bucket(indices)
+        self.sparse.update(state["sparse"])
+
+    def close(self) -> None:
+        for handle in (*self._order_hooks.values(), *self._triggers):
+            handle.remove()
+
+    def _add_bucket(self, indices: list[int]) -> None:
+        parameters = [self._index.parameters[index] for index in indices]
         self.bucket_of.update(dict.fromkeys(indices, len(self.buckets)))
         self.buckets.append(Bucket(indices, parameters))
         # One hook per bucket, not per tensor: its last gradient is the cue to send it.
         if (last := parameters[-1]).requires_grad:
             self._triggers.append(last.register_post_accumulate_grad_hook(self._note_filled))
 
-    def close(self) -> None:
-        for handle in (*self._order_hooks.values(), *self._triggers):
-            handle.remove()
+    def _hook_unplaced(self) -> None:
+        parameters = self._index.parameters
+        self._unseen += range(self._listed, len(parameters))
+        self._listed = len(parameters)
+        still_frozen = []
+        for index in self._unseen:
+            parameter = parameters[index]
+            if not parameter.requires_grad or is_lazy(parameter):
+                still_frozen.append(index)
+            elif index not in self.bucket_of and index not in self.sparse:
+                hook = partial(self._note_arrival, index)
+                self._order_hooks[index] = parameter.register_post_accumulate_grad_hook(hook)
+        self._unseen = still_frozen
 
     def _note_arrival(self, index: int, _: Tensor) -> None:
         self._arrivals.setdefault(index, len(self._arrivals))
 
     def _note_filled(self, _: Tensor) -> None:
-        if self.on_bucket_filled:
-            self.on_bucket_filled()
+        if self._on_bucket_filled:
+            self._on_bucket_filled()

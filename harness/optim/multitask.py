@@ -1,64 +1,130 @@
-"""One optimizer's gradients kept apart by task, until they can be combined."""
+"""One optimizer's gradients, kept apart by task until they can be combined."""
 
 import random
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from harness.errors import HarnessError
-from harness.optim.deferred import window_mean
 from harness.optim.gradients import Grads, add
-from harness.optim.runtime import Runtime
-from harness.optim.tasks import combine
-from harness.optim.window import Window
+from harness.optim.sync import GradientSync
+from harness.optim.window import GradSum
 
 
-class TaskWindows:
-    def __init__(self, runtime: Runtime, name: str, how: str) -> None:
-        self._runtime, self._name, self._how = runtime, name, how
-        self._windows: list[Window] = []
+class TaskGradients:
+    """A sum for each task over the open window, for an optimizer that has `combine`."""
+
+    def __init__(self, name: str, how: str, sync: GradientSync) -> None:
+        self._name, self._how, self._sync = name, how, sync
+        self._sums: list[GradSum] = []
         self.waiting: list[list[Grads]] = []
         """This rank's gradients by backward call and task, which no step has claimed yet."""
         self.cosine: float | None = None
 
+    def offer(self, tasks: list[Grads]) -> None:
+        self.waiting.append(tasks)
+
+    def discard_waiting(self) -> None:
+        self.waiting = []
+
+    def unscale(self, scale: float) -> None:
+        for call in self.waiting:
+            for grads in call:
+                grads[:] = [None if grad is None else grad / scale for grad in grads]
+
     def contribute(self, indices: Sequence[int]) -> None:
-        """Move what is waiting into the windows, as one batch."""
-        sync = self._runtime.sync
+        """Move what is waiting into the sums, as one batch."""
+        sync = self._sync
         if not self.waiting:
             return
-        if not self._windows:
-            self._windows = [Window() for _ in self.waiting[0]]
-        if counts := {len(call) for call in self.waiting} - {len(self._windows)}:
+        self._sums = self._sums or [GradSum() for _ in self.waiting[0]]
+        if counts := {len(call) for call in self.waiting} - {len(self._sums)}:
             raise HarnessError(
-                f"optimizer {self._name!r} got {len(self._windows)} and then {counts.pop()} "
-                f"losses before one step, in batch {sync.batch}. Pass the same tasks each time."
+                f"optimizer {self._name!r} got {len(self._sums)} and then {counts.pop()} losses "
+                f"before one step, in batch {sync.batch.index}. Pass the same tasks each time."
             )
-        for window, calls in zip(self._windows, zip(*self.waiting, strict=True), strict=True):
-            weight = window.weight + sync.weight
-            for grads in calls:
-                window.add(indices, grads, sync.weight)
-            window.weight = weight
+        for sums, (first, *rest) in zip(self._sums, zip(*self.waiting, strict=True), strict=True):
+            sums.add(indices, first, sync.weight)
+            for grads in rest:
+                sums.add_terms(indices, grads, sync.weight)
         self.waiting = []
 
     def add_combined(self, indices: Sequence[int], grads: Grads) -> Grads:
         """`grads` plus the combination of each task's mean over the window and all ranks."""
-        sync = self._runtime.sync
-        windows, self._windows = self._windows, []
-        means = []
-        for task, window in enumerate(windows):
-            window.is_local = sync.collectives.size > 1
-            means.append(window_mean(sync, window, f"task {task} {self._name}", indices))
+        sync = self._sync
+        by_task, self._sums = self._sums, []
+        means = [
+            sync.mean(sums, f"task {task} {self._name}", indices, local=sync.collectives.size > 1)
+            for task, sums in enumerate(by_task)
+        ]
         if not (tasks := [mean for mean in means if mean]):
             return grads
-        order = random.Random(f"{self._runtime.seed} {sync.batch}")
+        order = random.Random(f"{sync.batch.seed} {sync.batch.index}")
         combined, self.cosine = combine(tasks, self._how, order)
         return [a if b is None else add(a, b) for a, b in zip(grads, combined, strict=True)]
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [window.state_dict() for window in self._windows]
+        return [sums.state_dict() for sums in self._sums]
 
-    def absorb(self, state: list[dict[str, Any]], parameters: Sequence[Tensor]) -> None:
-        self._windows = self._windows or [Window() for _ in state]
-        for window, stored in zip(self._windows, state, strict=False):
-            window.absorb(stored, parameters)
+    def absorb(self, state: list[dict[str, Any]], cosine: float | None) -> None:
+        """Add stored sums to these."""
+        self._sums, self.cosine = self._sums or [GradSum() for _ in state], cosine
+        for sums, stored in zip(self._sums, state, strict=False):
+            sums.absorb(stored, self._sync.index.parameters)
+
+
+@torch.no_grad()
+def combine(tasks: Sequence[Grads], how: str, order: random.Random) -> tuple[Grads, float | None]:
+    """The combined gradient, and the mean cosine between pairs of tasks."""
+    dots = _dot_products(tasks)
+    if how == "pcgrad":
+        factors = _pcgrad_factors(dots, order)
+    else:
+        factors = [1 / len(tasks) if how == "mean" else 1.0] * len(tasks)
+    combined: Grads = []
+    for grads in zip(*tasks, strict=True):
+        terms = [g * factor for g, factor in zip(grads, factors, strict=True) if g is not None]
+        combined.append(reduce(add, terms) if terms else None)
+    return combined, _mean_cosine(dots)
+
+
+def _pcgrad_factors(dots: Tensor, order: random.Random) -> list[float]:
+    """PCGrad (Yu et al. 2020), on coefficients.
+
+    A projected gradient is a linear combination of the original ones, so the surgery needs their
+    dot products only, and no copy of them.
+    """
+    projected = torch.eye(len(dots), dtype=dots.dtype)
+    for task, coefficients in enumerate(projected):
+        others = [other for other in range(len(dots)) if other != task]
+        order.shuffle(others)
+        for other in others:
+            if (conflict := coefficients @ dots[other]) < 0:
+                coefficients[other] -= conflict / dots[other, other]
+    return projected.sum(0).tolist()
+
+
+def _dot_products(tasks: Sequence[Grads]) -> Tensor:
+    count = len(tasks)
+    by_device: dict[torch.device, Tensor] = {}
+    for grads in zip(*tasks, strict=True):
+        if (some := next((grad for grad in grads if grad is not None), None)) is None:
+            continue
+        zeros = some.new_zeros((), dtype=torch.float32, layout=torch.strided).expand(some.shape)
+        rows = torch.stack([zeros if grad is None else grad.to_dense() for grad in grads])
+        rows = rows.reshape(count, -1).to(torch.promote_types(rows.dtype, torch.float32))
+        with torch.autocast(rows.device.type, enabled=False):
+            by_device[rows.device] = (rows @ rows.T).double() + by_device.get(rows.device, 0)
+    return sum((part.cpu() for part in by_device.values()), torch.zeros(count, count).double())
+
+
+def _mean_cosine(dots: Tensor) -> float | None:
+    if len(dots) < 2:
+        return None
+    norms = dots.diagonal().sqrt()
+    cosines = (dots / norms.outer(norms)).nan_to_num(0.0)
+    first, second = torch.triu_indices(len(dots), len(dots), offset=1)
+    return cosines[first, second].mean().item()

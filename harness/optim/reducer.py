@@ -18,19 +18,24 @@ import torch
 from torch import Tensor
 
 from harness.collectives import Collectives
+from harness.collectives.agreement import Agreement
+from harness.config.models import Optimizations
 from harness.optim import header
-from harness.optim.agreement import Agreement
 from harness.optim.bucket import Bucket
 from harness.optim.gradients import Grads
+from harness.optim.interface import Phase
 from harness.optim.layout import Layout
-from harness.optim.replicas import Roster
+from harness.optim.phases import Phases
+from harness.optim.replicas import ParameterIndex
+
+_SENT_TOO_EARLY = 4  # a vote, between those of `GradUsage` and those of `Request`
 
 Take = Callable[[Sequence[int]], Grads]
-"""Hands over this rank's gradients for some roster indices. It is asked once for each."""
+"""Hands over this rank's gradients for some parameter numbers. It is asked once for each."""
 
 
 @dataclass
-class Plan:
+class ReductionPlan:
     """What one reduction of a batch expects, from its previous time. Equal on all ranks."""
 
     buckets: list[int] = field(default_factory=list)
@@ -38,42 +43,36 @@ class Plan:
     """A rank's mean weight. Dividing by it keeps sums in range, and mostly makes factors 1."""
 
 
-class Reducer:
+class GradReducer:
+    """Starts reductions, and remembers the buckets and plans that they share."""
+
     def __init__(
         self,
         collectives: Collectives,
-        roster: Roster,
+        index: ParameterIndex,
         agreement: Agreement,
-        *,
-        bucket_bytes: float,
-        compress: bool,
+        phases: Phases,
+        settings: Optimizations,
     ) -> None:
-        self.collectives = collectives
-        self.roster = roster
-        self.agreement = agreement
-        self.compress = compress
-        self._new_layout = partial(Layout, collectives, roster, bucket_bytes)
+        self.collectives, self.index, self.agreement = collectives, index, agreement
+        self.phases, self.compress = phases, settings.gradient_compression
+        bucket_bytes = settings.tensor_fusion_threshold * 2**20
+        self._new_layout = partial(Layout, collectives, index, bucket_bytes)
         self.layout = self._new_layout()
-        self.overlap = True
-        self._plans: dict[str, Plan] = {}
+        self._overlaps = True
+        self._plans: dict[str, ReductionPlan] = {}
 
     def begin(self, key: str, weight: float, take: Take, *, weighted: bool = False) -> "Reduction":
         """Start a reduction. `weighted` says that `take` has multiplied by `weight` already."""
-        plan = self._plans.setdefault(key, Plan())
-        if not plan.unit:
-            weights = self.collectives.allgather_object(weight)
-            plan.unit = sum(weights) / len(weights) or 1.0
-        factor = (float(weight > 0) if weighted else weight) / plan.unit
-        return Reduction(self, plan, weight, factor, take)
+        plan = self._plans.setdefault(key, ReductionPlan())
+        return Reduction(self, plan, weight, float(weight > 0) if weighted else weight, take)
 
     def can_overlap(self, key: str) -> bool:
         """Whether that reduction has buckets to send while backward still runs."""
-        return self.overlap and key in self._plans and len(self._plans[key].buckets) > 1
+        return self._overlaps and key in self._plans and len(self._plans[key].buckets) > 1
 
-    def wait_for(self, in_flight: list[Callable[[], object]]) -> None:
-        for wait in in_flight:
-            wait()
-        in_flight.clear()
+    def stop_overlapping(self) -> None:
+        self._overlaps = False
 
     def start_over(self) -> None:
         self.layout.close()
@@ -85,35 +84,41 @@ class Reducer:
 
     def state_dict(self) -> dict[str, Any]:
         """The layout decides the order of additions, so resuming to the bit needs it."""
-        return {
-            "buckets": [bucket.indices for bucket in self.layout.buckets],
-            "overlap": self.overlap,
-            "sparse": sorted(self.layout.sparse),
-            "plans": {key: [plan.buckets, plan.unit] for key, plan in self._plans.items()},
-        }
+        plans = {key: [plan.buckets, plan.unit] for key, plan in self._plans.items()}
+        return self.layout.state_dict() | {"overlap": self._overlaps, "plans": plans}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for indices in state["buckets"]:
-            self.layout.add_bucket(indices)
-        self.overlap = state["overlap"]
-        self.layout.sparse.update(state["sparse"])
-        self._plans = {key: Plan(*plan) for key, plan in state["plans"].items()}
+        self.layout.load_state_dict(state)
+        self._overlaps = state["overlap"]
+        self._plans = {key: ReductionPlan(*plan) for key, plan in state["plans"].items()}
 
 
 @dataclass
 class Reduced:
+    """The outcome of a reduction, which is the same on all ranks."""
+
     grads: dict[int, Tensor | None]
-    """By roster index, for everything that was taken. None where no rank had a gradient."""
+    """By parameter number, for everything that was taken. None where no rank had a gradient."""
     weight: float
+    sent_too_early: bool
+    """On some rank, a gradient changed after its bucket had left."""
+
+    def select(self, indices: Sequence[int]) -> Grads | None:
+        return [self.grads.get(index) for index in indices] if self.weight else None
 
 
 class Reduction:
+    """One weighted mean over the ranks, from its first bucket to its result."""
+
     def __init__(
-        self, reducer: Reducer, plan: Plan, weight: float, factor: float, take: Take
+        self, reducer: GradReducer, plan: ReductionPlan, weight: float, factor: float, take: Take
     ) -> None:
         self._reducer, self._layout = reducer, reducer.layout
         self._collectives = reducer.collectives
-        self._plan, self._weight, self._factor, self._take = plan, weight, factor, take
+        if not plan.unit:
+            weights = self._collectives.allgather_object(weight)
+            plan.unit = sum(weights) / len(weights) or 1.0
+        self._plan, self._weight, self._factor, self._take = plan, weight, factor / plan.unit, take
         self._queue = deque(self._layout.buckets[number] for number in plan.buckets)
         self._in_flight: list[Callable[[], object]] = []
         self._sending = threading.Lock()
@@ -122,7 +127,7 @@ class Reduction:
 
     @property
     def _parameters(self) -> int:
-        return len(self._reducer.roster.parameters)
+        return len(self._reducer.index.parameters)
 
     @property
     def _header_length(self) -> int:
@@ -135,9 +140,11 @@ class Reduction:
                 self._send(self._load(self._queue.popleft()))
 
     @torch.no_grad()
-    def finish(self, pending: Collection[int]) -> Reduced:
+    def finish(self, pending: Collection[int], sent_too_early: bool = False) -> Reduced:
         """`pending` are the parameters whose gradient here is not yet the global one."""
-        layout, plan = self._layout, self._plan
+        layout, plan, agreement = self._layout, self._plan, self._reducer.agreement
+        if sent_too_early:
+            agreement.vote(_SENT_TOO_EARLY)
         tally = self._exchange(pending)
         needed = np.flatnonzero(tally.pending).tolist()
         unplaced = [index for index in needed if index not in layout.bucket_of]
@@ -163,7 +170,9 @@ class Reduction:
             grads[index] = self._sum_sparse(index, grad, scale)
         plan.buckets = numbers
         plan.unit = tally.weight / self._collectives.size or plan.unit
-        return Reduced(grads, tally.weight)
+        if sent_too_early := bool(agreement.take(_SENT_TOO_EARLY)):
+            self._reducer.stop_overlapping()
+        return Reduced(grads, tally.weight, sent_too_early)
 
     def _exchange(self, pending: Collection[int]) -> header.Tally:
         """Send what is queued, then the header, and wait for all of it."""
@@ -183,12 +192,15 @@ class Reduction:
             self._collectives.rank,
             present=self._present,
             pending=pending,
-            record=(self._weight, agreement.digest, agreement.votes),
+            record=(self._weight, *agreement.ballot()),
         )
         self._in_flight.append(self._collectives.allreduce_async(message).wait)
-        self._reducer.wait_for(self._in_flight)
+        with self._reducer.phases.enter(Phase.WAITING):
+            for wait in self._in_flight:
+                wait()
+        self._in_flight.clear()
         tally = header.read(tail, self._parameters)
-        agreement.conclude(tally.same_calls, tally.votes)
+        agreement.conclude(tally.ballots)
         return tally
 
     def _load(self, bucket: Bucket) -> Bucket:
@@ -216,7 +228,7 @@ class Reduction:
 
     def _sum_sparse(self, index: int, grad: Tensor | None, scale: float) -> Tensor | None:
         """Gather rows rather than add dense copies: SparseAdam must see which rows were used."""
-        collectives, parameter = self._collectives, self._reducer.roster.parameters[index]
+        collectives, parameter = self._collectives, self._reducer.index.parameters[index]
         if grad is not None:
             grad = (grad * self._factor).to(parameter.dtype) if self._weight else None
         found = collectives.allgather_object(None if grad is None else grad.sparse_dim())

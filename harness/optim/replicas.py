@@ -3,16 +3,16 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_map_only
 
 from harness.collectives import Collectives
+from harness.collectives.agreement import first_mismatch
 from harness.errors import HarnessError
+from harness.torch_internals import tree_map_only
 
 T = TypeVar("T")
 _BROADCAST_BYTES = 32 << 20
@@ -22,28 +22,46 @@ _DRIFT = (
 )
 
 
-class Roster:
-    """Every parameter of every optimizer and model. Indices change only between windows."""
+class ReplicasDiffer(HarnessError):
+    """Training has left the ranks with different weights."""
+
+
+class ParameterIndex:
+    """Every parameter of every model and optimizer. Numbers change only between windows."""
 
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
+        self.models: list[nn.Module] = []
         self.parameters: list[Tensor] = []
         self.names: list[str] = []
         self.owners: list[str] = []
-        self.index: dict[int, int] = {}
+        """The optimizer that brought each. Empty for one that only a model has."""
+        self.numbers: dict[int, int] = {}
+        """By `id`."""
 
-    def indices(self, parameters: Iterable[Tensor]) -> list[int]:
-        return [self.index[id(parameter)] for parameter in parameters]
+    def numbers_of(self, parameters: Iterable[Tensor]) -> list[int]:
+        return [self.numbers[id(parameter)] for parameter in parameters]
 
-    def adopt(self, named: Iterable[tuple[str, Tensor]], owner: str) -> None:
-        """Track those that are new, giving them rank 0's values. All ranks call this together."""
-        new = {id(tensor): (name, tensor) for name, tensor in named if id(tensor) not in self.index}
+    def of_models(self, method: str = "named_parameters") -> list[tuple[str, Tensor]]:
+        models = enumerate(self.models)
+        return [item for n, model in models for item in getattr(model, method)(f"model_{n}")]
+
+    def name(self, owner: str, parameters: Iterable[Tensor]) -> list[tuple[str, Tensor]]:
+        """An optimizer's parameters, by their names in the models or else their places in it."""
+        names = {id(parameter): name for name, parameter in reversed(self.of_models())}
+        return [(names.get(id(p), f"{owner}[{place}]"), p) for place, p in enumerate(parameters)]
+
+    def add(self, named: Iterable[tuple[str, Tensor]], owner: str) -> range:
+        """Number those that are new, giving them rank 0's values. All ranks call this together."""
+        new = {id(p): (name, p) for name, p in named if id(p) not in self.numbers}
         equalize(self._collectives, list(new.values()))
-        for key, (name, tensor) in new.items():
-            self.index[key] = len(self.parameters)
-            self.parameters.append(tensor)
+        known = len(self.parameters)
+        for key, (name, parameter) in new.items():
+            self.numbers[key] = len(self.parameters)
+            self.parameters.append(parameter)
             self.names.append(name)
             self.owners.append(owner)
+        return range(known, len(self.parameters))
 
     def renumber(self, names: Sequence[str]) -> None:
         """Take a stored run's numbering, in which parameters that joined midway came last."""
@@ -56,24 +74,25 @@ class Roster:
         last = len(names)
         self._select(sorted(range(len(self.names)), key=lambda i: stored.get(self.names[i], last)))
 
-    def keep_only(self, ids: set[int]) -> None:
+    def keep_only(self, parameters: Iterable[Tensor]) -> None:
+        ids = {*map(id, parameters), *(id(parameter) for _, parameter in self.of_models())}
         self._select([i for i, parameter in enumerate(self.parameters) if id(parameter) in ids])
 
     def _select(self, order: list[int]) -> None:
         self.parameters[:] = [self.parameters[i] for i in order]
         self.names = [self.names[i] for i in order]
         self.owners = [self.owners[i] for i in order]
-        self.index.clear()
-        self.index.update({id(parameter): i for i, parameter in enumerate(self.parameters)})
+        self.numbers.clear()
+        self.numbers.update({id(parameter): i for i, parameter in enumerate(self.parameters)})
 
     def check_equal(self, batches: int, advice: str = _DRIFT) -> None:
         """Fail if training has left the ranks with different weights."""
         if self._collectives.size == 1:
             return
         prints = self._collectives.allgather_object([fingerprint(p) for p in self.parameters])
-        if found := first_difference(prints):
+        if found := first_mismatch(prints):
             rank, position = found
-            raise HarnessError(
+            raise ReplicasDiffer(
                 f"after batch {batches - 1}, {self.names[position]} differs between rank 0 and "
                 f"rank {rank}. {advice}"
             )
@@ -84,7 +103,7 @@ def equalize(collectives: Collectives, named: Sequence[tuple[str, Tensor]]) -> N
     if collectives.size == 1:
         return
     outlines = collectives.allgather_object([_outline(*item) for item in named])
-    if found := first_difference(outlines):
+    if found := first_mismatch(outlines):
         rank, position = found
         first, other = (
             outlines[r][position] if position < len(outlines[r]) else "nothing" for r in (0, rank)
@@ -116,15 +135,6 @@ def broadcast_tensors(collectives: Collectives, tensors: Sequence[Tensor], root:
 def to_host(data: T) -> T:
     """With every tensor detached and on the CPU, fit to be pickled to another rank."""
     return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), data)
-
-
-def first_difference(by_rank: Sequence[Sequence[T]]) -> tuple[int, int] | None:
-    """The first rank whose list is not rank 0's, and the position at which they part."""
-    for rank, items in enumerate(by_rank):
-        for position, (first, other) in enumerate(zip_longest(by_rank[0], items)):
-            if first != other:
-                return rank, position
-    return None
 
 
 def fingerprint(tensor: Tensor) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,183 +11,218 @@ from torch.nn.parameter import is_lazy
 from harness.errors import HarnessError
 from harness.optim import gradients
 from harness.optim.closures import Closure, HeldClosures, ReachedStep
-from harness.optim.deferred import HeadStart, window_mean
+from harness.optim.early import EarlyReduction
 from harness.optim.gradients import get_grads, set_grads
-from harness.optim.multitask import TaskWindows
+from harness.optim.interface import BatchInfo, Phase
+from harness.optim.multitask import TaskGradients
+from harness.optim.phases import Phases
+from harness.optim.precision import Precision
 from harness.optim.reducer import Reduction
-from harness.optim.runtime import Runtime
+from harness.optim.sync import GradientSync
 from harness.optim.update import ClipGrads, Update
-from harness.optim.window import Cadence, Window
+from harness.optim.window import AccumulationSchedule, Window, WindowPosition
+from harness.torch_internals import get_grad, set_grad
 from optimizer_registry import OptimizerSpec, Setup, family_of
 
-Namer = Callable[[str, list[Tensor]], Iterable[tuple[str, Tensor]]]
+
+class _StepCall(NamedTuple):
+    """When the trial last called `step()`, and what it passed."""
+
+    batch: int | None
+    backward_calls: int
+    clip_grads: ClipGrads | None
+    options: dict[str, Any]
 
 
 class Stepper:
+    """Stands behind one wrapped optimizer. Other packages see it as a `ManagedOptimizer`."""
+
     def __init__(
         self,
-        runtime: Runtime,
         name: str,
         optimizer: Any,
-        namer: Namer,
-        spec: OptimizerSpec | None = None,
-        setup: Setup | None = None,
+        spec: OptimizerSpec | None,
+        setup: Setup | None,
+        accumulation: AccumulationSchedule,
+        averages: bool,
+        sync: GradientSync,
+        precision: Precision,
+        phases: Phases,
     ) -> None:
-        self._runtime, self._sync, self._namer = runtime, runtime.sync, namer
         self.name, self.optimizer, self.setup = name, optimizer, setup
         self.family = family_of(optimizer)
-        self.cadence = Cadence(
-            (spec and spec.aggregation_frequency) or runtime.settings.aggregation_frequency
-        )
-        self.averages = runtime.settings.average_aggregated_gradients
-        self.update = Update(runtime, optimizer, setup, spec.clip if spec else None)
-        self.window = Window()
-        self.closures = HeldClosures(runtime, name)
-        self.tasks = TaskWindows(runtime, name, spec.combine) if spec and spec.combine else None
-        self.parameters: list[Tensor] = []
-        self.indices: list[int] = []
-        self.window_start = self.window_end = self.windows_closed = 0
-        self.length = 1
-        self.closes_now = self.has_dropped = False
+        self._sync, self._precision, self._phases = sync, precision, phases
+        self._averages, self._key = averages, f"window {name}"
         self._needs_closure = self.family.needs_closure
         self._relies_on_step = bool(spec and (spec.clip or spec.schedule))
-        self._key = f"window {name}"
+        self.window = Window(accumulation)
+        clip = spec.clip if spec else None
+        self.update = Update(
+            optimizer, setup, clip, sync.collectives, precision, self._show_gradient
+        )
+        self.closures = HeldClosures(name, sync, precision, phases)
+        self.tasks = TaskGradients(name, spec.combine, sync) if spec and spec.combine else None
+        self.parameters: list[Tensor] = []
+        self.indices: list[int] = []
+        self.has_dropped_parameters = False
         self._ids: list[int] = []
-        self._stepped_in = -1
-        self._backward_calls_before_step = 0
-        self._arguments: tuple[ClipGrads | None, dict[str, Any]] = None, {}
-        self._head_start: HeadStart | None = None
+        self._last_call = _StepCall(None, 0, None, {})
+        self._early: EarlyReduction | None = None
         self._norms_before: list[float] | None = None
 
-    def live_parameters(self) -> list[Tensor]:
-        if self.setup and self.update.is_sharded:
-            return self.setup.parameters()
-        return self.family.parameters()
+    @property
+    def accumulation(self) -> AccumulationSchedule:
+        return self.window.schedule
 
-    def refresh(self, renumbered: bool = False) -> None:
+    @property
+    def position(self) -> WindowPosition:
+        return self.window.position
+
+    @property
+    def accumulates(self) -> bool:
+        return self.window.position.length > 1
+
+    @property
+    def closes_now(self) -> bool:
+        return self.window.ends_with(self._sync.batch.index)
+
+    @property
+    def has_stepped(self) -> bool:
+        """In the current batch."""
+        return self._last_call.batch == self._sync.batch.index
+
+    @property
+    def holds_closures(self) -> bool:
+        return bool(self.closures)
+
+    def live_parameters(self) -> list[Tensor]:
+        return self.setup.parameters() if self.setup else self.family.parameters()
+
+    def readings(self) -> dict[str, Any]:
+        return {
+            "grad_norm": self.update.grad_norm,
+            "task_cosine": self.tasks and self.tasks.cosine,
+            "skipped_steps": self.update.skipped or None,
+        }
+
+    def refresh(self) -> None:
         """Notice parameters that have joined or left the optimizer."""
         parameters = self.live_parameters()
-        ids = list(map(id, parameters))
-        if renumbered or ids != self._ids:
-            known = len(self._sync.roster.parameters)
-            self._sync.roster.adopt(self._namer(self.name, parameters), self.name)
-            self.has_dropped |= not set(self._ids) <= set(ids)
+        if (ids := list(map(id, parameters))) != self._ids:
+            self.has_dropped_parameters |= not set(self._ids) <= set(ids)
             self.parameters, self._ids = list(parameters), ids
-            self.indices = self._sync.roster.indices(parameters)
-            self._sync.note_newcomers(range(known, len(self._sync.roster.parameters)))
+            self.indices = self._sync.track(self.name, parameters)
 
-    def begin_batch(self, batch: int, epoch: int, is_last: bool) -> None:
+    def renumber(self) -> None:
+        """After the `ParameterIndex` has changed its numbers."""
+        self._ids, self.has_dropped_parameters = [], False
+        self.refresh()
+
+    def begin_batch(self, batch: BatchInfo) -> None:
         if self._sync.collectives.size > 1 or self.tasks:  # newcomers need rank 0's values now
             self.refresh()
-        if batch >= self.window_end:
-            self.length = self.cadence.length_at(epoch)
-            self.window_start, self.window_end = batch, batch + self.length
-        if is_last:
-            self.window_end = batch + 1
-        self.closes_now = batch + 1 == self.window_end
-        if self._stepped_in < 0 and not self.windows_closed and self._must_use_step():
+        self.window.advance(batch.index, batch.epoch)
+        if batch.is_last:
+            self.window.end_with(batch.index)
+        is_new = self._last_call.batch is None and not self.position.closed
+        if is_new and (self.accumulates or self._relies_on_step or self.update.is_sharded):
             self._norms_before = self._weight_norms()
+
+    def early_reduction(self) -> Reduction | None:
+        """The window's reduction, if the backward call that is starting should be its last."""
+        sync = self._sync
+        is_due = self.closes_now and sync.backward_calls == self._last_call.backward_calls
+        is_open = not (self.has_stepped or self._early)
+        if is_due and is_open and not self.tasks and sync.reducer.can_overlap(self._key):
+            self._early = EarlyReduction(sync, self.window.sums, self._key, self.indices)
+            return self._early.reduction
+        return None
 
     @torch.compiler.disable
     def step(
         self, closure: Closure | None, clip_grads: ClipGrads | None, options: dict[str, Any]
     ) -> Any:
-        try:
-            return self._step(closure, clip_grads, options)
-        except HarnessError as error:
-            self._runtime.failure = error
-            raise
-
-    def _step(
-        self, closure: Closure | None, clip_grads: ClipGrads | None, options: dict[str, Any]
-    ) -> Any:
-        runtime, sync = self._runtime, self._sync
-        if runtime.replaying:
+        sync, caller = self._sync, self._phases.current
+        if caller is Phase.REPLAY:
             raise ReachedStep
-        self._check_step_is_allowed()
-        uses_closure = bool(closure) or self._needs_closure
-        averages = self.length > 1 or sync.collectives.size > 1
-        if averages or uses_closure or self.update.reads_gradients(clip_grads):
-            self.refresh()
-        self._stepped_in, self._backward_calls_before_step = sync.batch, sync.backward_calls
-        self._arguments = clip_grads, options
-        sync.agreement.note(sync.batch, "step")
-        sync.before_step(() if closure else self.indices)
-        if uses_closure:
-            self.closures.hold(closure, self.parameters)
-        if self.length == 1 and not sync.deferring:
-            return self._update() if sync.total_weight else self.closures.clear()
+        with self._phases.enter(Phase.STEP):
+            self._check_step_is_allowed(caller)
+            uses_closure = bool(closure) or self._needs_closure
+            averages = self.accumulates or sync.collectives.size > 1
+            if averages or uses_closure or self.update.reads_gradients(clip_grads):
+                self.refresh()
+            self._last_call = _StepCall(sync.batch.index, sync.backward_calls, clip_grads, options)
+            sync.agreement.record(sync.batch.index, "step")
+            sync.before_step(() if closure else self.indices)
+            if uses_closure:
+                self.closures.hold(closure, self.parameters)
+            if not (self.accumulates or sync.deferring):  # `.grad` is the window's mean already.
+                return self._update() if sync.total_weight else self.closures.clear()
 
-        self.window.is_local |= sync.deferring
-        self.window.add(self.indices, get_grads(self.parameters), sync.window_weight())
-        if self.tasks:
-            self.tasks.contribute(self.indices)
-        if self.closes_now:
-            return self._close_window()
-        return self.closures.preview() if closure else None
-
-    def end_batch(self, others: Iterable["Stepper"]) -> None:
-        sync = self._sync
-        if self._norms_before is not None:
-            self._check_not_bypassed(self._norms_before, others)
-            self._norms_before = None
-        if self.tasks:
-            self.tasks.waiting = []
-        if self.length > 1:
-            self.window.is_local |= sync.deferring
-            if self.closes_now and self._stepped_in != sync.batch:
-                self._close_window()
-        self.windows_closed += self.closes_now
+            grads = get_grads(self.parameters)
+            self.window.sums.add(self.indices, grads, sync.window_weight(), local=sync.deferring)
+            del grads  # A bucket tells by the references whether its memory is in use.
+            if self.tasks:
+                self.tasks.contribute(self.indices)
+            if self.closes_now:
+                return self._close_window()
+            return self.closures.preview() if closure else None
 
     @torch.compiler.disable
     def zero_grad(self, *args: Any, **options: Any) -> None:
-        watch = self._sync.watch
-        listening, watch.listening = watch.listening, False
-        try:
+        with self._phases.enter(Phase.STEP):
             if self.update.is_sharded:
                 self._zero_all_shards(partial(self.optimizer.zero_grad, *args, **options))
             else:
                 self.optimizer.zero_grad(*args, **options)
-        finally:
-            watch.listening = listening
-        self._sync.forget(self.indices)
-        if self.tasks:
-            self.tasks.waiting = []
+        self._sync.note_zeroed(self.indices)
+        self._discard_tasks()
+
+    def end_batch(self, all_steppers: Iterable["Stepper"]) -> None:
+        if self._norms_before is not None:
+            self._check_not_bypassed(self._norms_before, all_steppers)
+            self._norms_before = None
+        self._discard_tasks()
+        if self.closes_now:
+            if self.accumulates and not self.has_stepped:
+                with self._phases.enter(Phase.STEP):
+                    self._close_window()
+            self.window.count_closed()
+
+    def flush(self) -> None:
+        """End the window with the batch that has just ended, if it is still open."""
+        if self.position.end > self._sync.batch.index + 1:
+            self.window.end_with(self._sync.batch.index)
+            with self._phases.enter(Phase.STEP):
+                self._close_window()
+            self.window.count_closed()
+
+    def abort_batch(self) -> None:
+        if self._early:  # Ranks may have sent different numbers of its buckets.
+            self._early.reduction.finish(())
+            self._early = None
+        self._discard_tasks()
 
     def unscale(self, scale: float) -> None:
         self._sync.before_step()
         gradients.scale(self.parameters, 1 / scale)
-        for call in self.tasks.waiting if self.tasks else ():
-            for grads in call:
-                grads[:] = [None if grad is None else grad / scale for grad in grads]
+        if self.tasks:
+            self.tasks.unscale(scale)
 
     def note_foreign_scaler(self) -> None:
-        self._runtime.has_foreign_scaler = True
-        if self.length > 1 or self._sync.deferring:
+        self._precision.note_foreign_scaler()
+        if self.accumulates or self._sync.deferring:
             raise self._refusal(
                 "is stepped by a `GradScaler` that knows nothing of accumulation",
                 "Use the scaler that `context.wrap_scaler(scaler)` returns",
             )
 
-    def head_start(self) -> Reduction | None:
-        """The window's reduction, if the backward that is starting should be its last."""
-        sync = self._sync
-        is_due = self.closes_now and sync.backward_calls == self._backward_calls_before_step
-        is_open = self._stepped_in != sync.batch and not self._head_start
-        if is_due and is_open and not self.tasks and sync.reducer.can_overlap(self._key):
-            self._head_start = HeadStart(sync, self.window, self._key, self.indices)
-            return self._head_start.reduction
-        return None
-
     def _close_window(self) -> Any:
-        sync = self._sync
-        window, self.window = self.window, Window()
-        head_start, self._head_start = self._head_start, None
-        if head_start:
-            mean = head_start.mean()
-        else:
-            mean = window_mean(sync, window, self._key, self.indices)
-        if self.tasks and self.length > 1:
+        """Update the weights on the mean of the window's contributions."""
+        sync, sums = self._sync, self.window.take_sums()
+        early, self._early = self._early, None
+        mean = early.mean() if early else sync.mean(sums, self._key, self.indices)
+        if self.tasks and self.accumulates:
             combined = self.tasks.add_combined(self.indices, mean or [None] * len(self.indices))
             mean = mean and combined
         if mean is None:
@@ -195,21 +230,19 @@ class Stepper:
         # Afterwards `.grad` is this batch's again, as in serial code that never saw the window.
         batch_grads = get_grads(self.parameters)
         set_grads(self.parameters, mean)
-        del mean, head_start
+        del mean, early
         self.closures.check_replayable(self.parameters)
         self._undo_averaging()
         result = self._update()
         set_grads(self.parameters, batch_grads)
-        if window.is_local:
+        if sums.is_local or sync.deferring:
             sync.reducer.release()
         return result
 
     def _update(self) -> Any:
-        clip_grads, options = self._arguments
-        if not self.closures:
-            return self.update.run(self.parameters, clip_grads, None, options)
+        call, evaluate = self._last_call, self._evaluate if self.closures else None
         try:
-            return self.update.run(self.parameters, clip_grads, self._evaluate, options)
+            return self.update.run(self.parameters, call.clip_grads, evaluate, call.options)
         finally:
             self.closures.clear()
 
@@ -219,61 +252,67 @@ class Stepper:
         return loss if loss is None or factor == 1 else loss * factor
 
     def _undo_averaging(self) -> int:
-        factor = 1 if self.averages else self.window_end - self.window_start
+        factor = 1 if self._averages else self.position.end - self.position.start
         if factor != 1:
             gradients.scale(self.parameters, factor)
         return factor
 
+    def _show_gradient(self) -> None:
+        for observer in self._phases.observers:
+            observer.on_gradient(self)
+
+    def _discard_tasks(self) -> None:
+        if self.tasks:
+            self.tasks.discard_waiting()
+
     def _zero_all_shards(self, zero_own: Callable[[], None]) -> None:
         """Treat the other ranks' parameters as the optimizer is seen to treat one of its own."""
         probe = self.family.parameters()[0]
-        grad = gradients.get_grad(probe)
-        gradients.set_grad(probe, torch.zeros_like(probe) if grad is None else grad)
+        grad = get_grad(probe)
+        set_grad(probe, torch.zeros_like(probe) if grad is None else grad)
         zero_own()
-        if gradients.get_grad(probe) is None:
+        if get_grad(probe) is None:
             set_grads(self.parameters, [None] * len(self.parameters))
         else:
-            gradients.set_grad(probe, grad)
+            set_grad(probe, grad)
             for value in gradients.values_of(self.parameters):
                 value.detach_().zero_()
 
-    def _check_step_is_allowed(self) -> None:
-        runtime, sync = self._runtime, self._sync
-        if runtime.train_batch is None or runtime.in_closure:
+    def _check_step_is_allowed(self, caller: Phase) -> None:
+        sync = self._sync
+        if caller in (Phase.IDLE, Phase.CLOSURE):
             raise HarnessError(
                 f"optimizer {self.name!r} was stepped outside `train_batch`, or inside a closure."
             )
-        if self.length > 1 and self._stepped_in == sync.batch:
-            raise self._refusal(f"was stepped twice in batch {sync.batch}")
-        if len(sync.weights_before_step) > 1 and (self.length > 1 or sync.deferring):
+        if self.accumulates and self.has_stepped:
+            raise self._refusal(f"was stepped twice in batch {sync.batch.index}")
+        if len(sync.weights_of_step) > 1 and (self.accumulates or sync.deferring):
             raise self._refusal(
-                f"got backward calls with different `weight=` for one step, in batch {sync.batch}",
+                "got backward calls with different `weight=` for one step, in batch "
+                f"{sync.batch.index}",
                 "Add the losses and call `context.backward` once",
             )
-        if self.tasks and self.tasks.waiting and sync.watch.was_read:
+        if self.tasks and self.tasks.waiting and sync.grad_was_read:
             raise self._refusal(
                 "combines tasks at the window's end, so `.grad` is empty when the trial uses it",
                 "Use `clip:` or `clip_grads=`, which act on the combined gradient",
             )
 
-    def _must_use_step(self) -> bool:
-        return self.length > 1 or self._relies_on_step or self.update.is_sharded
-
     def _weight_norms(self) -> list[float]:
         weights = [p.detach() for p in self.parameters if p.is_floating_point() and not is_lazy(p)]
         return [norm.item() for norm in torch._foreach_norm(weights)] if weights else []
 
-    def _check_not_bypassed(self, before: list[float], others: Iterable["Stepper"]) -> None:
+    def _check_not_bypassed(self, before: list[float], all_steppers: Iterable["Stepper"]) -> None:
         if not self._sync.backward_calls:  # an initialisation from data, say
             return
         own = set(self.indices)
-        if any(s._stepped_in == self._sync.batch and own.intersection(s.indices) for s in others):
+        if any(each.has_stepped and own.intersection(each.indices) for each in all_steppers):
             return
         now = self._weight_norms()
         if len(now) == len(before) and now != before:
             raise HarnessError(
-                f"optimizer {self.name!r} changed its weights in batch {self._sync.batch} without "
-                "a call to the wrapped optimizer's `step()`, which accumulation, `clip`, "
+                f"optimizer {self.name!r} changed its weights in batch {self._sync.batch.index} "
+                "without a call to the wrapped optimizer's `step()`, which accumulation, `clip`, "
                 "`schedule` and sharding all act in. Step the object that `wrap_optimizer` or "
                 "`build_optimizer` returned. For SAM, use `wrappers: [sam]` or `step(closure)` in "
                 "place of its two calls."

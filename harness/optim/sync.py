@@ -1,24 +1,27 @@
-"""What `.grad` holds after a backward call: the global gradient, or for now a rank's own.
-
-Averaging is linear and leaves a global value as it is, so reducing after every backward is right
-for any training code. Under accumulation it is also wasteful. The reduction is therefore deferred
-to the window's end, but only for a trial that is seen to leave `.grad` alone.
-"""
+"""Makes gradients global: each backward call's at once, or else a window's sums at its end."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness.collectives import Collectives
+from harness.collectives.agreement import Agreement
 from harness.config.models import Optimizations
-from harness.optim.agreement import Agreement, Vote
 from harness.optim.bucket import Bucket
-from harness.optim.gradients import Grads, clone, get_grad, get_grads, set_grad, set_grads
-from harness.optim.intercept import BackwardCall, GradWatch
-from harness.optim.reducer import Reducer, Reduction
-from harness.optim.replicas import Roster
+from harness.optim.gradients import Grads, clone, get_grads, set_grads
+from harness.optim.interface import BatchInfo
+from harness.optim.ledger import GradLedger
+from harness.optim.phases import Phases
+from harness.optim.policy import GradUsage, ReducePolicy
+from harness.optim.reducer import GradReducer, Reduction
+from harness.optim.replicas import ParameterIndex
+from harness.optim.window import GradSum
+from harness.torch_internals import BackwardCall, get_grad, set_grad, version
 
 _REMEMBERED_CALLS = 32  # a line search may call backward without limit; later calls share a plan
 
@@ -34,107 +37,102 @@ _LATE_EDIT = (
 
 
 class GradientSync:
-    def __init__(
-        self, collectives: Collectives, settings: Optimizations, notify: Callable[[str], None]
-    ) -> None:
-        self.collectives = collectives
-        self.roster = Roster(collectives)
-        self.agreement = Agreement(collectives)
-        self.watch = GradWatch(self.roster.index.__contains__, self._reduce_edits)
-        self.reducer = Reducer(
-            collectives,
-            self.roster,
-            self.agreement,
-            bucket_bytes=settings.tensor_fusion_threshold * 2**20,
-            compress=settings.gradient_compression,
-        )
-        self._alone = collectives.size == 1
-        self._policy = settings.reduce
-        self.notify = notify
-        self.on_probation = not self._alone
-        """Until the first window has ended, nothing is assumed about the trial."""
-        self._expects_edits = self._policy == "every_backward"
-        self.deferring = False
-        self.batch = -1
-        self.backward_calls = 0
-        self.samples = self.weight = 1.0
-        self.total_samples = self.total_weight = 1.0
-        self.weights_before_step: set[float] = set()
-        self._stepped = self._edited = False
-        self._pending: set[int] = set()
-        # Parameters with a gradient from this batch, and from an earlier one, not since zeroed.
-        self._fresh: set[int] = set()
-        self._carried: set[int] = set()
+    """Carries out the `ReducePolicy`, and knows what the gradient in `.grad` counts for.
 
-    def begin_batch(self, batch: int, samples: float, total: float, accumulating: bool) -> None:
-        self.batch = batch
-        self.use_samples(samples, total)
+    A rank's gradient counts by its *weight*: the number of items that its loss is a mean over.
+    """
+
+    def __init__(
+        self,
+        collectives: Collectives,
+        agreement: Agreement,
+        phases: Phases,
+        settings: Optimizations,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.collectives, self.agreement, self._notify = collectives, agreement, notify
+        self._alone = collectives.size == 1
+        self.index = ParameterIndex(collectives)
+        self.reducer = GradReducer(collectives, self.index, agreement, phases, settings)
+        self._ledger = GradLedger(self.index, phases)
+        self._policy = ReducePolicy(settings.reduce, observes_until=None if self._alone else 0)
+        self.deferring = False
+        """Whether, in this batch, `.grad` is left as this rank's own."""
+        self.batch = BatchInfo(index=-1, samples=1, total_samples=1)
+        self.backward_calls = 0
+        self._samples = 1
+        self.weight = self.total_weight = 1.0
+        """The last backward call's, on this rank and on all."""
+        self.weights_of_step: set[float] = set()
+        """Those of all the backward calls that led up to the next step."""
+        self._stepped = False
+        self._unfinished: Reduction | None = None
+
+    def watching(self) -> AbstractContextManager[None]:
+        return self._ledger.watching(self._reduce_edits)
+
+    def begin_batch(self, batch: BatchInfo, accumulating: bool) -> None:
+        self.stand_at(batch)
         if self._alone:
             return
-        self.hear()
-        self._carried |= self._fresh
-        self._fresh = set()
-        needed = bool(self.agreement.decided & Vote.NEEDS_GLOBAL_GRAD)
-        may_defer = self._policy == "once_per_window" or (
-            self._policy == "auto" and not self.on_probation and not needed
-        )
-        if self.deferring and not may_defer:
-            self.notify(_LATE_USE.format(batch=batch - 1))
-        if self.deferring and not (accumulating and may_defer):
-            self._stop_deferring()
-        self.deferring = accumulating and may_defer
-        if not self._expects_edits and self.agreement.decided & Vote.TOUCHED_GRAD:
-            self._expects_edits = True
-            self.roster.check_equal(batch, _LATE_EDIT)
+        self.drain_accesses()
+        self._ledger.begin_batch()
+        before, self._policy = self._policy, self._updated_policy()
+        if self.deferring and not self._policy.defers(accumulating=True):
+            self._notify(_LATE_USE.format(batch=batch.index - 1))
+        if self.deferring and not self._policy.defers(accumulating):
+            self._share_zeros()
+        self.deferring = self._policy.defers(accumulating)
+        if self._policy.expects_edits and not before.expects_edits:
+            self.index.check_equal(batch.index, _LATE_EDIT)
 
-    def use_samples(self, samples: float, total: float) -> None:
-        """Weigh what follows by this rank's share of a batch."""
-        self.samples = self.weight = samples
-        self.total_samples = self.total_weight = total
+    def stand_at(self, batch: BatchInfo) -> None:
+        self.batch = batch
+        self.weigh_as(batch)
+
+    def weigh_as(self, batch: BatchInfo) -> None:
+        """Weigh what follows by this batch's samples. A closure may be an earlier batch's."""
+        self._samples = self.weight = batch.samples
+        self.total_weight = batch.total_samples
         self.backward_calls = 0
         self._stepped = True
 
-    def end_probation(self) -> None:
-        self.hear()
-        self.agreement.poll()
-        self.on_probation = False
-        self._expects_edits |= bool(self.agreement.decided & Vote.TOUCHED_GRAD)
-
-    def weigh(self, weight: float | None) -> None:
-        """Start a backward call, whose loss is a mean over `weight` items on this rank."""
-        self.agreement.note(self.batch, "backward")
+    def begin_backward(self, weight: float | None) -> None:
+        """`weight` is None for a loss that is a mean over the samples."""
+        self.agreement.record(self.batch.index, "backward")
         self.backward_calls += 1
-        self.weight = self.samples if weight is None or not self.samples else weight
+        self.weight = self._samples if weight is None or not self._samples else weight
         if self._stepped:
-            self.weights_before_step = set()
-            self.total_weight = 0.0
-            self._stepped = False
-        self.weights_before_step.add(self.weight)
+            self.weights_of_step, self.total_weight, self._stepped = set(), 0.0, False
+        self.weights_of_step.add(self.weight)
 
     def backward(self, call: BackwardCall) -> None:
         """Run it, and leave the global gradient in `.grad`."""
-        parameters = self.roster.parameters
+        parameters = self.index.parameters
         # Should no rank have any weight, the call must leave no trace.
         kept = None if self.weight else clone(get_grads(parameters))
         if self._alone:
             call.run()
             total = self.weight
         else:
-            total = self._run_and_reduce(call)
+            key = f"backward {min(self.backward_calls, _REMEMBERED_CALLS)}"
+            reduction, taken = self._begin(key, keep_graph=call.create_graph)
+            overlaps = self.reducer.can_overlap(key) and not call.create_graph
+            self.backward_locally(call, reduction if overlaps else None)
+            total = self._finish(reduction, taken)
         self.total_weight = total or self.total_weight
         if kept is not None and not total:
             set_grads(parameters, kept)
 
-    def backward_locally(self, call: BackwardCall, early: Reduction | None = None) -> None:
-        """Run it, sending the buckets of `early`, if given, as they fill."""
+    def backward_locally(self, call: BackwardCall, reduction: Reduction | None = None) -> None:
+        """Run it, sending the buckets of `reduction`, if given, as they fill."""
         if self._alone:
             self.total_weight = self.weight or self.total_weight
             return call.run()
-        self.hear()
-        layout, parameters = self.reducer.layout, self.roster.parameters
-        layout.observe()
+        self.drain_accesses()
+        parameters = self.index.parameters
         before = get_grads(parameters)
-        versions = [0 if grad is None else grad._version for grad in before]
+        versions = list(map(version, before))
         produced: set[int] = set()
 
         def new_among(indices: Iterable[int]) -> list[int]:
@@ -142,7 +140,7 @@ class GradientSync:
                 i
                 for i in indices
                 if (grad := get_grad(parameters[i])) is not None
-                and (grad is not before[i] or grad._version != versions[i])
+                and (grad is not before[i] or version(grad) != versions[i])
             ]
 
         def is_filled(bucket: Bucket) -> bool:
@@ -150,109 +148,134 @@ class GradientSync:
             produced.update(new := new_among(trainable))
             return len(new) == len(trainable)
 
-        layout.on_bucket_filled = (lambda: early.send_while(is_filled)) if early else None
-        try:
+        send = partial(reduction.send_while, is_filled) if reduction else None
+        with self.reducer.layout.listening(send):
             call.run()
-        finally:
-            layout.on_bucket_filled = None
-        produced.update(new_among(range(len(parameters))))
-        self._pending |= produced
-        self._fresh |= produced
+        self._ledger.note_produced(produced.union(new_among(range(len(parameters)))))
 
     def before_step(self, indices: Sequence[int] = ()) -> None:
         """Make gradients that were assigned by hand global too. `indices` are about to be used."""
         self._stepped = True
         if self._alone:
             return
-        self.hear()
-        if self._carried and not self._carried.isdisjoint(indices):
-            self.agreement.vote(Vote.NEEDS_GLOBAL_GRAD)
+        self.drain_accesses()
+        if self._ledger.carried and not self._ledger.carried.isdisjoint(indices):
+            self.agreement.vote(GradUsage.READS)
         # A use on one rank alone, to log say, must not start a reduction that the others skip.
-        expected = self._expects_edits or self.on_probation
-        expected |= bool(self.agreement.decided & Vote.TOUCHED_GRAD)
-        if not self.deferring and (expected or self._edited):
+        if not self.deferring and (self._updated_policy().expects_edits or self._ledger.was_edited):
             self.reduce("assigned")
-
-    def reduce(self, key: str) -> None:
-        """Make every `.grad` global."""
-        taken: dict[int, Tensor | None] = {}
-        if total := self._finish(self._begin(key, taken), taken):
-            self.total_weight = self.total_weight or total
-
-    def note_newcomers(self, indices: range) -> None:
-        """Parameters that join after a backward come with this rank's gradient."""
-        if indices and self.backward_calls and not self._alone:
-            self._pending.update(indices)
-            self._edited = True
-
-    def keep_only(self, ids: set[int]) -> None:
-        """Let go of all other parameters. The rest are numbered anew."""
-        self.hear()
-        self.forget(range(len(self.roster.parameters)))
-        self.roster.keep_only(ids)
-        self.reducer.start_over()
-
-    def forget(self, indices: Iterable[int]) -> None:
-        """Note that these gradients were zeroed."""
-        if not self._alone:
-            for known in (self._pending, self._fresh, self._carried):
-                known.difference_update(indices)
-
-    def hear(self) -> None:
-        """Take in what the watch has seen."""
-        watch, index = self.watch, self.roster.index
-        if watch.zeroed:
-            self.forget([index[key] for key in watch.zeroed])
-            watch.zeroed = set()
-        if watch.was_read:
-            watch.was_read = False
-            touched, edited = watch.take_touched()
-            self.agreement.vote(Vote.NEEDS_GLOBAL_GRAD | (Vote.TOUCHED_GRAD if touched else 0))
-            self._pending.update(index[key] for key in touched)
-            self._edited |= edited
 
     def window_weight(self) -> float:
         """What `.grad` counts for in this rank's sums. A global one is shared out evenly."""
         return self.weight if self.deferring else self.total_weight / self.collectives.size
 
+    def mean(
+        self, sums: GradSum, key: str, indices: Sequence[int], *, local: bool = False
+    ) -> Grads | None:
+        """Empty `sums`, and return their mean over all ranks. None if they have no weight."""
+        if local or sums.is_local or self.deferring:
+            reduction = self.reducer.begin(key, sums.weight, sums.take, weighted=True)
+            return reduction.finish(sums.indices()).select(indices)
+        parameters = [self.index.parameters[index] for index in indices]
+        return sums.take_mean(indices, parameters) if sums.weight else None
+
+    def reduce(self, key: str) -> None:
+        """Make every `.grad` global."""
+        if total := self._finish(*self._begin(key)):
+            self.total_weight = self.total_weight or total
+
+    def end_observation(self) -> None:
+        """After a batch, once each optimizer has had a whole window."""
+        if self._policy.may_stop_observing(self.batch.index):
+            self._policy = replace(self._agreed_policy(), observes_until=None)
+
+    def observe_until(self, batch: int) -> None:
+        if not self._alone:
+            self._policy = replace(self._policy, observes_until=batch)
+
+    def abort_batch(self) -> None:
+        if self._unfinished:  # Ranks may have sent different numbers of its buckets.
+            self._unfinished.finish(())
+            self._unfinished = None
+        self.agreement.forget(self.batch.index)
+        self._forget_all()
+        set_grads(self.index.parameters, [None] * len(self.index.parameters))
+
+    def track(self, owner: str, parameters: Sequence[Tensor]) -> list[int]:
+        """Number an optimizer's parameters. New ones may come with this rank's gradient."""
+        newcomers = self.index.add(self.index.name(owner, parameters), owner)
+        if newcomers and self.backward_calls and not self._alone:
+            self._ledger.note_assigned(newcomers)
+        return self.index.numbers_of(parameters)
+
+    def keep_only(self, parameters: Iterable[Tensor]) -> None:
+        """Let go of all other parameters that no model has. The rest are numbered anew."""
+        self._forget_all()
+        self.index.keep_only(parameters)
+        self.reducer.start_over()
+
+    def note_zeroed(self, indices: Iterable[int]) -> None:
+        if not self._alone:
+            self._ledger.forget(indices)
+
+    @property
+    def grad_was_read(self) -> bool:
+        """By the trial, since the last backward call."""
+        return self._ledger.was_read
+
+    def drain_accesses(self) -> None:
+        if usage := self._ledger.drain():
+            self.agreement.vote(usage)
+
     def state_dict(self) -> dict[str, Any]:
-        self.hear()
-        self.agreement.poll()
-        habits = self.agreement.decided & (Vote.NEEDS_GLOBAL_GRAD | Vote.TOUCHED_GRAD)
-        carried = sorted(self._carried | self._fresh)
-        state = {"on_probation": self.on_probation, "habits": habits, "carried": carried}
-        return state | self.reducer.state_dict()
+        policy = self._agreed_policy()
+        return self.reducer.state_dict() | {
+            "on_probation": policy.observes_until is not None,
+            "habits": int(policy.usage),
+            "carried": self._ledger.unzeroed(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.on_probation, self._carried = state["on_probation"], set(state["carried"])
-        self.agreement.decided |= state["habits"]
+        observes_until = 0 if state["on_probation"] else None
+        self._policy = ReducePolicy(
+            self._policy.setting, GradUsage(state["habits"]), observes_until
+        )
+        self._ledger.carry(state["carried"])
         self.reducer.load_state_dict(state)
 
+    def _updated_policy(self) -> ReducePolicy:
+        return self._policy.having_seen(self.agreement.decided(GradUsage.EDITS))
+
+    def _agreed_policy(self) -> ReducePolicy:
+        """With all that any rank has seen so far, at the price of a message."""
+        self.drain_accesses()
+        self.agreement.poll()
+        return self._updated_policy()
+
+    def _forget_all(self) -> None:
+        self.drain_accesses()
+        self._ledger.forget(range(len(self.index.parameters)))
+        self._ledger.note_reduced()
+
     def _reduce_edits(self) -> None:
-        self.hear()
-        if self._edited and not (self._alone or self.deferring):
+        self.drain_accesses()
+        if self._ledger.was_edited and not (self._alone or self.deferring):
             self.reduce("assigned")
 
-    def _stop_deferring(self) -> None:
+    def _share_zeros(self) -> None:
         """A gradient of zeros that only some ranks have would move only their weights."""
-        parameters = self.roster.parameters
+        parameters = self.index.parameters
         grads = enumerate(get_grads(parameters))
         mine = {index for index, grad in grads if grad is not None and not grad.is_sparse}
         for index in set().union(*self.collectives.allgather_object(mine)) - mine:
             set_grad(parameters[index], torch.zeros_like(parameters[index]))
 
-    def _run_and_reduce(self, call: BackwardCall) -> float:
-        key = f"backward {min(self.backward_calls, _REMEMBERED_CALLS)}"
-        taken: dict[int, Tensor | None] = {}
-        reduction = self._begin(key, taken, keep_graph=call.create_graph)
-        overlap = self.reducer.can_overlap(key) and not call.create_graph
-        self.backward_locally(call, reduction if overlap else None)
-        return self._finish(reduction, taken)
-
     def _begin(
-        self, key: str, taken: dict[int, Tensor | None], keep_graph: bool = False
-    ) -> Reduction:
-        parameters = self.roster.parameters
+        self, key: str, keep_graph: bool = False
+    ) -> tuple[Reduction, dict[int, Tensor | None]]:
+        """A reduction of `.grad`, and what it has taken from there, by parameter."""
+        parameters = self.index.parameters
+        taken: dict[int, Tensor | None] = {}
 
         def take(indices: Sequence[int]) -> Grads:
             grads = [get_grad(parameters[index]) for index in indices]
@@ -261,27 +284,26 @@ class GradientSync:
             taken.update(zip(indices, grads, strict=True) if keep_graph else dict.fromkeys(indices))
             return grads
 
-        return self.reducer.begin(key, self.weight, take)
+        self._unfinished = self.reducer.begin(key, self.weight, take)
+        return self._unfinished, taken
 
     def _finish(self, reduction: Reduction, taken: dict[int, Tensor | None]) -> float:
-        parameters = self.roster.parameters
+        """Put the reduction's result into `.grad`, and return the weight of all ranks."""
+        parameters, ledger, self._unfinished = self.index.parameters, self._ledger, None
         # Re-entrant checkpointing can add to a shared weight's gradient after it has been sent.
         late = {i: grad for i in taken if (grad := get_grad(parameters[i])) is not None}
-        if late:
-            self.agreement.vote(Vote.SENT_TOO_EARLY)
-        pending = [i for i in self._pending if i in taken or get_grad(parameters[i]) is not None]
-        self._pending, self._edited = set(), False
-        reduced = reduction.finish(pending)
+        pending = [i for i in ledger.unreduced if i in taken or get_grad(parameters[i]) is not None]
+        ledger.note_reduced()
+        reduced = reduction.finish(pending, sent_too_early=bool(late))
         for index, grad in reduced.grads.items():
             if grad is not None and (local := taken[index]) is not None and local.requires_grad:
                 grad = _WithValue.apply(local, grad)
             set_grad(parameters[index], grad)
-        if self.agreement.take(Vote.SENT_TOO_EARLY):
-            self.reducer.overlap = False
+        if reduced.sent_too_early:
             for index, grad in late.items():
                 sent = reduced.grads[index]
                 set_grad(parameters[index], grad if sent is None else sent.add_(grad))
-            self._pending.update(late)
+            ledger.note_assigned(late)
             self.reduce("late")
         return reduced.weight
 

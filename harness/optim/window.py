@@ -1,6 +1,7 @@
 """Accumulation windows: where they end, and the weighted sums that they collect."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from harness.optim.gradients import Grads, add
 
 
-class Cadence:
+class AccumulationSchedule:
     """Window lengths by starting epoch. A window keeps the length of the epoch that it opens in."""
 
     def __init__(self, frequency: int | dict[int, int]) -> None:
@@ -31,8 +32,20 @@ class Cadence:
         return windows
 
 
-class Window:
-    """Weighted sums of gradients, by roster index. A parameter that had none has no sum."""
+@dataclass(frozen=True)
+class WindowPosition:
+    """The batches of an optimizer's latest window: from `start`, up to but not including `end`."""
+
+    start: int = 0
+    end: int = 0
+    length: int = 1
+    """As scheduled. The run's last window may end sooner."""
+    closed: int = 0
+    """How many windows have ended."""
+
+
+class GradSum:
+    """Weighted sums of gradients, by parameter number. A parameter that had none has no sum."""
 
     def __init__(self) -> None:
         self.sums: dict[int, Tensor] = {}
@@ -40,10 +53,16 @@ class Window:
         self.is_local = False
         """Whether the sums differ between ranks, and so have yet to be reduced."""
 
-    def add(self, indices: Sequence[int], grads: Grads, weight: float) -> None:
+    def add(self, indices: Sequence[int], grads: Grads, weight: float, local: bool = False) -> None:
+        """Count one more batch. `local` says that its gradients are this rank's own."""
+        self.weight += weight
+        self.is_local |= local
+        self.add_terms(indices, grads, weight)
+
+    def add_terms(self, indices: Sequence[int], grads: Grads, weight: float) -> None:
+        """Add to a batch that has been counted."""
         if not weight:
             return
-        self.weight += weight
         sums, terms, first_terms = [], [], {}
         with torch.no_grad():
             for index, grad in zip(indices, grads, strict=True):
@@ -67,10 +86,16 @@ class Window:
 
     def with_added(self, indices: Sequence[int], grads: Grads, weight: float) -> Grads:
         """The sums that `add` would leave, to the bit, without changing them."""
-        trial = Window()
-        trial.sums = {index: self.sums[index].clone() for index in indices if index in self.sums}
-        trial.add(indices, grads, weight)
-        return trial.take(indices)
+        copy = GradSum()
+        copy.sums = {index: self.sums[index].clone() for index in indices if index in self.sums}
+        copy.add_terms(indices, grads, weight)
+        return copy.take(indices)
+
+    def indices(self) -> list[int]:
+        return list(self.sums)
+
+    def peek(self, indices: Sequence[int]) -> Grads:
+        return [self.sums.get(index) for index in indices]
 
     def take(self, indices: Sequence[int]) -> Grads:
         return [self.sums.pop(index, None) for index in indices]
@@ -87,12 +112,63 @@ class Window:
         return {"sums": self.sums, "weight": self.weight, "is_local": self.is_local}
 
     def absorb(self, state: dict[str, Any], parameters: Sequence[Tensor]) -> None:
-        """Add a stored window to this one."""
+        """Add stored sums to these."""
         for index, stored in state["sums"].items():
             stored = stored.to(parameters[index].device)
             self.sums[index] = add(self.sums.get(index), stored)
         self.weight += state["weight"]
         self.is_local |= state["is_local"]
+
+
+class Window:
+    """One optimizer's open window: where it lies, and what it has collected."""
+
+    def __init__(self, schedule: AccumulationSchedule) -> None:
+        self.schedule = schedule
+        self.position = WindowPosition()
+        self.sums = GradSum()
+
+    def advance(self, batch: int, epoch: int) -> None:
+        """Open the next window, if this batch lies beyond the last."""
+        if batch >= self.position.end:
+            length = self.schedule.length_at(epoch)
+            self.position = WindowPosition(batch, batch + length, length, self.position.closed)
+
+    def end_with(self, batch: int) -> None:
+        self.position = replace(self.position, end=batch + 1)
+
+    def ends_with(self, batch: int) -> bool:
+        return self.position.end == batch + 1
+
+    def take_sums(self) -> GradSum:
+        sums, self.sums = self.sums, GradSum()
+        return sums
+
+    def count_closed(self) -> None:
+        now = self.position
+        self.position = WindowPosition(now.start, now.end, now.length, now.closed + 1)
+
+    def seek(self, batches: int, epoch: int) -> None:
+        """Stand where `batches` would have led, had all windows been as long as this epoch's."""
+        length = self.schedule.length_at(epoch)
+        closed, begun = divmod(batches, length)
+        start = batches - begun
+        self.position = WindowPosition(start, start + length if begun else start, length, closed)
+
+    def state_dict(self) -> dict[str, int]:
+        """The position, which all ranks share. The sums are stored by rank."""
+        return {key: getattr(self.position, field) for field, key in _STORED_AS.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position = WindowPosition(**{field: state[key] for field, key in _STORED_AS.items()})
+
+
+_STORED_AS = {
+    "start": "window_start",
+    "end": "window_end",
+    "length": "length",
+    "closed": "windows_closed",
+}
 
 
 def _widen(grad: Tensor) -> Tensor:

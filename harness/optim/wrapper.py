@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from harness.optim.stepper import Stepper
+from harness.torch_internals import SCALER_QUERY, STEPPED_FLAG
 
 # torch's schedulers write these on the object that they are given. Passed on, the first would
 # make the inner `step` call ours for ever.
-_KEPT_HERE = frozenset({"step", "_opt_called"})
+_KEPT_HERE = frozenset({"step", STEPPED_FLAG})
 
 
 class WrappedOptimizer(torch.optim.Optimizer):
@@ -44,13 +45,10 @@ class WrappedOptimizer(torch.optim.Optimizer):
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         return self._stepper.family.defaults
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Only a `GradScaler` asks, just before it steps. The answer makes it unscale first."""
-        self._stepper.note_foreign_scaler()
-        return False
-
     def __getattr__(self, name: str) -> Any:
+        if name == SCALER_QUERY:  # Answering no makes the scaler unscale before it steps.
+            self._stepper.note_foreign_scaler()
+            return False
         if name in _KEPT_HERE or name == "_stepper" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self._stepper.optimizer, name)

@@ -1,48 +1,65 @@
 """BatchNorm over the global batch, on any device and back end."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 
-@contextmanager
-def synchronised(all_gather: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Replaces the function, not the modules, so that subclasses with a `forward` are covered."""
-    functional: Any = torch.nn.functional
-    local = functional.batch_norm
+class BatchNormCall(NamedTuple):
+    """The arguments of `torch.nn.functional.batch_norm`."""
 
-    def batch_norm(
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        if not training:
-            return local(input, running_mean, running_var, weight, bias, False, momentum, eps)
-        wide = input.to(torch.promote_types(input.dtype, torch.float32))
-        count, mean, variance = _global_moments(wide, all_gather)
-        with torch.no_grad():
-            if running_mean is not None and running_var is not None:
-                unbiased = variance * count / (count - 1).clamp(min=1)
-                running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-                running_var.lerp_(unbiased.to(running_var.dtype), momentum)
-        by_channel = (1, -1, *[1] * (input.ndim - 2))
-        gain = (variance + eps).rsqrt() * (1 if weight is None else weight)
-        output = (wide - mean.view(by_channel)) * gain.view(by_channel)
-        return (output if bias is None else output + bias.view(by_channel)).to(input.dtype)
+    input: Tensor
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+
+@contextmanager
+def intercept_batch_norm(
+    normalise: Callable[[BatchNormCall, Callable[..., Tensor]], Tensor],
+) -> Iterator[None]:
+    """Hand each call that would use a batch's statistics to `normalise`, with the original.
+
+    This replaces the function, not the modules, so that subclasses with a `forward` are covered.
+    """
+    functional: Any = torch.nn.functional
+    original = functional.batch_norm
+
+    def batch_norm(*args: Any, **options: Any) -> Tensor:
+        call = BatchNormCall(*args, **options)
+        return normalise(call, original) if call.training else original(*call)
 
     functional.batch_norm = batch_norm
     try:
         yield
     finally:
-        functional.batch_norm = local
+        functional.batch_norm = original
+
+
+def synchronised(all_gather: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+    return intercept_batch_norm(lambda call, _: _normalise_globally(call, all_gather))
+
+
+def _normalise_globally(call: BatchNormCall, all_gather: Callable[[Tensor], Tensor]) -> Tensor:
+    input, running_mean, running_var, weight, bias, _, momentum, eps = call
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    count, mean, variance = _global_moments(wide, all_gather)
+    with torch.no_grad():
+        if running_mean is not None and running_var is not None:
+            unbiased = variance * count / (count - 1).clamp(min=1)
+            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.lerp_(unbiased.to(running_var.dtype), momentum)
+    by_channel = (1, -1, *[1] * (input.ndim - 2))
+    gain = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    output = (wide - mean.view(by_channel)) * gain.view(by_channel)
+    return (output if bias is None else output + bias.view(by_channel)).to(input.dtype)
 
 
 def _global_moments(

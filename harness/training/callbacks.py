@@ -10,6 +10,7 @@ from harness.errors import HarnessError, UsageError
 from harness.project import import_object
 
 if TYPE_CHECKING:
+    from harness.config import Config
     from harness.training.context import TrialContext
 
 _BUILT_IN = {"mlflow": "harness.training.mlflow:MLflow"}
@@ -69,11 +70,13 @@ class Callback:
 class Callbacks:
     """Those of the trial and those of the experiment file, by name."""
 
-    def __init__(self, context: TrialContext, of_trial: Mapping[str, Callback]) -> None:
+    def __init__(
+        self, context: TrialContext, of_trial: Mapping[str, Callback], config: Config
+    ) -> None:
         if not isinstance(of_trial, Mapping):
             raise HarnessError("`build_callbacks` must return a dict: names key the saved state.")
         self.by_name = dict(of_trial)
-        for name, spec in context._config.callbacks.items():
+        for name, spec in config.callbacks.items():
             if name in self.by_name:
                 raise HarnessError(f"callbacks.{name}: the trial has a callback of that name too.")
             make = import_object(_BUILT_IN.get(spec.callback, spec.callback))
@@ -93,5 +96,10 @@ class Callbacks:
             getattr(callback, hook)(*args, **kwargs)
 
     def any_defines(self, hook: str) -> bool:
-        default = getattr(Callback, hook)
-        return any(getattr(type(each), hook) is not default for each in self.by_name.values())
+        return any(overrides(each, Callback, hook) for each in self.by_name.values())
+
+
+def overrides(instance: Any, base: type, method: str) -> bool:
+    """Whether it has a `method` of its own, from a subclass or by assignment."""
+    found = getattr(instance, method)
+    return getattr(found, "__func__", found) is not getattr(base, method)

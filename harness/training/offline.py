@@ -6,20 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness import randomness
 from harness.collectives import Collectives, SingleProcess
 from harness.config import Config
 from harness.errors import UsageError
 from harness.job import Event, Job, Notice
+from harness.optim import Engine
 from harness.project import enter_project, forgetting_imports
 from harness.runs.checkpoints import Checkpoint, open_checkpoint
-from harness.training import randomness
-from harness.training.session import Session, open_session
+from harness.training.context import TrialContext
+from harness.training.run_state import RunState
+from harness.training.session import make_trial, open_session
 from harness.training.validation import Validation
 from harness.training.weights import load_loose_parameters, load_models
 
 
 @dataclass(frozen=True)
 class OptimizerPlan:
+    """How often one optimizer would step, and its groups."""
+
     frequency: int | dict[int, int]
     steps: int | None
     groups: list[Any]
@@ -28,6 +33,8 @@ class OptimizerPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """What a run would do."""
+
     global_batch_size: int | None
     batches_per_epoch: int | None
     total_batches: int | None
@@ -44,12 +51,12 @@ def describe(job: Job) -> Plan:
             batches_per_epoch=session.training_feed.batches_per_epoch,
             total_batches=session.total_batches,
             optimizers={
-                stepper.name: OptimizerPlan(
-                    frequency=stepper.cadence.frequency,
-                    steps=session.steps_in(stepper, session.total_batches),
-                    groups=list(stepper.setup.describe()) if stepper.setup else [],
+                optimizer.name: OptimizerPlan(
+                    frequency=optimizer.accumulation.frequency,
+                    steps=session.steps_in(optimizer, session.total_batches),
+                    groups=list(optimizer.setup.describe()) if optimizer.setup else [],
                 )
-                for stepper in session.engine.steppers
+                for optimizer in session.run.engine.optimizers
             },
             notices=[event.text for event in events if isinstance(event, Notice)],
         )
@@ -57,7 +64,7 @@ def describe(job: Job) -> Plan:
 
 def evaluate(job: Job, checkpoint: Checkpoint, collectives: Collectives) -> dict[str, Any]:
     with open_session(job, collectives, lambda _: None) as session:
-        _load_for_evaluation(session, session.trial, checkpoint)
+        _load_for_evaluation(session.run.engine, session.trial, checkpoint)
         return Validation(session).run(switch_weights=False)
 
 
@@ -85,16 +92,16 @@ def load_trial(
     if not folder.is_dir():
         raise UsageError(f"The code of {path} is not in {folder}. Give its folder as `project=`.")
     with forgetting_imports(folder), enter_project(folder), randomness.preserved():
-        session = Session(job, SingleProcess(device), lambda _: None)
-        loaded = session.make_trial()
-        _load_for_evaluation(session, loaded, checkpoint)
-    for model in session.context.models:
+        run = RunState(job, SingleProcess(device))
+        loaded = make_trial(job, TrialContext(run))
+        _load_for_evaluation(run.engine, loaded, checkpoint)
+    for model in run.engine.models:
         model.eval()
     return loaded
 
 
-def _load_for_evaluation(session: Session, trial: Any, checkpoint: Checkpoint) -> None:
+def _load_for_evaluation(engine: Engine, trial: Any, checkpoint: Checkpoint) -> None:
     prefix = "evaluation_" if "evaluation_models" in checkpoint.parts else ""
     trial.load_state_dict(checkpoint.load("rank-0")["trial"])
-    load_models(session.context.models, checkpoint.load(f"{prefix}models"), checkpoint.location)
-    load_loose_parameters(session.engine, checkpoint.load(f"{prefix}parameters"))
+    load_models(engine.models, checkpoint.load(f"{prefix}models"), checkpoint.location)
+    load_loose_parameters(engine, checkpoint.load(f"{prefix}parameters"))

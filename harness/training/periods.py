@@ -2,6 +2,7 @@
 
 import time
 
+from harness.collectives.agreement import Request
 from harness.config import Period
 from harness.training.session import Session
 
@@ -9,8 +10,8 @@ from harness.training.session import Session
 class Recurring:
     """Due at multiples of a period, counted from the start of the run."""
 
-    def __init__(self, session: Session, period: Period | None, vote: int) -> None:
-        self._session, self._vote = session, vote
+    def __init__(self, session: Session, period: Period | None, request: Request) -> None:
+        self._run, self._request = session.run, request
         self._batches = self._epochs = 0
         self._seconds = 0.0
         if period and period.unit == "minutes":
@@ -23,21 +24,21 @@ class Recurring:
 
     def is_due(self, ended_epoch: bool) -> bool:
         """Asked once after each batch."""
-        milestones = self._session.milestones
+        progress = self._run.progress
         if self._batches:
-            return milestones.batches % self._batches == 0
+            return progress.batches % self._batches == 0
         if self._epochs:
-            return ended_epoch and milestones.epoch % self._epochs == 0
+            return ended_epoch and progress.epoch % self._epochs == 0
         return bool(self._seconds) and self._time_is_up()
 
     def _time_is_up(self) -> bool:
         """Clocks differ, so rank 0's is put to the vote."""
-        agreement, now = self._session.engine.sync.agreement, time.monotonic()
+        agreement, now = self._run.agreement, time.monotonic()
         if self._deadline is None:  # From now, so that a slow validation leaves time to train.
             self._deadline = now + self._seconds
-        if now >= self._deadline and self._session.collectives.rank == 0:
-            agreement.vote(self._vote)
+        if now >= self._deadline and self._run.collectives.rank == 0:
+            agreement.vote(self._request)
             self._deadline = float("inf")
-        if is_up := bool(agreement.take(self._vote)):
+        if is_up := bool(agreement.take(self._request)):
             self._deadline = None
         return is_up

@@ -6,20 +6,23 @@ on when it was checkpointed.
 
 from typing import Any, Literal
 
+from harness import randomness
 from harness.errors import HarnessError
 from harness.runs import RunFolder
 from harness.runs.metrics import MetricsLog
-from harness.training import randomness, state
+from harness.training import state
 from harness.training.session import Session
 
 
 class Records:
+    """A run's `metrics.jsonl` and its store of checkpoints."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._folder = RunFolder(session.job.folder)
-        self._is_chief = session.collectives.rank == 0
+        self._folder = RunFolder(session.run.job.folder)
+        self._is_chief = session.run.collectives.rank == 0
         with randomness.preserved():
-            self._store = self._folder.checkpoints(session.config) if self._is_chief else None
+            self._store = self._folder.checkpoints(session.run.config) if self._is_chief else None
         self._log: MetricsLog | None = None
         self.checkpoint: str | None = None
 
@@ -27,33 +30,32 @@ class Records:
         """Continue from the latest whole checkpoint, or start afresh if there is none."""
         session = self._session
         with randomness.preserved():
-            latest = self._store.latest(session.notify) if self._store else None
-        self.checkpoint, batches = session.collectives.broadcast_object(
+            latest = self._store.latest(session.run.notify) if self._store else None
+        self.checkpoint, batches = session.run.collectives.broadcast_object(
             (latest.location, latest.batches) if latest else (None, 0)
         )
-        session.context._position.initial_batch = batches
+        session.run.initial_batch = batches
         session.callbacks.call("on_trial_startup", batches, self.checkpoint)
         if self.checkpoint:
             state.restore(session, latest)
         else:
             session.load_initial_weights()
         if self._is_chief:
-            self._log = self._folder.metrics_log(keep_rows=session.milestones.metric_rows)
+            self._log = self._folder.metrics_log(keep_rows=session.run.progress.metric_rows)
 
     def log(self, kind: Literal["training", "validation"], metrics: dict[str, Any]) -> None:
         session = self._session
-        session.milestones.metric_rows += 1
+        session.run.progress.metric_rows += 1
         if self._log:
-            batches = session.milestones.batches
-            self._log.tensorboard = session.context._logs_to_tensorboard
+            batches = session.run.progress.batches
+            self._log.tensorboard = session.run.logs_to_tensorboard
             self._log.append(kind, batches, session.context.current_train_epoch(), metrics)
             with randomness.preserved():
                 session.callbacks.call("on_metrics", kind, batches, metrics)
 
     def save(self, metric: float | None) -> None:
-        session, batches = self._session, self._session.milestones.batches
-        session.collectives.heartbeat.mark(batches, "checkpoint")
-        session.engine.losses.drain()
+        session, batches = self._session, self._session.run.progress.batches
+        session.run.collectives.heartbeat.mark(batches, "checkpoint")
         with randomness.preserved(session.context.device):
             parts = state.capture(session)
             if parts and self._store and self._log:
@@ -80,10 +82,10 @@ class Records:
             try:
                 self._store.wait()
             except HarnessError as error:
-                self._session.notify(str(error))
+                self._session.run.notify(str(error))
 
     def _tell_callbacks_once_stored(self) -> None:
-        callbacks, collectives = self._session.callbacks, self._session.collectives
+        callbacks, collectives = self._session.callbacks, self._session.run.collectives
         hooks = "on_checkpoint_write_end", "on_checkpoint_upload_end"
         if not any(map(callbacks.any_defines, hooks)):
             return
@@ -93,12 +95,12 @@ class Records:
         callbacks.call("on_checkpoint_upload_end", collectives.broadcast_object(self.checkpoint))
 
     def _info(self) -> dict[str, Any]:
-        session = self._session
+        run = self._session.run
         return {
-            "config": session.config.model_dump(mode="json"),
-            "project": str(session.job.project),
-            "seed": session.job.seed,
-            "ranks": session.collectives.size,
-            "backend": session.collectives.name,
-            "metrics": session.milestones.metrics,
+            "config": run.config.model_dump(mode="json"),
+            "project": str(run.job.project),
+            "seed": run.job.seed,
+            "ranks": run.collectives.size,
+            "backend": run.collectives.name,
+            "metrics": run.progress.metrics,
         }

@@ -10,12 +10,12 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_any_only, tree_map, tree_map_only
 
 from harness.collectives import Collectives
 from harness.errors import HarnessError
-from harness.optim.replicas import to_host
+from harness.optim import to_host
 from harness.runs.checkpoints.encoding import encode
+from harness.torch_internals import tree_any_only, tree_map, tree_map_only
 
 State = list[list[dict[str, tuple[Any, bool]]]]
 
@@ -68,6 +68,8 @@ class FunctionReducer(MetricReducer):
 
 @dataclass
 class _Entry:
+    """A reducer, and how it was wrapped."""
+
     reducer: MetricReducer
     name: str | None
     for_training: bool
@@ -80,6 +82,8 @@ class _Entry:
 
 
 class Reducers:
+    """All that a trial has wrapped."""
+
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
         self._entries: list[_Entry] = []
@@ -125,7 +129,7 @@ class Reducers:
         return metrics
 
     @contextmanager
-    def deaf(self) -> Iterator[None]:
+    def discarding(self) -> Iterator[None]:
         """Let copies take whatever the reducers are told, which is about a repeated sample."""
         originals = [vars(entry.reducer) for entry in self._entries]
         for entry, fields in zip(self._entries, originals, strict=True):

@@ -1,106 +1,50 @@
-"""One rank's trial, built and ready: its context, its data, and where it has got to."""
+"""One rank's trial, built and ready: its context, its callbacks and its data."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from harness import randomness
 from harness.collectives import Collectives
-from harness.errors import HarnessError, UsageError
-from harness.job import Event, Job, Notice, Observer
-from harness.optim.engine import Engine
-from harness.optim.state import equalize_optimizers
-from harness.optim.stepper import Stepper
+from harness.errors import HarnessError, SettingError, UsageError
+from harness.job import Job, Observer
+from harness.optim import ManagedOptimizer
 from harness.project import enter_project, import_object
 from harness.runs.checkpoints import load_weights
-from harness.training import batch_norm, randomness
-from harness.training.callbacks import Callbacks
+from harness.training import batch_norm
+from harness.training.callbacks import Callbacks, overrides
 from harness.training.context import TrialContext, naming_recipe_errors
 from harness.training.data.feed import Feed, make_feed
 from harness.training.data.indexed import IndexedFeed
 from harness.training.data.loader import DealingLoader
-from harness.training.metrics import TrainingMetrics
+from harness.training.run_state import RunState
 from harness.training.trial import Trial
 from harness.training.weights import load_models
 
-_BUSY = nullcontext()
-
-
-@dataclass
-class Milestones:
-    """How far the run is. Equal on all ranks, and stored in each checkpoint."""
-
-    batches: int = 0
-    epoch: int = 0
-    batches_in_epoch: int = 0
-    validated_at: int | None = None
-    metrics: dict[str, Any] = field(default_factory=dict)
-    best_metric: float | None = None
-    plateau_level: float | None = None
-    validations_on_plateau: int = 0
-    stopped_under: str | None = None
-    """The `max_length` under which the run chose to stop. A longer one lets it go on."""
-    metric_rows: int = 0
-
 
 class Session:
-    trial: Trial
-    callbacks: Callbacks
-    training_feed: Feed
-    validation_loader: Any
+    """A trial that is ready to train: with its callbacks, its data, and equal replicas."""
 
-    def __init__(self, job: Job, collectives: Collectives, observer: Observer) -> None:
-        """Seeds the generators, so the trial should be made next, from `context`."""
-        self.job, self.config, self.collectives = job, job.config, collectives
-        self._observer = observer
-        self.engine = Engine(collectives, job.config.optimizations, job.seed, self.notify)
-        self.context = TrialContext(job, self.engine)
-        self.milestones = Milestones()
+    def __init__(self, run: RunState, context: TrialContext, trial: Any) -> None:
+        _check(trial, context)
+        self.run, self.context = run, context
+        self.trial: Trial = trial
         self.cleanup = ExitStack()
-        self.training_metrics = TrainingMetrics(collectives)
-        collectives.heartbeat.mark(0, "building the trial")
-        if collectives.notice:
-            self.notify(collectives.notice)
-        if collectives.rank == 0 and "://" in (job.config.checkpoint_storage.url or ""):
-            randomness.shield_from_storage()
-        randomness.seed_all(job.seed)
-
-    def tell(self, event: Event) -> bool | None:
-        return None if self.collectives.rank else self._observer(event)
-
-    def notify(self, text: str) -> None:
-        self.tell(Notice(text))
-
-    def make_trial(self) -> Any:
-        entrypoint = self.config.entrypoint
-        if self.job.trial:
-            return self.job.trial(self.context)
-        if not isinstance(entrypoint, str):
-            raise UsageError("entrypoint: name the trial's class, as in `trial:MyTrial`.")
-        return import_object(entrypoint)(self.context)
-
-    def prepare(self, trial: Any) -> None:
-        """Take on the trial, build its loaders, and make all ranks' replicas equal."""
-        _check(trial, self.context)
-        self.trial, context, engine = trial, self.context, self.engine
-        self.callbacks = Callbacks(context, trial.build_callbacks())
-        loader = trial.build_training_data_loader()
+        self.callbacks = Callbacks(context, trial.build_callbacks(), run.config)
+        loader = self.build_training_loader()
         self.training_feed = self.feed(loader, "training")
         self._check_batch_size(loader)
         self.validation_loader = trial.build_validation_data_loader()
 
-        engine.adopt_parameters()
-        engine.equalize_buffers()
-        equalize_optimizers(engine)
+        run.engine.prepare()
         self._warn_of_unused()
-        for stepper in engine.steppers:
-            self._start_schedules(stepper)
-            stepper.family.train()
+        for optimizer in run.engine.optimizers:
+            self._start_schedules(optimizer)
 
         for model in context.models:
             # Pretrained models come in eval mode. A frozen teacher, or part, stays as it was put.
@@ -112,50 +56,47 @@ class Session:
             randomness.initialise_lazily_from(shared, model)
         self.reseed_rank()
 
+    def build_training_loader(self) -> Any:
+        return self.trial.build_training_data_loader()
+
+    def batch_length(self, batch: Any) -> int:
+        return self.trial.get_batch_length(batch)
+
     def load_initial_weights(self) -> None:
         """Rank 0 reads them, so that no file system need be shared."""
-        if location := self.config.initial_weights:
+        if location := self.run.config.initial_weights:
+            collectives = self.run.collectives
             with randomness.preserved():
-                states = [] if self.collectives.rank else load_weights(location)
-            load_models(self.context.models, self.collectives.broadcast_object(states), location)
+                states = [] if collectives.rank else load_weights(location)
+            load_models(self.context.models, collectives.broadcast_object(states), location)
 
     def begin_epoch(self) -> None:
-        epoch = self.context._position.epoch = self.milestones.epoch
-        for stepper in self.engine.steppers:
-            if stepper.setup:
-                stepper.setup.on_epoch(epoch)
-        self.callbacks.call("on_training_epoch_start", epoch)
+        progress = self.run.progress
+        progress.begin_epoch()
+        for optimizer in self.run.engine.optimizers:
+            if optimizer.setup:
+                optimizer.setup.on_epoch(progress.epoch)
+        self.callbacks.call("on_training_epoch_start", progress.epoch)
 
-    def tell_schedules(self, metrics: dict[str, Any]) -> None:
-        searcher = self.config.searcher
-        for stepper in self.engine.steppers:
-            if stepper.setup:
-                with naming_recipe_errors(stepper.name):
-                    stepper.setup.on_validation(
-                        metrics, searcher.metric, searcher.smaller_is_better
-                    )
+    def show_schedules(self, metrics: dict[str, Any]) -> None:
+        """Give a validation's metrics to the plateau schedules."""
+        searcher = self.run.config.searcher
+        for optimizer in self.run.engine.optimizers:
+            if setup := optimizer.setup:
+                with naming_recipe_errors(optimizer.name):
+                    setup.on_validation(metrics, searcher.metric, searcher.smaller_is_better)
 
-    def idle_unless(self, samples: int) -> AbstractContextManager[None]:
-        """Around a batch, which without samples is a stand-in that must count for nothing."""
-        return _BUSY if samples else self._idling()
-
-    @contextmanager
-    def _idling(self) -> Iterator[None]:
-        self.context.distributed._is_idle = True
-        try:
-            with self.context._reducers.deaf():
-                yield
-        finally:
-            self.context.distributed._is_idle = False
+    def to_device(self, batch: Any) -> Any:
+        return self.context.to_device(batch) if self.run.moves_batches else batch
 
     def reseed_rank(self) -> None:
         """Make dropout and noise differ. Python's `random` stays equal: PCGrad shuffles with it."""
-        if rank := self.collectives.rank:
-            torch.manual_seed(randomness.derive(self.job.seed, rank, self.milestones.batches))
+        if rank := self.run.collectives.rank:
+            torch.manual_seed(randomness.derive(self.run.job.seed, rank, self.run.progress.batches))
 
     def feed(self, loader: Any, purpose: str) -> Feed:
-        seed = randomness.derive(self.job.seed, purpose)
-        feed = make_feed(loader, self.collectives, seed, self.trial.get_batch_length)
+        seed = randomness.derive(self.run.job.seed, purpose)
+        feed = make_feed(loader, self.run.collectives, seed, self.batch_length)
         if isinstance(feed, IndexedFeed):
             self.cleanup.callback(feed.stop_workers)
         return feed
@@ -167,46 +108,50 @@ class Session:
             return feed.batches_per_epoch and math.ceil(amount * feed.batches_per_epoch)
         if unit == "batches" or not amount:
             return int(amount)
-        size = feed.batch_size or self.config.hyperparameters.get("global_batch_size")
+        size = feed.batch_size or self.run.config.hyperparameters.get("global_batch_size")
         if not size:
             raise UsageError("a length in records needs `hyperparameters.global_batch_size`.")
         return max(int(amount // size), 1)
 
     @property
     def total_batches(self) -> int | None:
-        length = self.config.searcher.max_length
+        length = self.run.config.searcher.max_length
         return self.batches_in(length.unit, length.value)
 
-    def steps_in(self, stepper: Stepper, batches: int | None) -> int | None:
+    def steps_in(self, optimizer: ManagedOptimizer, batches: int | None) -> int | None:
         per_epoch = self.training_feed.batches_per_epoch
-        return batches and stepper.cadence.windows_in(batches, per_epoch)
+        return batches and optimizer.accumulation.windows_in(batches, per_epoch)
 
     @contextmanager
     def training(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self.engine.installed())
-            if self.config.optimizations.sync_batch_norm and self.collectives.size > 1:
+            stack.enter_context(self.run.engine.installed())
+            if self.run.config.optimizations.sync_batch_norm and self.run.collectives.size > 1:
                 stack.enter_context(batch_norm.synchronised(self.context.distributed.all_gather))
             yield
 
-    def _start_schedules(self, stepper: Stepper) -> None:
+    def _start_schedules(self, optimizer: ManagedOptimizer) -> None:
         def steps_at(unit: str, amount: int) -> int:
-            if (steps := self.steps_in(stepper, self.batches_in(unit, amount))) is None:
-                raise UsageError(
-                    f"optimizers.{stepper.name}.schedule: the training data has no length, so an "
-                    "epoch's steps are unknown. Give the length in batches or records."
+            if (steps := self.steps_in(optimizer, self.batches_in(unit, amount))) is None:
+                raise SettingError(
+                    ("optimizers", optimizer.name, "schedule"),
+                    "the training data has no length, so an epoch's steps are unknown. Give the "
+                    "length in batches or records.",
                 )
             return steps
 
-        if stepper.setup:
-            with naming_recipe_errors(stepper.name):
-                stepper.setup.start(self.steps_in(stepper, self.total_batches), steps_at)
+        if optimizer.setup:
+            with naming_recipe_errors(optimizer.name):
+                optimizer.setup.start(self.steps_in(optimizer, self.total_batches), steps_at)
 
     def _check_batch_size(self, loader: Any) -> None:
-        asked, size = self.config.hyperparameters.get("global_batch_size"), self.collectives.size
+        asked, size = (
+            self.run.config.hyperparameters.get("global_batch_size"),
+            self.run.collectives.size,
+        )
         found = self.training_feed.batch_size
         if asked and found and found != asked:
-            self.notify(
+            self.run.notify(
                 f"the training loader's global batch is {found}, but global_batch_size is {asked}. "
                 "A loader's `batch_size` is per rank: use `context.get_per_slot_batch_size()`."
             )
@@ -220,26 +165,32 @@ class Session:
             )
 
     def _warn_of_unused(self) -> None:
-        steppers, roster = self.engine.steppers, self.engine.sync.roster
-        for name in sorted(self.config.optimizers.keys() - {each.name for each in steppers}):
-            self.notify(f"optimizers.{name} is unused: the trial never builds it.")
-        idle = [
-            name
-            for name, owner, p in zip(roster.names, roster.owners, roster.parameters, strict=True)
-            if p.requires_grad and not owner
-        ]
-        if idle:
+        run, optimizers = self.run, self.run.engine.optimizers
+        for name in sorted(run.config.optimizers.keys() - {each.name for each in optimizers}):
+            run.notify(f"optimizers.{name} is unused: the trial never builds it.")
+        held = {id(parameter) for each in optimizers for parameter in each.live_parameters()}
+        named = run.engine.named_parameters().items()
+        if idle := [name for name, p in named if p.requires_grad and id(p) not in held]:
             more = f" and {len(idle) - 3} more" if len(idle) > 3 else ""
-            self.notify(f"trainable, but in no optimizer: {', '.join(idle[:3])}{more}.")
+            run.notify(f"trainable, but in no optimizer: {', '.join(idle[:3])}{more}.")
 
 
 @contextmanager
 def open_session(job: Job, collectives: Collectives, observer: Observer) -> Iterator[Session]:
     with enter_project(job.project):
-        session = Session(job, collectives, observer)
+        run = RunState(job, collectives, observer)
+        context = TrialContext(run)
+        session = Session(run, context, make_trial(job, context))
         with session.cleanup:
-            session.prepare(session.make_trial())
             yield session
+
+
+def make_trial(job: Job, context: TrialContext) -> Any:
+    if job.trial:
+        return job.trial(context)
+    if not isinstance(job.config.entrypoint, str):
+        raise UsageError("entrypoint: name the trial's class, as in `trial:MyTrial`.")
+    return import_object(job.config.entrypoint)(context)
 
 
 def _check(trial: Any, context: TrialContext) -> None:
@@ -251,9 +202,6 @@ def _check(trial: Any, context: TrialContext) -> None:
             f"{name} has no optimizer. Call `context.build_optimizer` or `context.wrap_optimizer` "
             "in its constructor."
         )
-    if defines(trial, "evaluate_batch") == defines(trial, "evaluate_full_dataset"):
+    by_batch = overrides(trial, Trial, "evaluate_batch")
+    if by_batch == overrides(trial, Trial, "evaluate_full_dataset"):
         raise HarnessError(f"{name} must define one of `evaluate_batch`, `evaluate_full_dataset`.")
-
-
-def defines(trial: Trial, method: str) -> bool:
-    return getattr(type(trial), method) is not getattr(Trial, method)

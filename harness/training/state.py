@@ -3,41 +3,34 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from harness import randomness
 from harness.errors import UsageError
-from harness.optim import state as engine_state
-from harness.optim.evaluation import evaluation_weights
-from harness.optim.replicas import to_host
+from harness.optim import to_host
 from harness.runs.checkpoints import Checkpoint
-from harness.training import randomness
-from harness.training.session import Milestones, Session
+from harness.training.session import Session
 from harness.training.weights import (
     load_loose_parameters,
     load_models,
-    loose_parameters,
     model_states,
 )
 from optimizer_registry import RecipeError
 
 Parts = dict[str, Any]
 
-_POSITION = ("batch", "epoch", "starts_epoch", "ends_epoch")
-
 
 def capture(session: Session) -> Parts | None:
     """The parts, on rank 0. All ranks call this."""
-    context, collectives = session.context, session.collectives
-    session.engine.adopt_parameters()
-    session.engine.sync.roster.check_equal(session.milestones.batches)
-    session.training_metrics.merge()
-    with evaluation_weights(session.engine.steppers) as differ:
+    run, collectives = session.run, session.run.collectives
+    run.engine.check(run.progress.batches)
+    run.training_metrics.merge()
+    with run.engine.evaluation_weights() as differ:
         is_needed = differ and collectives.rank == 0
         for_evaluation = copy.deepcopy(_weights(session, "evaluation_")) if is_needed else {}
-    shared, own = engine_state.capture(session.engine)
+    shared, own = run.engine.state_dict()
     ranks = collectives.gather_object(to_host(_own_state(session) | {"engine": own}))
     if ranks is None:
         return None
@@ -49,10 +42,9 @@ def capture(session: Session) -> Parts | None:
         "optimizers": shared,
         "trial": extra,
         "loop": {
-            "milestones": asdict(session.milestones),
-            "position": {name: getattr(context._position, name) for name in _POSITION},
-            "unreported": session.training_metrics.merged,
-            "schedulers": [[each.state_dict(), each._counted] for each, _ in context._schedulers],
+            **run.progress.state_dict(),
+            "unreported": run.training_metrics.merged,
+            "schedulers": [[each.state_dict(), each.counted] for each in run.schedulers],
             "attributes": {name: each.state_dict() for name, each in _unwrapped(session).items()},
         },
         **{f"rank-{rank}": state for rank, state in enumerate(ranks)},
@@ -61,7 +53,7 @@ def capture(session: Session) -> Parts | None:
 
 def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     """All ranks call this. Only rank 0 has the checkpoint, so no file system need be shared."""
-    collectives, context = session.collectives, session.context
+    run, collectives, context = session.run, session.run.collectives, session.context
 
     def load(part: str) -> Any:
         return collectives.broadcast_object(checkpoint.load(part) if checkpoint else None)
@@ -83,13 +75,13 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     session.callbacks.call("on_checkpoint_load_start", load("trial"))
     session.trial.load_state_dict(own["trial"])
     load_models(context.models, load("models"), location)
-    load_loose_parameters(session.engine, load("parameters"))
+    load_loose_parameters(run.engine, load("parameters"))
     _restore_loop(session, load("loop"))
     with _blaming(location):
         engines = [state["engine"] for state in inherited]
-        engine_state.restore(session.engine, load("optimizers"), engines, same_ranks)
+        run.engine.load_state_dict(load("optimizers"), engines, same_ranks)
     for state in inherited:
-        context._reducers.absorb(state["reducers"], is_own=same_ranks)
+        run.reducers.absorb(state["reducers"], is_own=same_ranks)
     _restore_own(session, own)
     if not same_ranks:
         session.reseed_rank()
@@ -104,20 +96,21 @@ def _blaming(location: str) -> Iterator[None]:
 
 
 def _weights(session: Session, prefix: str = "") -> Parts:
+    loose = session.run.engine.loose_parameters()
     return {
         f"{prefix}models": model_states(session.context.models),
-        f"{prefix}parameters": loose_parameters(session.engine),
+        f"{prefix}parameters": {name: parameter.data for name, parameter in loose.items()},
     }
 
 
 def _own_state(session: Session) -> Parts:
     # Rank 0's buffers are with the models. The others' have seen other samples.
-    models = session.context.models if session.collectives.rank else []
+    models = session.context.models if session.run.collectives.rank else []
     return {
         "random": randomness.get_state(session.context.device),
         "trial": session.trial.state_dict(),
         "callbacks": {name: each.state_dict() for name, each in session.callbacks.by_name.items()},
-        "reducers": session.context._reducers.state_dict(),
+        "reducers": session.run.reducers.state_dict(),
         "modes": [[m.training for m in model.modules()] for model in session.context.models],
         "buffers": [
             {name: state[name] for name, _ in model.named_buffers() if name in state}
@@ -140,14 +133,12 @@ def _restore_own(session: Session, own: Parts) -> None:
 
 
 def _restore_loop(session: Session, loop: Parts) -> None:
-    session.milestones = Milestones(**loop["milestones"])
-    for name in _POSITION:
-        setattr(session.context._position, name, loop["position"][name])
-    session.training_metrics.merged = loop["unreported"]
-    wrapped = [scheduler for scheduler, _ in session.context._schedulers]
-    for scheduler, (state, counted) in zip(wrapped, loop["schedulers"], strict=False):
+    run = session.run
+    run.progress.load_state_dict(loop)
+    run.training_metrics.merged = loop["unreported"]
+    for scheduler, (state, counted) in zip(run.schedulers, loop["schedulers"], strict=False):
         scheduler.load_state_dict(state)
-        scheduler._counted = counted
+        scheduler.counted = counted
     for name, each in _unwrapped(session).items():
         if loop["attributes"].get(name):
             each.load_state_dict(loop["attributes"][name])
@@ -156,7 +147,7 @@ def _restore_loop(session: Session, loop: Parts) -> None:
 def _unwrapped(session: Session) -> dict[str, Any]:
     """Schedulers and scalers that the trial keeps as attributes, and steps by itself."""
     kinds = torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
-    wrapped = {id(each._scheduler) for each, _ in session.context._schedulers}
+    wrapped = {id(each.scheduler) for each in session.run.schedulers}
     return {
         name: value
         for name, value in vars(session.trial).items()

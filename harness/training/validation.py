@@ -2,23 +2,26 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from harness.optim.evaluation import evaluation_weights
-from harness.training import randomness
+from harness import randomness
+from harness.training.callbacks import overrides
 from harness.training.data.feed import AsGiven, Feed
 from harness.training.data.loader import DataLoader, to_torch
 from harness.training.metrics import held, plain, reduce_validation
-from harness.training.session import Session, defines
+from harness.training.session import Session
+from harness.training.trial import Trial
 
 
 class Validation:
+    """Evaluates a session's trial, as often as it is run."""
+
     def __init__(self, session: Session) -> None:
-        self._session = session
+        self._session, self._run = session, session.run
         self._uses_collectives: bool | None = None
 
     @cached_property
@@ -26,16 +29,14 @@ class Validation:
         return self._session.feed(self._session.validation_loader, "validation")
 
     def run(self, switch_weights: bool = True) -> dict[str, Any]:
-        session = self._session
-        reducers = session.context._reducers
-        session.collectives.heartbeat.mark(session.milestones.batches, "validation")
-        session.engine.adopt_parameters()
-        session.engine.sync.roster.check_equal(session.milestones.batches)
-        session.engine.equalize_buffers()
+        session, run, reducers = self._session, self._run, self._run.reducers
+        run.collectives.heartbeat.mark(run.progress.batches, "validation")
+        run.engine.check(run.progress.batches)
+        run.engine.equalize_buffers()
         with self._evaluating(switch_weights):
             reducers.reset()
             session.callbacks.call("on_validation_start")
-            by_batch = defines(session.trial, "evaluate_batch")
+            by_batch = overrides(session.trial, Trial, "evaluate_batch")
             metrics = self._by_batch() if by_batch else self._all_at_once()
             metrics |= reducers.reduce(for_training=False)
             reducers.reset()
@@ -51,10 +52,10 @@ class Validation:
             model.eval()
         try:
             with (
-                evaluation_weights(self._session.engine.steppers if switch_weights else []),
+                self._run.engine.evaluation_weights() if switch_weights else nullcontext(),
                 randomness.preserved(context.device),
                 torch.no_grad(),
-                self._session.engine.runtime.autocast(),
+                self._run.engine.autocast(),
             ):
                 yield
         finally:
@@ -64,39 +65,38 @@ class Validation:
                 module.training = was_training
 
     def _by_batch(self) -> dict[str, Any]:
-        session = self._session
-        context, distributed = session.context, session.context.distributed
+        session, run = self._session, self._run
         evaluate: Callable[..., Any] = session.trial.evaluate_batch
         takes_index = len(inspect.signature(evaluate).parameters) > 1
         outputs = []
         session.callbacks.call("on_validation_epoch_start")
         for index, share in enumerate(self._feed.epoch(0)):
-            session.collectives.heartbeat.mark(session.milestones.batches, "validation")
+            run.collectives.heartbeat.mark(run.progress.batches, "validation")
             if share.samples or self._might_be_awaited():
-                calls = distributed._calls
-                batch = context.to_device(share.data) if context._moves_batches else share.data
-                with session.idle_unless(share.samples):
+                calls = run.trial_collectives
+                batch = session.to_device(share.data)
+                with run.idle_unless(share.samples):
                     returned = evaluate(batch, index) if takes_index else evaluate(batch)
-                self._uses_collectives = self._uses_collectives or distributed._calls > calls
+                self._uses_collectives = self._uses_collectives or run.trial_collectives > calls
                 if share.samples:
                     outputs.append((held(returned, "evaluate_batch"), share.samples))
-            if session.job.test:
+            if run.job.test:
                 break
         session.callbacks.call("on_validation_epoch_end", [metrics for metrics, _ in outputs])
-        return reduce_validation(session.collectives, outputs, session.trial.evaluation_reducer())
+        return reduce_validation(run.collectives, outputs, session.trial.evaluation_reducer())
 
     def _might_be_awaited(self) -> bool:
         """A rank with no sample sits a batch out, unless `evaluate_batch` talks to other ranks."""
         if self._uses_collectives is None:
-            return self._session.context.distributed._calls > 0
+            return self._run.trial_collectives > 0
         return self._uses_collectives
 
     def _all_at_once(self) -> dict[str, Any]:
-        session = self._session
+        session, run = self._session, self._run
         metrics: dict[str, Any] = {}
-        if session.collectives.rank == 0:
+        if run.collectives.rank == 0:
             loader = session.validation_loader
             loader = loader.loader if isinstance(loader, AsGiven) else loader
             loader = to_torch(loader) if isinstance(loader, DataLoader) else loader
             metrics = held(session.trial.evaluate_full_dataset(loader), "evaluate_full_dataset")
-        return session.collectives.broadcast_object({k: plain(v) for k, v in metrics.items()})
+        return run.collectives.broadcast_object({k: plain(v) for k, v in metrics.items()})

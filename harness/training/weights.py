@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from harness.errors import UsageError
-from harness.optim.engine import Engine
+from harness.optim import Engine
 
 
 def model_states(models: Sequence[nn.Module]) -> list[dict[str, Any]]:
@@ -31,14 +31,6 @@ def load_models(models: Sequence[nn.Module], states: Sequence[dict[str, Any]], s
             raise UsageError(f"{source} does not fit model {number}: {error}") from None
 
 
-def loose_parameters(engine: Engine) -> dict[str, Tensor]:
-    """Those that an optimizer has but no model does, such as a learnable temperature."""
-    in_models = {id(parameter) for _, parameter in engine.named_parameters()}
-    named = zip(engine.sync.roster.names, engine.sync.roster.parameters, strict=True)
-    return {name: parameter.data for name, parameter in named if id(parameter) not in in_models}
-
-
 def load_loose_parameters(engine: Engine, values: dict[str, Tensor]) -> None:
-    engine.adopt_parameters()
-    for name, parameter in loose_parameters(engine).items():
-        parameter.copy_(values.get(name, parameter))
+    for name, parameter in engine.loose_parameters().items():
+        parameter.data.copy_(values.get(name, parameter.data))

@@ -10,18 +10,20 @@ from statistics import median
 import numpy as np
 
 from harness.verify.comparison import Comparison
-from harness.verify.trace import Moment, Trace
+from harness.verify.trace import Observation, Trace
 
 
 @dataclass(frozen=True)
 class Cause:
+    """Why two runs differ, what shows that, and what to do."""
+
     what: str
     evidence: str
     remedy: str
 
 
 def suspects(comparison: Comparison, *, syncs_batch_norm: bool) -> Iterator[Cause]:
-    """What ran that is known to depend on the cut, and that a calm run switches off."""
+    """What ran that is known to depend on the cut, and that a deterministic run switches off."""
     trace, across_ranks = comparison.traces[0], comparison.run.ranks > 1
     if trace.batch_norms and not (across_ranks and syncs_batch_norm):
         yield Cause(
@@ -44,22 +46,22 @@ def suspects(comparison: Comparison, *, syncs_batch_norm: bool) -> Iterator[Caus
 
 def explain(comparison: Comparison) -> Cause:
     """The likeliest cause of a difference that no suspect accounts for."""
-    moment = comparison.parting
-    if moment is None:
+    observed = comparison.divergence
+    if observed is None:
         return _replicas(comparison)
-    tests: Sequence[Callable[[Comparison, Moment], Cause | None]] = {
+    tests: Sequence[Callable[[Comparison, Observation], Cause | None]] = {
         "gradient": (_samples, _order, _weighting, _data, _edits, _draws),
         "weights": (_samples, _settings, _update),
         "buffers": (_samples, _buffers),
-    }[moment.kind]
-    found = (test(comparison, moment) for test in tests)
+    }[observed.kind]
+    found = (test(comparison, observed) for test in tests)
     return next(filter(None, found), None) or _mixing(comparison)
 
 
-def _samples(comparison: Comparison, moment: Moment) -> Cause | None:
+def _samples(comparison: Comparison, observed: Observation) -> Cause | None:
     if comparison.run.ranks == 1:
         return None
-    ours, theirs = _totals(comparison, moment, "samples")
+    ours, theirs = _totals(comparison, observed, "samples")
     if ours != theirs:
         return Cause(
             "The global batch depends on the number of ranks.",
@@ -67,7 +69,7 @@ def _samples(comparison: Comparison, moment: Moment) -> Cause | None:
             f"rank {theirs:,.0f}.",
             "A loader's `batch_size` is per rank: give it `context.get_per_slot_batch_size()`.",
         )
-    if comparison.traces[0].shards_own_data and _data(comparison, moment):
+    if comparison.traces[0].shards_own_data and _data(comparison, observed):
         return Cause(
             "The loader shards the data itself, so a global batch has other samples on one rank.",
             "The batches of the two runs hold different values.",
@@ -77,25 +79,25 @@ def _samples(comparison: Comparison, moment: Moment) -> Cause | None:
     return None
 
 
-def _order(comparison: Comparison, moment: Moment) -> Cause | None:
-    if comparison.run.ranks > 1 or not moment.follows:
+def _order(comparison: Comparison, observed: Observation) -> Cause | None:
+    if comparison.run.ranks > 1 or not observed.follows:
         return None
     return Cause(
         "This gradient depends on an update made earlier in the same batch, as in a GAN. Under "
         "accumulation that update waits for the window's last batch.",
-        f"Optimizer {moment.follows!r} had stepped just before, on a gradient that agreed.",
+        f"Optimizer {observed.follows!r} had stepped just before, on a gradient that agreed.",
         "Compute all gradients before stepping any optimizer. Or accept it: it is a slightly "
         "different algorithm, not a wrong one.",
     )
 
 
-def _weighting(comparison: Comparison, moment: Moment) -> Cause | None:
+def _weighting(comparison: Comparison, observed: Observation) -> Cause | None:
     """If the right gradient can be made of the pieces' own, they were only weighed wrongly."""
-    if moment.ours is None or moment.theirs is None:
+    if observed.ours is None or observed.theirs is None:
         return None
-    tolerance, piece = _tolerance(comparison, moment), _piece(comparison)
+    tolerance, piece = _tolerance(comparison, observed), _piece(comparison)
     parts, counted = _parts(comparison)
-    [factor], misfit = _fit([moment.theirs], moment.ours)
+    [factor], misfit = _fit([observed.theirs], observed.ours)
     is_sum = len(parts) > 1 and math.isclose(factor * len(parts), 1, rel_tol=0.2) and misfit < 0.3
     if not is_sum and misfit < tolerance < abs(factor - 1):
         return Cause(
@@ -112,10 +114,13 @@ def _weighting(comparison: Comparison, moment: Moment) -> Cause | None:
             "Make the loss a mean over the samples that `train_batch` was given, and do not "
             "divide it by the number of ranks or accumulated batches.",
         )
-    if len(parts) < 2 or len(moment.theirs) <= 2 * len(parts) or _edits(comparison, moment):
+    if len(parts) < 2 or len(observed.theirs) <= 2 * len(parts) or _edits(comparison, observed):
         return None
-    needed, misfit = _fit(parts, moment.theirs)
-    if misfit > min(tolerance, _fit([moment.ours], moment.theirs)[1] / 3) or min(needed) < -1e-3:
+    needed, misfit = _fit(parts, observed.theirs)
+    if (
+        misfit > min(tolerance, _fit([observed.ours], observed.theirs)[1] / 3)
+        or min(needed) < -1e-3
+    ):
         return None
     return Cause(
         "The loss is a mean over tokens, or other items of which samples have unequal numbers, "
@@ -126,8 +131,8 @@ def _weighting(comparison: Comparison, moment: Moment) -> Cause | None:
     )
 
 
-def _data(comparison: Comparison, moment: Moment) -> Cause | None:
-    ours, theirs = _totals(comparison, moment, "checksum")
+def _data(comparison: Comparison, observed: Observation) -> Cause | None:
+    ours, theirs = _totals(comparison, observed, "checksum")
     if math.isclose(ours, theirs, rel_tol=1e-9):
         return None
     return Cause(
@@ -138,7 +143,7 @@ def _data(comparison: Comparison, moment: Moment) -> Cause | None:
     )
 
 
-def _draws(comparison: Comparison, moment: Moment) -> Cause | None:
+def _draws(comparison: Comparison, observed: Observation) -> Cause | None:
     if not comparison.traces[0].draws_outside_torch:
         return None
     return Cause(
@@ -148,12 +153,12 @@ def _draws(comparison: Comparison, moment: Moment) -> Cause | None:
     )
 
 
-def _edits(comparison: Comparison, moment: Moment) -> Cause | None:
+def _edits(comparison: Comparison, observed: Observation) -> Cause | None:
     parts, counted = _parts(comparison)
-    if moment.ours is None or not parts:
+    if observed.ours is None or not parts:
         return None
     mean = np.average(parts, axis=0, weights=counted)
-    if _fit([mean], moment.ours)[1] <= _tolerance(comparison, moment):
+    if _fit([mean], observed.ours)[1] <= _tolerance(comparison, observed):
         return None
     return Cause(
         f"The trial does non-linear work on one {_piece(comparison)}'s gradient, such as clipping "
@@ -184,9 +189,9 @@ def _mixing(comparison: Comparison) -> Cause:
     )
 
 
-def _settings(comparison: Comparison, moment: Moment) -> Cause | None:
+def _settings(comparison: Comparison, observed: Observation) -> Cause | None:
     ours, theirs = (
-        trace.batches[moment.batch].settings
+        trace.batches[observed.batch].settings
         for trace in (comparison.traces[0], comparison.reference)
     )
     name = next((name for name in ours if ours[name] != theirs.get(name, ours[name])), None)
@@ -207,7 +212,7 @@ def _settings(comparison: Comparison, moment: Moment) -> Cause | None:
     )
 
 
-def _update(comparison: Comparison, moment: Moment) -> Cause:
+def _update(comparison: Comparison, observed: Observation) -> Cause:
     if comparison.traces[0].replicas_differ:
         return _replicas(comparison)
     when = "from one rank's data" if comparison.run.ranks > 1 else "on every batch"
@@ -220,7 +225,7 @@ def _update(comparison: Comparison, moment: Moment) -> Cause:
     )
 
 
-def _buffers(comparison: Comparison, moment: Moment) -> Cause:
+def _buffers(comparison: Comparison, observed: Observation) -> Cause:
     return Cause(
         f"A buffer is updated from each {_piece(comparison)}'s own samples or forward pass.",
         "The gradients and the parameters agreed.",
@@ -237,9 +242,9 @@ def _replicas(comparison: Comparison) -> Cause:
 
 def _parts(comparison: Comparison) -> tuple[list[np.ndarray], list[float]]:
     """The gradient of each rank's each batch in the step where the runs part, and its weight."""
-    assert comparison.parts_at is not None
-    moments = [trace.moments[comparison.parts_at] for trace in comparison.traces]
-    parts = [part for moment in moments for part in moment.parts if part.weight]
+    assert comparison.diverges_at is not None
+    observations = [trace.observations[comparison.diverges_at] for trace in comparison.traces]
+    parts = [part for observed in observations for part in observed.parts if part.weight]
     return [part.values for part in parts], [part.weight for part in parts]
 
 
@@ -253,13 +258,13 @@ def _fit(terms: Sequence[np.ndarray], target: np.ndarray) -> tuple[list[float], 
     return factors.tolist(), float(misfit)
 
 
-def _tolerance(comparison: Comparison, moment: Moment) -> float:
-    return median(comparison.tolerance.allowed(moment.kind, gap.name) for gap in moment.gaps)
+def _tolerance(comparison: Comparison, observed: Observation) -> float:
+    return median(comparison.tolerance.allowed(observed.kind, gap.name) for gap in observed.gaps)
 
 
-def _totals(comparison: Comparison, moment: Moment, field: str) -> tuple[float, float]:
+def _totals(comparison: Comparison, observed: Observation, field: str) -> tuple[float, float]:
     def total(traces: list[Trace]) -> float:
-        batches = (batch for trace in traces for batch in trace.batches[: moment.batch + 1])
+        batches = (batch for trace in traces for batch in trace.batches[: observed.batch + 1])
         return sum(getattr(batch, field) for batch in batches)
 
     return total(comparison.traces), total([comparison.reference])

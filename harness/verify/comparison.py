@@ -15,7 +15,7 @@ from harness.errors import HarnessError
 from harness.job import Job
 from harness.launch.placement import Placement
 from harness.launch.trial import launch_job
-from harness.verify.trace import Gap, Kind, Moment, Run, Trace
+from harness.verify.trace import Gap, Kind, Observation, RunSpec, Trace
 
 # What always passes for rounding, as a share of a tensor's norm. Below float64 that must cover an
 # activation which falls on the other side of a ReLU: too rare an event to be measured.
@@ -24,73 +24,79 @@ _NARROW_FLOOR: dict[Kind, float] = {"gradient": 5e-3, "buffers": 5e-3, "weights"
 _MARGIN_OVER_NOISE = 4
 
 
-def shares(moment: Moment) -> dict[str, float]:
+def shares(observed: Observation) -> dict[str, float]:
     """Each tensor's distance from the reference's, as a share of that one's norm.
 
     A gradient that should be zero, as of a bias before a normalisation, is all rounding. So every
     norm is taken to be at least a hundredth of what is usual for a tensor of its size.
     """
-    size = sum(gap.size for gap in moment.gaps)
-    usual = sum(gap.norm**2 for gap in moment.gaps) / (size or 1)
+    size = sum(gap.size for gap in observed.gaps)
+    usual = sum(gap.norm**2 for gap in observed.gaps) / (size or 1)
     return {
         gap.name: gap.distance / (max(gap.norm, math.sqrt(usual * gap.size) / 100) or 1)
-        for gap in moment.gaps
+        for gap in observed.gaps
     }
 
 
 @dataclass
 class Tolerance:
+    """How far each tensor may be off by rounding alone."""
+
     floor: dict[Kind, float]
     noise: dict[tuple[Kind, str], float] = field(default_factory=lambda: defaultdict(float))
 
     def calibrate(self, jittered: Trace) -> None:
-        for moment in jittered.moments:
-            for name, share in shares(moment).items():
+        for observed in jittered.observations:
+            for name, share in shares(observed).items():
                 if math.isfinite(share):
-                    self.noise[moment.kind, name] = max(self.noise[moment.kind, name], share)
+                    self.noise[observed.kind, name] = max(self.noise[observed.kind, name], share)
 
     def allowed(self, kind: Kind, name: str) -> float:
         return self.floor[kind] + _MARGIN_OVER_NOISE * self.noise[kind, name]
 
-    def exceeded(self, moment: Moment) -> dict[str, float]:
-        found = shares(moment).items()
-        return {name: share for name, share in found if share > self.allowed(moment.kind, name)}
+    def exceeded(self, observed: Observation) -> dict[str, float]:
+        found = shares(observed).items()
+        return {name: share for name, share in found if share > self.allowed(observed.kind, name)}
 
     def first_exceeded(self, trace: Trace) -> int | None:
-        return next((i for i, moment in enumerate(trace.moments) if self.exceeded(moment)), None)
+        return next(
+            (i for i, observed in enumerate(trace.observations) if self.exceeded(observed)), None
+        )
 
 
 @dataclass(frozen=True)
 class Comparison:
-    run: Run
+    """Two ways of training, and the first observation at which they differ."""
+
+    run: RunSpec
     reference: Trace
     traces: list[Trace]
     """By rank, of the run that was judged."""
     tolerance: Tolerance
     largest: Gap
     """Among the weights, when both runs are left to themselves."""
-    parts_at: int | None
+    diverges_at: int | None
     was_pinned: bool
 
     @property
     def agrees(self) -> bool:
-        return self.parts_at is None and not self.traces[0].replicas_differ
+        return self.diverges_at is None and not self.traces[0].replicas_differ
 
     @property
-    def parting(self) -> Moment | None:
-        return None if self.parts_at is None else self.traces[0].moments[self.parts_at]
+    def divergence(self) -> Observation | None:
+        return None if self.diverges_at is None else self.traces[0].observations[self.diverges_at]
 
 
 @dataclass(frozen=True)
-class Bench:
-    """Where one experiment's runs take place."""
+class Comparator:
+    """Launches the runs of one experiment, and compares them."""
 
     config: Config
     project: Path
     trial: Callable[..., Any] | None
-    on_run: Callable[[Run], None]
+    on_run: Callable[[RunSpec], None]
 
-    def compare(self, reference: Run, other: Run) -> Comparison:
+    def compare(self, reference: RunSpec, other: RunSpec) -> Comparison:
         with tempfile.TemporaryDirectory(prefix="harness-verify-") as scratch:
             train = partial(self._train, Path(scratch))
             [recorded] = train(reference, is_reference=True)
@@ -106,14 +112,18 @@ class Bench:
             # Past the very first gradient, Adam and its like may have blown rounding up.
             if tolerance.first_exceeded(free[0]):
                 traces = train(replace(other, pinned=True))
-        weights = [gap for each in free[0].moments if each.kind == "weights" for gap in each.gaps]
+        weights = [
+            gap for each in free[0].observations if each.kind == "weights" for gap in each.gaps
+        ]
         largest = max(weights, key=lambda gap: gap.largest, default=None)
         if largest is None:
             raise HarnessError("the runs never end a step at the same batch: none can be compared.")
-        parts_at = tolerance.first_exceeded(traces[0])
-        return Comparison(other, recorded, traces, tolerance, largest, parts_at, traces is not free)
+        diverges_at = tolerance.first_exceeded(traces[0])
+        return Comparison(
+            other, recorded, traces, tolerance, largest, diverges_at, traces is not free
+        )
 
-    def _train(self, scratch: Path, run: Run, is_reference: bool = False) -> list[Trace]:
+    def _train(self, scratch: Path, run: RunSpec, is_reference: bool = False) -> list[Trace]:
         self.on_run(run)
         config = self._config_for(run)
         folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -121,9 +131,9 @@ class Bench:
         job = Job(config, self.project, folder, seed, trial=self.trial)
         here = replace(Placement.from_config(config), ranks=run.ranks, hosts=(), share_gpus=True)
         work = partial(_on_rank, job, run, scratch, is_reference)
-        return launch_job(job, here, work, "harness.verify.rehearsal")
+        return launch_job(job, here, work, "harness.verify.traced_run")
 
-    def _config_for(self, run: Run) -> Config:
+    def _config_for(self, run: RunSpec) -> Config:
         changes: dict[str, Any] = {
             "callbacks": {},
             "checkpoint_storage": {},
@@ -132,12 +142,16 @@ class Bench:
         }
         if run.float64:
             changes["optimizations.precision"] = "fp32"
-        if run.calm:
+        if run.deterministic:
             changes["optimizations.sync_batch_norm"] = True
         return amend(self.config, changes)
 
 
-def _on_rank(job: Job, run: Run, tape: Path, is_reference: bool, collectives: Any, _: Any) -> Trace:
-    from harness.verify.rehearsal import rehearse  # It imports torch, which only the ranks need.
+def _on_rank(
+    job: Job, run: RunSpec, store: Path, is_reference: bool, collectives: Any, _: Any
+) -> Trace:
+    from harness.verify.traced_run import (
+        train_traced,
+    )  # It imports torch, which only the ranks need.
 
-    return rehearse(job, run, tape, is_reference, collectives)
+    return train_traced(job, run, store, is_reference, collectives)

@@ -10,6 +10,8 @@ from harness.training.session import Session
 
 
 class Names:
+    """Of parameters, buffers and modules, by the trial's attributes that lead to them."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._attributes = {id(value): name for name, value in vars(session.trial).items()}
@@ -26,8 +28,7 @@ class Names:
             for prefix, model in self._models()
             for name, parameter in model.named_parameters(prefix)
         }
-        roster = self._session.engine.sync.roster
-        pairs = zip(roster.names, roster.parameters, strict=True)
+        pairs = self._session.run.engine.named_parameters().items()
         return {known.get(id(parameter), name): parameter for name, parameter in pairs}
 
     def buffers(self) -> dict[str, Tensor]:
@@ -38,19 +39,19 @@ class Names:
             if buffer.is_floating_point()
         }
 
-    def caller(self) -> str | None:
-        """The library's module, or the user's line, that is running. None inside an initialiser."""
+    def caller(self) -> str:
+        """The library's module, or the user's line, that is running."""
         frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_name != "reset_parameters":
+        while frame:
             path, package = Path(frame.f_code.co_filename), frame.f_globals.get("__name__", "")
             if package.startswith("harness.training"):
-                return "train_batch"
+                break
             if "site-packages" not in path.parts and not package.startswith("harness."):
                 return f"{path.name}:{frame.f_lineno}"
             if name := self._modules.get(id(frame.f_locals.get("self"))):
                 return name
             frame = frame.f_back
-        return None
+        return "train_batch"
 
     def _models(self) -> list[tuple[str, nn.Module]]:
         return [

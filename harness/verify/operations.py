@@ -1,15 +1,15 @@
 """Watches and bends the torch operations of `train_batch`, from below autograd and autocast."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch import Tensor, nn
 
-from harness.verify.trace import Run
+from harness.torch_internals import TorchDispatchMode, schema, tree_leaves, tree_map
+from harness.training.batch_norm import BatchNormCall, intercept_batch_norm
+from harness.verify.trace import RunSpec
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
 _SUMS = {"mm", "addmm", "bmm", "baddbmm", "mv", "convolution", "convolution_backward", "sum"}
@@ -40,8 +40,8 @@ class Operations(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, run: Run, is_paused: Callable[[], bool], on_draw: Callable[[], bool]):
-        """`on_draw` is told of each random operation, and says whether it is one of training."""
+    def __init__(self, run: RunSpec, is_paused: Callable[[], bool], on_draw: Callable[[], None]):
+        """`on_draw` is told of each random operation of training."""
         super().__init__()
         self._run, self._is_paused, self._on_draw = run, is_paused, on_draw
         self._jitter = torch.Generator().manual_seed(0)
@@ -51,7 +51,7 @@ class Operations(TorchDispatchMode):
         if func.namespace != "aten" or self._is_paused():
             return func(*args, **kwargs)
         # A copy in place of what is viewed or written would break the tie to it.
-        if self._run.float64 and not (func.is_view or func._schema.is_mutable):
+        if self._run.float64 and not (func.is_view or schema(func).is_mutable):
             args, kwargs = tree_map(widen, (args, kwargs))
         if torch.Tag.nondeterministic_seeded in func.tags:
             return self._draw(func, args, kwargs)
@@ -62,13 +62,17 @@ class Operations(TorchDispatchMode):
         return result
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        names = [argument.name for argument in func._schema.arguments]
+        names = [argument.name for argument in schema(func).arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
         name = func.overloadpacket.__name__.rstrip("_").removesuffix("_like")
         rates = ["p"] if name == "native_dropout" else [n for n in names if n in _DROPOUT_RATES]
         # Fused attention and RNNs are tagged as random whatever their dropout is.
         is_idle = given.get("train") is False or (rates and not given.get(rates[0]))
-        if is_idle or not self._on_draw() or not self._run.calm:
+        initialises = schema(func).is_mutable and isinstance(args[0], nn.Parameter)
+        if is_idle or initialises:
+            return func(*args, **kwargs)
+        self._on_draw()
+        if not self._run.deterministic:
             return func(*args, **kwargs)
         if rates:
             given[rates[0]] = 0.0
@@ -85,32 +89,14 @@ class Operations(TorchDispatchMode):
             tensor.addcmul_(tensor.clone(), ulps.to(tensor), value=torch.finfo(tensor.dtype).eps)
 
 
-@contextmanager
-def watching_batch_norm(on_use: Callable[[], Any], *, frozen: bool) -> Iterator[None]:
+def watching_batch_norm(on_use: Callable[[], Any], *, frozen: bool) -> AbstractContextManager[None]:
     """Tell of each use of a batch's statistics. If `frozen`, use the running ones instead."""
-    functional: Any = torch.nn.functional
-    original = functional.batch_norm
 
-    def batch_norm(
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        if training:
-            on_use()
-        if frozen and running_mean is None:
-            running_mean = input.new_zeros(input.shape[1])
-            running_var = input.new_ones(input.shape[1])
-        training = training and not frozen
-        return original(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    def normalise(call: BatchNormCall, original: Callable[..., Tensor]) -> Tensor:
+        on_use()
+        if frozen and call.running_mean is None:
+            zeros = call.input.new_zeros(call.input.shape[1])
+            call = call._replace(running_mean=zeros, running_var=zeros + 1)
+        return original(*call._replace(training=not frozen))
 
-    functional.batch_norm = batch_norm
-    try:
-        yield
-    finally:
-        functional.batch_norm = original
+    return intercept_batch_norm(normalise)

@@ -1,7 +1,7 @@
 """Stands between a trial's gradients and its optimizers, to record them or to compare them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,18 +14,23 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from harness.optim.gradients import get_grad
-from harness.optim.stepper import Stepper
+from harness.optim import EngineObserver, ManagedOptimizer, Phase
+from harness.torch_internals import get_grad
 from harness.training.session import Session
 from harness.verify.names import Names
-from harness.verify.tape import Tape, dense, gap, overwrite, sample
-from harness.verify.trace import Kind, Moment, Part, Run, Trace
+from harness.verify.reference import ReferenceStore, dense, gap, overwrite, sample
+from harness.verify.trace import Kind, Observation, Part, RunSpec, Trace
 
 
-class Probe:
-    def __init__(self, session: Session, run: Run, tape: Tape, *, is_reference: bool) -> None:
-        self._engine, self._run, self._tape = session.engine, run, tape
-        self._is_reference = is_reference
+class Probe(EngineObserver):
+    """Records the reference run's gradients, weights and buffers, or compares another's to them."""
+
+    def __init__(
+        self, session: Session, run: RunSpec, store: ReferenceStore, *, is_reference: bool
+    ) -> None:
+        self._engine, self._progress = session.run.engine, session.run.progress
+        self._run, self._store, self._is_reference = run, store, is_reference
+        self._skips_non_finite = session.run.config.optimizations.non_finite_loss == "skip"
         self.names, self.trace = Names(session), Trace()
         self._stepping: Any = None
         self._evaluations: Counter[str] = Counter()
@@ -35,14 +40,11 @@ class Probe:
         self._produced: dict[int, dict[int, Tensor]] = {}
 
     def is_in_optimizer(self) -> bool:
-        return self._stepping is not None and not self._engine.runtime.in_closure
+        return self._stepping is not None or self._engine.phase is Phase.STEP
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        for stepper in self._engine.steppers:
-            update: Any = stepper.update
-            update.run = partial(self._update, stepper, update.run)
-            update.prepare = partial(self._prepare, stepper, update.prepare)
+        self._engine.add_observer(self)
         with ExitStack() as stack:
             stack.enter_context(register_optimizer_step_pre_hook(self._before_bare_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_bare_step))
@@ -50,40 +52,36 @@ class Probe:
 
     def before_batch(self) -> None:
         self._evaluations.clear()
-        for parameter in self._engine.sync.roster.parameters:
+        for parameter in self._engine.named_parameters().values():
             is_new = id(parameter) not in self._hooked
             if is_new and parameter.requires_grad and not is_lazy(parameter):
                 parameter.register_hook(partial(self._note_produced, parameter))
                 self._hooked.add(id(parameter))
 
     def after_batch(self) -> None:
-        sync, steppers = self._engine.sync, self._engine.steppers
-        self._weights[sync.batch] = sync.weight
-        if any(stepper.closes_now for stepper in steppers):
-            self._meet("weights", self.names.parameters())
-            self._meet("buffers", self.names.buffers())
-        self.trace.steps = min(stepper.windows_closed for stepper in steppers)
+        windows = [optimizer.position for optimizer in self._engine.optimizers]
+        self._weights[self._batch] = self._engine.weight
+        if any(window.end == self._batch + 1 for window in windows):
+            self._observe("weights", self.names.parameters())
+            self._observe("buffers", self.names.buffers())
+        self.trace.steps = min(window.closed for window in windows)
 
-    def _update(self, stepper: Stepper, run: Callable[..., Any], *args: Any) -> Any:
-        self._stepping = stepper
-        try:
-            return run(*args)
-        finally:
-            self._stepping = None
-
-    def _prepare(self, stepper: Stepper, prepare: Callable[..., None], *args: Any) -> None:
+    def on_gradient(self, optimizer: ManagedOptimizer) -> None:
         # Before clipping, which like Adam would hide a factor.
-        self._meet_gradient(stepper, stepper.parameters)
-        prepare(*args)
+        self._observe_gradient(optimizer, optimizer.live_parameters())
+
+    @property
+    def _batch(self) -> int:
+        return self._progress.position.batch
 
     def _before_bare_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """A step that goes round the wrapper, as SAM's `second_step` does."""
-        if self._stepping is None:
+        if not self.is_in_optimizer():
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            for stepper in self._engine.steppers:
-                if not set(map(id, parameters)).isdisjoint(map(id, stepper.parameters)):
+            for managed in self._engine.optimizers:
+                if not set(map(id, parameters)).isdisjoint(map(id, managed.live_parameters())):
                     self._stepping = optimizer
-                    return self._meet_gradient(stepper, parameters)
+                    return self._observe_gradient(managed, parameters)
 
     def _after_bare_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._stepping is optimizer:
@@ -91,59 +89,60 @@ class Probe:
 
     def _note_produced(self, parameter: Tensor, grad: Tensor | None) -> None:
         if grad is not None and not self._is_reference:
-            produced = self._produced.setdefault(self._engine.sync.batch, {})
+            produced = self._produced.setdefault(self._batch, {})
             earlier = 0 if get_grad(parameter) is None else produced.get(id(parameter), 0)
             produced[id(parameter)] = sample(grad) + earlier
 
-    def _meet_gradient(self, stepper: Stepper, parameters: Iterable[Tensor]) -> None:
-        others = [name for name in self._evaluations if name != stepper.name]
-        self._evaluations[stepper.name] += 1
+    def _observe_gradient(self, optimizer: ManagedOptimizer, parameters: Iterable[Tensor]) -> None:
+        others = [name for name in self._evaluations if name != optimizer.name]
+        self._evaluations[optimizer.name] += 1
         own = set(map(id, parameters))
         named = {name: p for name, p in self.names.parameters().items() if id(p) in own}
         grads = {name: grad for name, p in named.items() if (grad := get_grad(p)) is not None}
-        may_overflow = self._engine.runtime.drops_non_finite
+        may_overflow = self._engine.scaler or self._skips_non_finite
         if may_overflow and not all(dense(grad).isfinite().all() for grad in grads.values()):
             return
         self.trace.gradients_seen += bool(grads)
-        label = f"{self._engine.steppers.index(stepper)}-{self._evaluations[stepper.name]}"
+        label = f"{self._engine.optimizers.index(optimizer)}-{self._evaluations[optimizer.name]}"
         ours = {name: sample(grad) for name, grad in grads.items()}
-        theirs = self._meet("gradient", grads, label)
+        theirs = self._observe("gradient", grads, label)
         if theirs is None:
             return
-        moment = self.trace.moments[-1]
-        moment.follows = others[0] if others else None
+        observed = self.trace.observations[-1]
+        observed.follows = others[0] if others else None
         if both := [n for n in grads if n in theirs and theirs[n].shape == grads[n].shape]:
-            moment.ours = torch.cat([ours[name] for name in both]).numpy()
-            moment.theirs = torch.cat([sample(theirs[name]) for name in both]).numpy()
-            moment.parts = self._parts(stepper, {id(named[name]): ours[name] for name in both})
+            observed.ours = torch.cat([ours[name] for name in both]).numpy()
+            observed.theirs = torch.cat([sample(theirs[name]) for name in both]).numpy()
+            observed.parts = self._parts(optimizer, {id(named[name]): ours[name] for name in both})
 
-    def _parts(self, stepper: Stepper, like: dict[int, Tensor]) -> list[Part]:
-        if stepper.closures and stepper.length > 1:  # Replays would be taken for the last batch.
-            return []
-        sync = self._engine.sync
+    def _parts(self, optimizer: ManagedOptimizer, like: dict[int, Tensor]) -> list[Part]:
+        if optimizer.holds_closures and optimizer.position.length > 1:
+            return []  # Replays would be taken for the last batch.
         parts = []
-        for batch in range(stepper.window_start, sync.batch + 1):
+        for batch in range(optimizer.position.start, self._batch + 1):
             produced = self._produced.get(batch, {})
             values = [produced.get(key, torch.zeros_like(each)) for key, each in like.items()]
-            parts.append(Part(self._weights.get(batch, sync.weight), torch.cat(values).numpy()))
+            parts.append(
+                Part(self._weights.get(batch, self._engine.weight), torch.cat(values).numpy())
+            )
         return parts
 
     @torch.no_grad()
-    def _meet(
+    def _observe(
         self, kind: Kind, tensors: dict[str, Tensor], label: str = ""
     ) -> dict[str, Tensor] | None:
         """Record these tensors, or else compare them with the reference's and return those."""
-        batch = self._engine.sync.batch
+        batch = self._batch
         key = f"{batch}-{kind}{label}"
         ours = {name: tensor for name, tensor in tensors.items() if not is_lazy(tensor)}
         if self._is_reference:
-            self._tape.write(key, ours)
+            self._store.write(key, ours)
             return None
         # A step that only one of the runs takes will show in the weights.
-        if (theirs := self._tape.read(key)) is None:
+        if (theirs := self._store.read(key)) is None:
             return None
         gaps = [gap(name, ours.get(name), theirs.get(name)) for name in ours | theirs]
-        self.trace.moments.append(Moment(kind, self.trace.steps + 1, batch, gaps))
+        self.trace.observations.append(Observation(kind, self.trace.steps + 1, batch, gaps))
         for name in ours.keys() & theirs.keys() if self._run.pinned else ():
             overwrite(ours[name], theirs[name])
         return theirs

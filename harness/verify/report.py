@@ -9,7 +9,7 @@ from rich.text import Text
 from harness.formatting import count, printable
 from harness.verify.causes import Cause
 from harness.verify.comparison import Comparison, shares
-from harness.verify.trace import Run
+from harness.verify.trace import RunSpec
 from harness.verify.verification import Finding, Unchecked
 
 Row = tuple[str, str]
@@ -17,13 +17,15 @@ _MARGIN = 12
 _GAP: Row = ("", "")
 
 
-def activity(run: Run) -> str:
+def activity(run: RunSpec) -> str:
     if run.jittered:
         return "Measuring rounding"
     how = f"on {count(run.ranks, 'rank')}"
     if run.window:
         how = f"on batches {run.window} times as large" if run.merged else "with accumulation"
-    again = ", with the suspects off" if run.calm else ", to rule out rounding" * run.pinned
+    again = (
+        ", with the suspects off" if run.deterministic else ", to rule out rounding" * run.pinned
+    )
     return f"Training {how}{again}"
 
 
@@ -58,15 +60,15 @@ def _rows(finding: Finding) -> Iterator[Row]:
         yield "note", f"The trial does not run in float64: {finding.float64_failure}"
     if comparison.agrees and (comparison.was_pinned or not comparison.run.float64):
         yield "rounding", _rounding(comparison)
-    if comparison.parting:
-        yield "parts at", _parting(comparison)
+    if comparison.divergence:
+        yield "parts at", _divergence(comparison)
     for cause in finding.suspects:
         yield from _cause(cause)
-    if calm := finding.calm:
+    if deterministic := finding.deterministic:
         yield _GAP
-        yield "re-run", f"With {_switched_off(finding)}, {_outcome(calm)}"
-        if calm.parting:
-            yield "parts at", _parting(calm)
+        yield "re-run", f"With {_switched_off(finding)}, {_outcome(deterministic)}"
+        if deterministic.divergence:
+            yield "parts at", _divergence(deterministic)
     if finding.cause:
         yield from _cause(finding.cause)
 
@@ -85,9 +87,9 @@ def _largest(comparison: Comparison) -> str:
 def _rounding(comparison: Comparison) -> str:
     found = [
         (share, comparison.tolerance.allowed("gradient", name))
-        for moment in comparison.traces[0].moments
-        if moment.kind == "gradient"
-        for name, share in shares(moment).items()
+        for observed in comparison.traces[0].observations
+        if observed.kind == "gradient"
+        for name, share in shares(observed).items()
     ]
     worst = max((share for share, _ in found), default=0.0)
     words = f"No gradient is off by more than {_share(worst)}."
@@ -98,17 +100,17 @@ def _rounding(comparison: Comparison) -> str:
     return words
 
 
-def _parting(comparison: Comparison) -> str:
-    moment = comparison.parting
-    assert moment
-    exceeded = comparison.tolerance.exceeded(moment)
+def _divergence(comparison: Comparison) -> str:
+    observed = comparison.divergence
+    assert observed
+    exceeded = comparison.tolerance.exceeded(observed)
     # Rounded, so that of those which are off alike the first is named.
     name = max(exceeded, key=lambda name: float(f"{exceeded[name]:.2g}"))
-    what = f"the gradient of {name}" if moment.kind == "gradient" else name
-    kind = "buffers" if moment.kind == "buffers" else "parameters"
-    words = f"Step {moment.step}: {what} is off by {_share(exceeded[name])}."
+    what = f"the gradient of {name}" if observed.kind == "gradient" else name
+    kind = "buffers" if observed.kind == "buffers" else "parameters"
+    words = f"Step {observed.step}: {what} is off by {_share(exceeded[name])}."
     if len(exceeded) > 1:
-        words += f" In all, {len(exceeded):,} of {len(moment.gaps):,} {kind} differ."
+        words += f" In all, {len(exceeded):,} of {len(observed.gaps):,} {kind} differ."
     return words
 
 
@@ -122,9 +124,11 @@ def _switched_off(finding: Finding) -> str:
     return " and ".join(words)
 
 
-def _outcome(calm: Comparison) -> str:
-    if calm.agrees:
-        return f"the runs agree (to {calm.largest.largest:.2g}), so nothing else is at work."
+def _outcome(deterministic: Comparison) -> str:
+    if deterministic.agrees:
+        return (
+            f"the runs agree (to {deterministic.largest.largest:.2g}), so nothing else is at work."
+        )
     return "the runs still differ, so there is more to it."
 
 

@@ -12,7 +12,7 @@ Kind = Literal["gradient", "weights", "buffers"]
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSpec:
     """One way of training the trial's first steps."""
 
     steps: int
@@ -22,7 +22,7 @@ class Run:
     merged: bool = False
     """Train on each window as one batch. Lengths and schedules still count the small ones."""
     float64: bool = True
-    calm: bool = False
+    deterministic: bool = False
     """Switch off what is known to depend on the cut: random numbers, and a batch's statistics."""
     pinned: bool = False
     """After each comparison, go on from the reference's values, so that rounding cannot grow."""
@@ -51,7 +51,7 @@ class Part:
 
 
 @dataclass
-class Moment:
+class Observation:
     """A gradient as it reaches its optimizer, or the weights or buffers after a step."""
 
     kind: Kind
@@ -67,7 +67,9 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchTrace:
+    """One batch, as one rank saw it."""
+
     samples: int
     checksum: float
     """Adds up over any cut of the batch."""
@@ -82,8 +84,8 @@ class Trace:
     steps: int = 0
     frequency: int = 1
     """The longest window that the run's optimizers ever have."""
-    batches: list[Batch] = field(default_factory=list)
-    moments: list[Moment] = field(default_factory=list)
+    batches: list[BatchTrace] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
     """Empty for the reference, which has nothing to differ from."""
     gradients_seen: int = 0
     batch_norms: list[str] = field(default_factory=list)

@@ -6,21 +6,23 @@ from typing import Any
 
 from harness.config import Experiment
 from harness.errors import HarnessError, UsageError
-from harness.experiment.preflight import preflight
+from harness.experiment.preflight import preflight, require_entrypoint
 from harness.launch.external import external_rank
 from harness.launch.failure import RankDied, RankFailure
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.trial import warm_up
 from harness.verify.causes import Cause, explain, suspects
-from harness.verify.comparison import Bench, Comparison
-from harness.verify.trace import Run
+from harness.verify.comparison import Comparator, Comparison
+from harness.verify.trace import RunSpec
 
 
 @dataclass
 class Finding:
+    """The verdict on one promise, with the causes of any difference."""
+
     comparison: Comparison
     suspects: list[Cause] = field(default_factory=list)
-    calm: Comparison | None = None
+    deterministic: Comparison | None = None
     """The same comparison, with the suspects switched off."""
     cause: Cause | None = None
     """Of the difference that the suspects leave unexplained."""
@@ -42,54 +44,56 @@ def verify(
     ranks: int | None = None,
     steps: int = 3,
     float64: bool = True,
-    on_run: Callable[[Run], None] = lambda _: None,
+    on_run: Callable[[RunSpec], None] = lambda _: None,
 ) -> Iterator[Finding | Unchecked]:
     """The finding on ranks (promise A), and then that on accumulation (promise B)."""
     config = experiment.config
-    if trial is None and config.entrypoint is None:
-        raise experiment.error(("entrypoint",), "required: the trial's class, as in trial:MyTrial")
+    if trial is None:
+        require_entrypoint(experiment)
     if external_rank() is not None:
         raise UsageError("`harness verify` starts its own ranks. Run it without a launcher.")
     warm_up(config)
     check_placement(replace(Placement.from_config(config), hosts=()))
     preflight(experiment)
-    bench = Bench(config, experiment.project, trial, on_run)
+    comparator = Comparator(config, experiment.project, trial, on_run)
 
     ranks = ranks or (2 if config.distributed.hosts else max(config.resources.slots_per_trial, 2))
-    alone = Run(steps, float64=float64)
-    across_ranks = _in_float64_if_possible(bench, alone, replace(alone, ranks=ranks))
+    alone = RunSpec(steps, float64=float64)
+    across_ranks = _in_float64_if_possible(comparator, alone, replace(alone, ranks=ranks))
     yield across_ranks
 
     window = max(across_ranks.comparison.reference.frequency, 2)
     accumulating = replace(alone, window=window, float64=across_ranks.comparison.run.float64)
     try:
-        yield _in_float64_if_possible(bench, replace(accumulating, merged=True), accumulating)
+        yield _in_float64_if_possible(comparator, replace(accumulating, merged=True), accumulating)
     except HarnessError as error:
         yield Unchecked(window, _last_line(error))
 
 
-def _in_float64_if_possible(bench: Bench, reference: Run, other: Run) -> Finding:
+def _in_float64_if_possible(comparator: Comparator, reference: RunSpec, other: RunSpec) -> Finding:
     try:
-        return _investigate(bench, reference, other)
+        return _investigate(comparator, reference, other)
     except RankFailure as failure:
         # Wider numbers may exhaust the memory or break the trial's code, but cause no refusal.
         is_ours = failure.cause_type.startswith("harness.") and not isinstance(failure, RankDied)
         if is_ours or not other.float64:
             raise
         reason = _last_line(failure)
-    finding = _investigate(bench, replace(reference, float64=False), replace(other, float64=False))
+    finding = _investigate(
+        comparator, replace(reference, float64=False), replace(other, float64=False)
+    )
     return replace(finding, float64_failure=reason)
 
 
-def _investigate(bench: Bench, reference: Run, other: Run) -> Finding:
-    finding = Finding(last := bench.compare(reference, other))
+def _investigate(comparator: Comparator, reference: RunSpec, other: RunSpec) -> Finding:
+    finding = Finding(last := comparator.compare(reference, other))
     if last.agrees:
         return finding
-    syncs = bench.config.optimizations.sync_batch_norm
+    syncs = comparator.config.optimizations.sync_batch_norm
     finding.suspects = list(suspects(last, syncs_batch_norm=syncs))
     if finding.suspects:
-        finding.calm = last = bench.compare(
-            replace(reference, calm=True), replace(other, calm=True)
+        finding.deterministic = last = comparator.compare(
+            replace(reference, deterministic=True), replace(other, deterministic=True)
         )
     finding.cause = None if last.agrees else explain(last)
     return finding

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from harness.api.projects import open_project
 from harness.determined.imports import standing_in
-from harness.determined.project import load_project
 from harness.errors import HarnessError
 from harness.job import Job, Notice
 from harness.launch.ranks import Placement, launch
@@ -47,14 +47,15 @@ def _run(name, words, scratch, collectives):
     folder, record = scratch / name.rstrip("'"), scratch / f"{name}.json"
     overrides = [word.replace("{scratch}", str(scratch)) for word in words]
     collectives.barrier()
-    experiment, project = load_project(PROJECT / file, [f"data.record={record}", *overrides])
+    project = open_project(PROJECT / file, [f"data.record={record}", *overrides])
+    experiment = project.experiment
     job = Job(experiment.config, experiment.project, folder, seed=0)
     if collectives.rank == 0:
         RunFolder(folder).create(job.config, job.project, job.seed)
     events, error = [], None
     try:
-        with project.surroundings():
-            project.train(job, collectives, events.append)
+        with project.translation.surroundings():
+            project.work(job, collectives, events.append)
     except HarnessError as failure:
         error = str(failure)
     if collectives.rank:

@@ -4,11 +4,11 @@ import os
 
 import pytest
 
+from harness.api.projects import open_project
 from harness.config import ConfigError, dump_yaml, load
 from harness.determined.detection import is_determined
 from harness.determined.entrypoint import parse
 from harness.determined.keys import IGNORED
-from harness.determined.project import load_project
 from tests.determined.cases import HERE, PROJECT
 
 CONST = PROJECT / "const.yaml"
@@ -16,8 +16,8 @@ LAUNCH = "python3 -m determined.launch."
 
 
 def read(*overrides, file=CONST):
-    experiment, project = load_project(file, overrides)
-    return experiment.config, project
+    project = open_project(file, overrides)
+    return project.experiment.config, getattr(project, "translation", None)
 
 
 def test_every_cluster_key_is_listed_once_and_documented():

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from harness.optim.tasks import combine
+from harness.optim.multitask import combine
 from tests.exactness import patterns, serial
 from tests.exactness.patterns import Plain, mlp
 from tests.exactness.under_harness import job

@@ -20,7 +20,7 @@ from fault_trial import Noisy
 
 class Patient(Noisy):
     def train_batch(self, batch, epoch_idx, batch_idx):
-        heartbeat = self.context._engine.sync.collectives.heartbeat
+        heartbeat = self.context._run.collectives.heartbeat
         while batch_idx == 12 and not heartbeat.stop_requested:
             pathlib.Path("waiting").touch()
             time.sleep(0.02)

@@ -135,7 +135,7 @@ def test_a_mean_over_tokens_needs_its_weight():
 
 def test_a_difference_in_the_update_alone_is_caught():
     finding = on_ranks("RateScaledByRanks", steps=1)
-    assert finding.comparison.parting.kind == "weights"
+    assert finding.comparison.divergence.kind == "weights"
     assert "is 0.0002, and 0.0001 in the reference" in finding.cause.evidence
 
 

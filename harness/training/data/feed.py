@@ -15,6 +15,8 @@ from harness.training.data.streamed import OwnStreamFeed, SharedStreamFeed
 
 
 class Feed(Protocol):
+    """A source of this rank's shares of the global batches."""
+
     batch_size: int | None
     """Of a full global batch, where that is fixed."""
     batches_per_epoch: int | None

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from harness.training import randomness
+from harness import randomness
 from harness.training.data.batches import Share
 
 
-class Request(NamedTuple):
+class ShareRequest(NamedTuple):
+    """The samples to load for one `Share`."""
+
     keys: list[Any]
     epoch: int
     place: int
@@ -40,7 +42,7 @@ class Fetcher(data.Dataset[Share]):
         )
         self._is_random = False
 
-    def __getitem__(self, request: Request) -> Share:
+    def __getitem__(self, request: ShareRequest) -> Share:
         if self._is_plain and min(request.keys) >= 0:
             rows = torch.from_numpy(np.array(request.keys, np.int64))
             batch: Any = [tensor.index_select(0, rows) for tensor in self._dataset.tensors]
@@ -54,12 +56,12 @@ class Fetcher(data.Dataset[Share]):
         if self._worker_init:
             self._worker_init(number)
 
-    def _load(self, request: Request) -> Any:
+    def _load(self, request: ShareRequest) -> Any:
         before = randomness.get_state()
         # Seeding costs more than loading a simple sample, so it waits until something draws.
         if not self._is_random:
             batch = self._collate(self._unseeded(request.keys))
-            if not randomness.has_moved_from(before):
+            if not randomness.moved_since(before):
                 return batch
             self._is_random = True
         samples = []

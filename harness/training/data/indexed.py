@@ -10,13 +10,15 @@ from torch.utils import data
 
 from harness.collectives import Collectives
 from harness.errors import HarnessError
+from harness.randomness import PrivateStream, derive
 from harness.training.data.batches import Share, cut, length_of, mark_last
-from harness.training.data.fetch import Fetcher, Request
+from harness.training.data.fetch import Fetcher, ShareRequest
 from harness.training.data.loader import DataLoader, DealingLoader, worker_options
-from harness.training.randomness import PrivateStream, derive
 
 
 class IndexedFeed:
+    """Draws each epoch's order alike on all ranks, and loads this rank's cut of each batch."""
+
     def __init__(self, loader: DataLoader, collectives: Collectives, seed: int) -> None:
         self._loader = loader = _simplified(loader)
         self._collectives, self._seed = collectives, seed
@@ -59,7 +61,7 @@ class IndexedFeed:
         """The cycle collector would wait for persistent ones without telling them to stop."""
         self._workers = None
 
-    def _requests(self, order: Iterable[list[Any]], epoch: int) -> Iterator[Request]:
+    def _requests(self, order: Iterable[list[Any]], epoch: int) -> Iterator[ShareRequest]:
         rank, size = self._collectives.rank, self._collectives.size
         place = 0
         for group, is_last in mark_last(_chunks(order, size if self._deals else 1)):
@@ -70,7 +72,7 @@ class IndexedFeed:
                 shares = self._shares
             own = cut(len(keys), shares, rank)
             chosen = keys[own.start : own.stop] or keys[: len(keys) // size + 1]
-            yield Request(chosen, epoch, place + own.start, len(own), len(keys), is_last)
+            yield ShareRequest(chosen, epoch, place + own.start, len(own), len(keys), is_last)
             place += len(keys)
 
     def _default_order(self, epoch: int) -> Iterator[list[Any]]:
@@ -117,9 +119,9 @@ class IndexedFeed:
 class _Queue:
     """A sampler whose contents are replaced for each epoch, so that workers can persist."""
 
-    requests: Iterator[Request]
+    requests: Iterator[ShareRequest]
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[ShareRequest]:
         return self.requests
 
 

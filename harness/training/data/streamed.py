@@ -9,9 +9,9 @@ from torch.utils import data
 
 from harness.collectives import Collectives
 from harness.errors import HarnessError
+from harness.randomness import PrivateStream, derive
 from harness.training.data.batches import Share, cut, digest, length_of, mark_last
 from harness.training.data.loader import DataLoader, to_torch
-from harness.training.randomness import PrivateStream, derive
 
 T = TypeVar("T")
 

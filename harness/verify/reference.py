@@ -13,7 +13,9 @@ from harness.verify.trace import Gap
 _SAMPLED_PER_TENSOR = 512
 
 
-class Tape:
+class ReferenceStore:
+    """A folder with one file of tensors for each observation."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

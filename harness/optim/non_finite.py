@@ -9,11 +9,9 @@ from torch import Tensor
 from harness.errors import HarnessError
 
 
-class NonFiniteLoss(HarnessError):
-    pass
-
-
 class LossCheck:
+    """Looks at a loss on the CPU at once, and at one from a GPU when its copy has arrived."""
+
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._in_transit: deque[tuple[int, Tensor, torch.cuda.Event]] = deque()
@@ -37,7 +35,7 @@ class LossCheck:
 
     def _check(self, batch: int, loss: Tensor) -> None:
         if not math.isfinite(value := abs(loss.item())):
-            raise NonFiniteLoss(
+            raise HarnessError(
                 f"the loss is {value} in batch {batch} on rank {self._rank}. Lower the learning "
                 "rate, check that batch's data, or set `optimizations.non_finite_loss: skip` to "
                 "drop such steps."

@@ -1,38 +1,36 @@
-"""`harness.run` and `harness.evaluate`: everything that the commands of those names do."""
+"""`harness.run`: everything that the command of that name does."""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from harness.config import Config, Experiment, dump_yaml, load
+from harness.api.projects import Source, open_project
+from harness.config import Config, Experiment
 from harness.config.amend import amend, as_single
 from harness.errors import HarnessError, UsageError
 from harness.experiment.display import Display
-from harness.experiment.preflight import preflight
+from harness.experiment.preflight import preflight, require_entrypoint
+from harness.experiment.project import Project
 from harness.experiment.result import Aborted, Result
 from harness.experiment.resume import check_folder, new_folder
 from harness.experiment.runner import Runner
 from harness.experiment.single import follow_single, run_single
 from harness.formatting import nearby, pairs
-from harness.job import Job
 from harness.launch.external import external_rank
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.signals import graceful_stop
-from harness.launch.trial import Work, dismiss_followers, evaluate_checkpoint, train, warm_up
+from harness.launch.trial import Work, dismiss_followers, train, warm_up
 from harness.runs.lock import LOCK_FILE, lock_folder
-from harness.runs.summary import project_of
 from harness.search.slots import check_gpus
 
 
 def run(
-    source: str | os.PathLike[str] | Mapping[str, Any],
+    source: Source,
     *,
     trial: Callable[..., Any] | None = None,
     overrides: Sequence[str] = (),
@@ -58,33 +56,40 @@ def run(
         UsageError: The experiment or the folder cannot be used as given.
         HarnessError: The trial failed, or every trial of the search did.
     """
-    project = None if isinstance(source, Mapping) else project_of(Path(source))
-    return run_experiment(
-        load(source, overrides, project=project),
-        trial=trial,
-        output=output,
-        resume=resume,
-        test=test,
-        profile=profile,
-        quiet=quiet,
+    project = open_project(source, overrides, native=trial is not None)
+    folder = None if output is None else Path(output)
+    return run_project(
+        project, trial=trial, output=folder, resume=resume, test=test, profile=profile, quiet=quiet
     )
 
 
-def run_experiment(
+def run_project(project: Project, *, output: Path | None, **options: Any) -> Result:
+    """`run`, for a caller that has opened the file."""
+    with project.entered():
+        return _run(project.to_train(output), project.work, output=output, **options)
+
+
+def _run(
     experiment: Experiment,
+    work: Work | None,
     *,
-    work: Work = train,
     trial: Callable[..., Any] | None = None,
-    output: str | os.PathLike[str] | None = None,
+    output: Path | None = None,
     resume: bool = False,
     test: bool = False,
     profile: bool = False,
     quiet: bool = False,
 ) -> Result:
-    """`run`, for the layers above: they load the file themselves, and may replace the loop."""
     config = experiment.config
     is_search = config.searcher.name != "single" and not test
-    _check_request(experiment, is_search, has_trial=trial is not None or work is not train)
+    if trial is None:
+        require_entrypoint(experiment)
+    if is_search and external_rank() is not None:
+        raise experiment.error(
+            ("searcher", "name"),
+            "a search starts its own trials, so it cannot be a rank of horovodrun, torchrun or "
+            "srun; run the command by itself",
+        )
     if resume and (test or output is None):
         problem = "cannot be combined with --test" if test else "needs the folder: add --output DIR"
         raise UsageError(f"--resume {problem}.")
@@ -92,17 +97,15 @@ def run_experiment(
     rank = external_rank()
     # A rank's output goes to its log as well, where a bar would be noise.
     display = Display(config.searcher.metric, quiet=quiet or bool(rank), bars=rank is None)
-    runner = Runner(experiment, display, work, trial, test, profile)
+    runner = Runner(experiment, display, work or train, trial, test, profile)
     if rank:
-        return follow_single(
-            runner, _single_config(runner), None if output is None else Path(output)
-        )
+        return follow_single(runner, _single_config(runner), output)
     with _telling_followers(runner, HarnessError):
         warm_up(config)
         check_placement(Placement.from_config(config))
         if output is not None and not Path(output, LOCK_FILE).exists():
             # Locking would leave a file in a folder that may not be ours to use.
-            check_folder(Path(output), search=is_search, resume=resume)
+            check_folder(output, search=is_search, resume=resume)
         preflight(experiment)
         if is_search:
             check_gpus(config)
@@ -111,50 +114,6 @@ def run_experiment(
             return _run_in(folder, runner, is_search, resume, keep=output is not None or not test)
         except KeyboardInterrupt:
             raise Aborted(folder) from None
-
-
-def evaluate(
-    location: str | os.PathLike[str],
-    *,
-    trial: Callable[..., Any] | None = None,
-    overrides: Sequence[str] = (),
-    best: bool = False,
-) -> dict[str, Any]:
-    """Validate a checkpoint, a run's latest (or `best`) one, or a search's best.
-
-    The trial is imported from the folder that it was trained in, and runs in one process unless
-    `overrides` say otherwise.
-    """
-    from harness.runs.checkpoints import open_checkpoint
-
-    checkpoint = open_checkpoint(location, best=best)
-    project = Path(checkpoint.info["project"])
-    if not project.is_dir():
-        project = Path.cwd()
-    defaults = dict.fromkeys(["resources", "distributed", "callbacks", "initial_weights"])
-    trained = amend(Config.model_validate(checkpoint.info["config"]), defaults)
-    experiment = load(yaml.safe_load(dump_yaml(trained)), overrides, project=project)
-    if trial is None and experiment.config.entrypoint is None:
-        raise UsageError(
-            f"{location} was trained from Python, and names no entrypoint. "
-            "Give one, as in --set entrypoint=module:Class."
-        )
-    warm_up(experiment.config)
-    preflight(experiment)
-    with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
-        job = Job(experiment.config, project, Path(scratch), checkpoint.info["seed"], trial=trial)
-        return evaluate_checkpoint(job, checkpoint.location, Placement.from_config(job.config))
-
-
-def _check_request(experiment: Experiment, is_search: bool, *, has_trial: bool) -> None:
-    if experiment.config.entrypoint is None and not has_trial:
-        raise experiment.error(("entrypoint",), "required: the trial, as in trial:MyTrial")
-    if is_search and external_rank() is not None:
-        raise experiment.error(
-            ("searcher", "name"),
-            "a search starts its own trials, so it cannot be a rank of horovodrun, torchrun or "
-            "srun; run the command by itself",
-        )
 
 
 @contextmanager
@@ -169,7 +128,7 @@ def _telling_followers(runner: Runner, refusal: type[HarnessError]) -> Iterator[
 
 
 @contextmanager
-def _folder(name: str, output: str | os.PathLike[str] | None, temporary: bool) -> Iterator[Path]:
+def _folder(name: str, output: Path | None, temporary: bool) -> Iterator[Path]:
     if output is not None:
         yield Path(os.path.abspath(output))
     elif temporary:

@@ -2,11 +2,8 @@
 
 import hashlib
 import random
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +13,6 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
-_STORAGE_THREADS = ("checkpoint-writer", "fsspecIO")
 
 
 def derive(*parts: object) -> int:
@@ -52,15 +48,16 @@ def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
-def has_moved_from(state: dict[str, Any]) -> bool:
-    """Whether anything has drawn from a generator of the host since `state` was taken."""
+def moved_since(state: dict[str, Any]) -> set[str]:
+    """The generators of the host that have been drawn from since `state` was taken."""
     now = get_state()
-    return (
-        now["python"] != state["python"]
-        or now["numpy"][2:] != state["numpy"][2:]
-        or now["numpy"][1].tobytes() != state["numpy"][1].tobytes()
-        or not torch.equal(now["torch"], state["torch"])
-    )
+    (_, keys, *rest), (_, earlier_keys, *earlier_rest) = now["numpy"], state["numpy"]
+    has_moved = {
+        "python": now["python"] != state["python"],
+        "numpy": rest != earlier_rest or keys.tobytes() != earlier_keys.tobytes(),
+        "torch": not torch.equal(now["torch"], state["torch"]),
+    }
+    return {name for name in has_moved if has_moved[name]}
 
 
 @contextmanager
@@ -70,33 +67,6 @@ def preserved(device: torch.device = CPU) -> Iterator[None]:
         yield
     finally:
         set_state(state, device)
-
-
-@cache
-def shield_from_storage() -> None:
-    """Give the threads that upload checkpoints a `random` of their own.
-
-    Storage clients draw from it to space their retries: on rank 0 alone, and at any moment.
-    """
-    spare = random.Random()
-    for name in ("random", "uniform", "randint", "randrange", "choice"):
-        setattr(random, name, _by_thread(getattr(random, name), getattr(spare, name)))
-    if retries := sys.modules.get("botocore.retries.standard"):  # It took the function on import.
-        backoff = retries.ExponentialBackoff.__init__
-        backoff.__defaults__ = tuple(
-            random.random if getattr(value, "__name__", "") == "random" else value
-            for value in backoff.__defaults__
-        )
-
-
-def _by_thread(usual: Callable[..., T], spare: Callable[..., T]) -> Callable[..., T]:
-    @wraps(usual)
-    def draw(*args: Any, **options: Any) -> T:
-        is_storing = threading.current_thread().name in _STORAGE_THREADS
-        return (spare if is_storing else usual)(*args, **options)
-
-    draw.__module__, draw.__qualname__ = "random", usual.__name__  # for pickle
-    return draw
 
 
 class PrivateStream:
