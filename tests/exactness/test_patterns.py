@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 
+from tests.caching import once
 from tests.exactness import serial
 from tests.exactness.patterns import PATTERNS, Closure
 from tests.exactness.under_harness import job
@@ -20,7 +21,7 @@ def reference(name, frequency):
     return serial.train(PATTERNS[name], frequency)
 
 
-@cache
+@once
 def trained(ranks, backend, device="cpu"):
     # Each back end meets both sizes of bucket.
     settings = SMALL_BUCKETS if (ranks == 2) == (backend == "horovod") else {}

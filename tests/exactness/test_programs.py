@@ -10,11 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from harness.launch.ranks import Placement, launch
 from tests.exactness import serial
 from tests.exactness.patterns import Branches, sgd
 from tests.exactness.under_harness import job
-from tests.jobs import assert_same_weights, run_job
+from tests.jobs import Placement, assert_same_weights, launch, run_job
 
 LAYERS = 6
 
@@ -43,16 +42,58 @@ class Program:
                 (self.model(x, rows) - y).pow(2).mean().backward()
             elif name == "step" and id(optimizer) not in stepped:
                 stepped.add(id(optimizer))
-                optimizer.step()
+                self.step(optimizer)
             elif name == "zero_grad":
-                (optimizer if which < 4 else self.model).zero_grad(set_to_none=flag)
+                self.zero(optimizer if which < 4 else self.model, flag)
             elif name == "freeze" and which:  # the first layer stays, so that backward has work
                 self.layers[which].requires_grad_(flag)
-            elif name == "edit" and (grad := self.layers[which].weight.grad) is not None:
-                (grad.data if flag else grad).clamp_(-0.05, 0.05)
+            elif name == "edit":
+                self.edit(self.layers[which].weight, flag)
+
+    def step(self, optimizer):
+        optimizer.step()
+
+    def zero(self, owner, to_none):
+        owner.zero_grad(set_to_none=to_none)
+
+    def edit(self, weight, through_data):
+        if (grad := weight.grad) is not None:
+            (grad.data if through_data else grad).clamp_(-0.05, 0.05)
 
     def weights(self):
         return [p.detach() for p in self.model.parameters()]
+
+
+class Observed(Program):
+    """Adds to `uses` each batch that reads `.grad`, or steps on a gradient of an earlier batch."""
+
+    def __init__(self, uses, *arguments):
+        super().__init__(*arguments)
+        self.uses, self.made_in = uses, {}
+        for parameter in self.model.parameters():
+            parameter.register_post_accumulate_grad_hook(self.note_gradient)
+
+    def note_gradient(self, parameter):
+        self.made_in.setdefault(parameter, self.index)
+
+    def train(self, x, y, index):
+        self.index = index
+        super().train(x, y, index)
+
+    def step(self, optimizer):
+        made = [self.made_in.get(p, self.index) for p in serial.parameters_of(optimizer)]
+        if min(made) < self.index:
+            self.uses.append(self.index)
+        super().step(optimizer)
+
+    def zero(self, owner, to_none):
+        for parameter in owner.parameters() if owner is self.model else serial.parameters_of(owner):
+            self.made_in.pop(parameter, None)
+        super().zero(owner, to_none)
+
+    def edit(self, weight, through_data):
+        self.uses.append(self.index)
+        super().edit(weight, through_data)
 
 
 def serve(collectives, link):
@@ -123,8 +164,9 @@ frequency = st.integers(1, 4) | st.fixed_dictionaries({0: st.integers(1, 3), 1: 
 def test_any_program_gives_the_serial_weights(
     run, owners, frequencies, script, frequency, average, bucket_bytes, **sizes
 ):
-    program = partial(Program, owners, frequencies, script)
-    expected = serial.train(program, frequency, average=average, **sizes)
+    program, uses = partial(Program, owners, frequencies, script), []
+    observed = partial(Observed, uses, owners, frequencies, script)
+    expected = serial.train(observed, frequency, average=average, **sizes)
     options = {
         "average_aggregated_gradients": average,
         "tensor_fusion_threshold": bucket_bytes / 2**20,
@@ -132,5 +174,8 @@ def test_any_program_gives_the_serial_weights(
     results = run(job(program, frequency, **sizes, **options))
     # A habit that first shows after the first window is announced, with the setting that covers it.
     if any("every_backward" in notice for notice in results[0].notices):
+        usual = frequency[0] if isinstance(frequency, dict) else frequency
+        first_window = max(own or usual for own in frequencies)
+        assert uses and uses[0] >= first_window, "the warning had no cause"
         results = run(job(program, frequency, reduce="every_backward", **sizes, **options))
     assert_same_weights(results, expected)

@@ -5,7 +5,7 @@ import gc
 import random
 import weakref
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from harness.optim.tasks import combine
+from tests.caching import once
 from tests.exactness import patterns, serial
 from tests.exactness.patterns import Plain, mlp
 from tests.exactness.under_harness import job
@@ -22,6 +23,7 @@ SGD = {
     "recipe": "torch.SGD",
     "args": {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.05},
 }
+ADAM = {"recipe": "torch.Adam", "args": {"lr": 0.01}}
 FASTAI_ADAM = {"recipe": "fastai.Adam", "args": {"lr": 0.01}}
 LBFGS = {
     "recipe": "torch.LBFGS",
@@ -47,6 +49,20 @@ class LbfgsFromRecipe(FromRecipe):
 
 class RoutedFromRecipe(FromRecipe, patterns.UsedOnOneRank):
     pass
+
+
+class CountsState(FromRecipe):
+    """Has six layers of one size. Finds how many numbers its rank's optimizer keeps for them."""
+
+    def make_model(self):
+        return nn.Sequential(*(nn.Linear(4, 4) for _ in range(6))).double()
+
+    def loss(self, x, y, index):
+        return F.mse_loss(self.model(x)[:, :2], y)
+
+    def weights(self):
+        kept = [value for entry in self.optimizer.state.values() for value in entry.values()]
+        return sum(value.numel() for value in kept if torch.is_tensor(value) and value.ndim)
 
 
 class RoutedFastaiAdam(patterns.UsedOnOneRank):
@@ -237,6 +253,10 @@ def make_jobs(k):
         "lbfgs": job(LbfgsFromRecipe, k, **recipe(LBFGS)),
         "sharded": job(RoutedFromRecipe, k, shard_optimizer=True, **recipe(SGD)),
         "sharded fastai": job(RoutedFromRecipe, k, shard_optimizer=True, **recipe(FASTAI_ADAM)),
+        "shares": job(CountsState, k, batches=k, shard_optimizer=True, **recipe(ADAM)),
+        "fastai shares": job(
+            CountsState, k, batches=k, shard_optimizer=True, **recipe(FASTAI_ADAM)
+        ),
         **{how: job(Tasks, k, **recipe(SGD, combine=how)) for how in ("sum", "mean", "pcgrad")},
         "skip": job(Spoiled, k, non_finite_loss="skip"),
         "scaler": job(Scaled, k),
@@ -258,7 +278,7 @@ def make_jobs(k):
     }
 
 
-@cache
+@once
 def trained(ranks, backend):
     jobs = {(name, k): each for k in (1, 3) for name, each in make_jobs(k).items()}
     return run_jobs(jobs, ranks, backend)
@@ -323,6 +343,12 @@ def test_tasks_are_combined_over_the_whole_window(results, k, how):
     weights, cosine = combined_serially(how, k)
     assert_same_weights(results[how], weights)
     assert last_row(results[how][0])["main/task_cosine"] == pytest.approx(cosine)
+
+
+@pytest.mark.parametrize("name", ["shares", "fastai shares"])
+def test_each_rank_keeps_its_share_of_a_sharded_optimizers_state(results, setup, name):
+    ranks, moments, parameters = setup[0], 2, 6 * (4 * 4 + 4)
+    assert [each.found for each in results[name]] == [moments * parameters / ranks] * ranks
 
 
 def test_the_clipped_norm_is_logged(results):
