@@ -88,7 +88,7 @@ def test_a_trial_that_never_steps_does_not_pass():
 
 def test_rounding_passes_even_where_adam_makes_it_a_whole_step():
     finding = on_ranks("SignOfRounding")
-    assert finding.comparison.largest.largest > 1e-3
+    assert finding.comparison.largest.largest == pytest.approx(0.06)  # three steps each way
     assert finding.comparison.agrees
     assert "That is rounding" in words(finding)
 

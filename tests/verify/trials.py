@@ -48,15 +48,19 @@ class Sound(harness.Trial):
 
 
 class SignOfRounding(Sound):
-    """Softmax ignores the shift, so its gradient is all rounding, of which Adam takes the sign."""
+    """The shift's gradient is as small as rounding, and Adam makes a whole step of its sign.
+
+    Real rounding may fall alike on one rank and on two, so here the ranks' number decides the sign.
+    """
 
     def make_optimizer(self):
-        self.shift = nn.Parameter(torch.zeros(8, 1))
+        self.shift = nn.Parameter(torch.zeros(8))
         parameters = [*self.net.parameters(), self.shift]
         return self.context.wrap_optimizer(torch.optim.Adam(parameters, 0.01, eps=1e-30))
 
     def loss(self, x, y):
-        return F.mse_loss((self.net(x)[:, None] + self.shift).softmax(2).mean(1), y)
+        rounding = 1e-18 * (-1) ** self.context.distributed.size
+        return super().loss(x, y) + rounding * self.shift.sum()
 
 
 class NeedsFloat32(Sound):
