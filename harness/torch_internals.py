@@ -178,7 +178,7 @@ def _access_by(caller: FrameType) -> GradAccess:
 
 @cache
 def self_test() -> None:
-    """Fail, naming the part, if this torch would let a trial mistrain. Takes a millisecond."""
+    """Fail, naming the part, if this torch would let a trial mistrain."""
     checks: dict[str, Callable[[Tensor], bool]] = {
         "torch.autograd._engine_run_backward": _backward_is_intercepted,
         "the callers of Tensor.grad": _accesses_are_recognised,
@@ -188,7 +188,8 @@ def self_test() -> None:
     }
     for part, check in checks.items():
         try:
-            with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
+            # Without the trial's modes, among which is a default device.
+            with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.enable_grad():
                 parameter = nn.Parameter(torch.ones(2, dtype=torch.float32))
                 parameter.grad = torch.ones_like(parameter)
                 holds = check(parameter)

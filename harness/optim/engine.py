@@ -110,7 +110,7 @@ class Engine:
 
     def prepare(self) -> None:
         """Give every rank the weights, buffers and optimizer state that rank 0 starts with."""
-        self._track_parameters()
+        self.track_parameters()
         self.equalize_buffers()
         for stepper in self._steppers:
             state.equalize_optimizer(stepper, self._collectives)
@@ -234,20 +234,25 @@ class Engine:
     def scaler(self) -> LossScaler | None:
         return self._precision.scaler
 
+    def track_parameters(self) -> None:
+        """Take in the parameters that models and optimizers have gained, with rank 0's values."""
+        for stepper in self._steppers:
+            stepper.refresh()
+        self._sync.index.add(self._sync.index.of_models(), owner="")
+
     def named_parameters(self) -> dict[str, Tensor]:
-        """Those of all models and optimizers, as of the last batch or check."""
+        """All that are tracked, by the names that checkpoints know them by."""
         return dict(zip(self._sync.index.names, self._sync.index.parameters, strict=True))
 
     def loose_parameters(self) -> dict[str, Tensor]:
         """Those that an optimizer has but no model does, such as a learnable temperature."""
-        self._track_parameters()
         in_models = {id(parameter) for _, parameter in self._sync.index.of_models()}
         return {name: p for name, p in self.named_parameters().items() if id(p) not in in_models}
 
     def check(self, batches: int) -> None:
         """Fail if a loss was not finite, or if the ranks' weights differ after `batches`."""
         self._precision.losses.drain()
-        self._track_parameters()
+        self.track_parameters()
         self._sync.index.check_equal(batches)
 
     def equalize_buffers(self) -> None:
@@ -341,11 +346,6 @@ class Engine:
             self._sync.keep_only(p for stepper in steppers for p in stepper.parameters)
             for stepper in steppers:
                 stepper.renumber()
-
-    def _track_parameters(self) -> None:
-        for stepper in self._steppers:
-            stepper.refresh()
-        self._sync.index.add(self._sync.index.of_models(), owner="")
 
     def _unscale(self, optimizer: Any, scale: float) -> None:
         self._stepper_of(optimizer, "a wrapped scaler").unscale(scale)

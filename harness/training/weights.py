@@ -32,5 +32,6 @@ def load_models(models: Sequence[nn.Module], states: Sequence[dict[str, Any]], s
 
 
 def load_loose_parameters(engine: Engine, values: dict[str, Tensor]) -> None:
+    engine.track_parameters()
     for name, parameter in engine.loose_parameters().items():
         parameter.data.copy_(values.get(name, parameter.data))
