@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class ClipGradsL2Norm:
+    """Scales the gradient down to this norm."""
+
     clip_value: float
 
     def __call__(self, parameters: list[Tensor]) -> None:
@@ -15,6 +17,8 @@ class ClipGradsL2Norm:
 
 @dataclass(frozen=True)
 class ClipGradsL2Value:
+    """Clamps each element of the gradient to this magnitude."""
+
     clip_value: float
 
     def __call__(self, parameters: list[Tensor]) -> None:

@@ -52,7 +52,7 @@ class PyTorchTrialContext(TrialContext):
     @classmethod
     def beside(cls, native: TrialContext, translation: Translation) -> "PyTorchTrialContext":
         """Another view of the same run."""
-        return cls(DeterminedState(native._run, translation))
+        return cls(DeterminedState(native._run, translation))  # noqa: SLF001
 
     @property
     def lr_schedulers(self) -> list[LRScheduler]:

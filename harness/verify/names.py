@@ -44,7 +44,7 @@ class Names:
         frame: FrameType | None = sys._getframe(1)
         while frame:
             path, package = Path(frame.f_code.co_filename), frame.f_globals.get("__name__", "")
-            if package.startswith("harness.training"):
+            if package == "harness.training.loop":
                 break
             if "site-packages" not in path.parts and not package.startswith("harness."):
                 return f"{path.name}:{frame.f_lineno}"

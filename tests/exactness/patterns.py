@@ -437,6 +437,18 @@ class ZeroGradToZero(UsedOnOneRank):
         self.model.zero_grad(set_to_none=False)
 
 
+class ClampedByAMethodCalledZeroGrad(Plain):
+    defers = False
+
+    def step(self):
+        self.zero_grad()
+        super().step()
+
+    def zero_grad(self):
+        for p in self.model.parameters():
+            p.grad.clamp_(-0.02, 0.02)
+
+
 class NeverZeroed(ZeroGradBefore):
     defers = False
 
