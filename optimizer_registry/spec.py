@@ -352,7 +352,7 @@ class OptimizerSpec(_Model):
     wrappers: list[NamedWrapper] = []
     """lookahead, sam and ema, innermost first."""
     clip: Clip | None = None
-    combine: Literal["sum", "mean", "pcgrad"] | None = None
+    combine: str | None = None
     """How the gradients of a list of losses become one."""
     aggregation_frequency: Frequency | None = None
     """Batches per step for this optimizer. Default: optimizations.aggregation_frequency."""

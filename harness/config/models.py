@@ -92,7 +92,7 @@ class Optimizations(Section):
         default=True,
         description="Step on the mean of the accumulated gradients; false takes their sum.",
     )
-    reduce: Literal["auto", "every_backward", "once_per_window"] = Field(
+    reduce: Literal["auto", "every_backward", "once_per_window", "at_step"] = Field(
         default="auto",
         description="When ranks exchange gradients under accumulation. `auto` does it once per "
         "window, unless the trial reads or edits `.grad`.",

@@ -79,6 +79,7 @@ class AdaptedCallback(Callback):
 
 _UNCHANGED = (
     *("on_training_start", "on_training_epoch_end", "on_trial_shutdown", "on_metrics"),
+    "on_optimizer_step_end",
     *("on_validation_start", "on_validation_epoch_start", "state_dict", "load_state_dict"),
 )
 

@@ -97,7 +97,7 @@ class HeldClosures:
         for held in self._held:
             set_grads(parameters, clone(before))
             losses.append((self._call(held), sync.weight))
-            sums.add(indices, get_grads(parameters), sync.window_weight())
+            sync.contribute(sums, indices)
         set_grads(parameters, sync.mean(sums, f"closure {self._name}", indices) or before)
         return self._mean_loss(losses)
 

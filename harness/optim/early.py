@@ -31,7 +31,7 @@ class EarlyReduction:
         reduced = self.reduction.finish(self._sums.indices(), sent_too_early=is_wrong)
         del self.reduction  # It points back here, and the cycle would keep a copy of the gradients.
         if reduced.sent_too_early:
-            return self._sync.mean(self._sums, self._key, self._indices)
+            return self._sync.mean_of_call(self._sums, self._key, self._indices)
         self._sums.take(self._sums.indices())
         return reduced.select(self._indices)
 

@@ -1,7 +1,7 @@
 """Runs batches under the gradient rules, for all of a trial's optimizers together."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,10 @@ from harness.collectives.agreement import Agreement
 from harness.config.models import Optimizations
 from harness.errors import HarnessError
 from harness.optim import gather, gradients, state
+from harness.optim.checks.audit import Audit, NamedModules
+from harness.optim.checks.linearity import LinearityCheck
+from harness.optim.checks.means import MeanCheck
+from harness.optim.checks.optimizers import OptimizerCheck
 from harness.optim.closures import Closure
 from harness.optim.gradients import Grads, get_grads, set_grads
 from harness.optim.interface import BatchInfo, EngineObserver, ManagedOptimizer, Phase
@@ -24,8 +28,10 @@ from harness.optim.sync import GradientSync
 from harness.optim.update import ClipGrads, restore
 from harness.optim.window import AccumulationSchedule
 from harness.optim.wrapper import WrappedOptimizer
-from harness.torch_internals import STEPPED_FLAG, BackwardCall
+from harness.torch_internals import STEPPED_FLAG, BackwardCall, GradCall
 from optimizer_registry import OptimizerSpec, Setup
+
+_NOTHING = nullcontext()
 
 
 class _BackwardRequest(NamedTuple):
@@ -60,17 +66,25 @@ class Engine:
         settings: Optimizations,
         *,
         agreement: Agreement | None = None,
-        notify: Callable[[str], None] = print,
         forced_frequency: int | None = None,
     ) -> None:
         self._collectives, self._settings = collectives, settings
         self._forced_frequency = forced_frequency
         self._phases = Phases()
         agreement = agreement or Agreement(collectives)
-        self._sync = GradientSync(collectives, agreement, self._phases, settings, notify)
+        self._sync = GradientSync(collectives, agreement, self._phases, settings)
         self._precision = Precision(settings, collectives.device, collectives.rank, self._unscale)
         self._steppers: list[Stepper] = []
         self._request = _BackwardRequest()
+        self._is_prepared = False
+        self._means = MeanCheck(agreement)
+        self._linearity = LinearityCheck(self._sync.index, agreement, self._phases)
+        self._optimizer_check = OptimizerCheck(self._steppers, self._sync, self._phases)
+        self._audit = Audit(self._sync.index, agreement, collectives.device)
+        self.weight = 1.0
+        """What this rank's batch counts for: its samples, or the last `weight` that was given."""
+        self.loss_weight: float | None = None
+        """The denominator that was found in the batch's loss, if it had one loss with one."""
         self.models = self._sync.index.models
         self.optimizers: Sequence[ManagedOptimizer] = self._steppers
         self.wrapped_optimizers: list[WrappedOptimizer] = []
@@ -100,9 +114,12 @@ class Engine:
         own_frequency = self._forced_frequency or frequency or (spec and spec.aggregation_frequency)
         schedule = AccumulationSchedule(own_frequency or settings.aggregation_frequency)
         averages = settings.average_aggregated_gradients if averages is None else averages
-        shared = self._sync, self._precision, self._phases
-        self._steppers.append(Stepper(name, optimizer, spec, setup, schedule, averages, *shared))
-        self.wrapped_optimizers.append(WrappedOptimizer(self._steppers[-1]))
+        shared = self._sync, self._precision, self._phases, self._optimizer_check
+        stepper = Stepper(name, optimizer, spec, setup, schedule, averages, *shared)
+        if self._is_prepared:
+            self._join_midway(stepper)
+        self._steppers.append(stepper)
+        self.wrapped_optimizers.append(WrappedOptimizer(stepper))
         return self.wrapped_optimizers[-1]
 
     def add_scaler(self, original: torch.amp.GradScaler) -> LossScaler:
@@ -115,13 +132,21 @@ class Engine:
         for stepper in self._steppers:
             state.equalize_optimizer(stepper, self._collectives)
             stepper.family.train()
+        self._is_prepared = True
+
+    def audit_too(self, modules: NamedModules) -> None:
+        """Watch these, which no optimizer trains, for weights that move inside a window."""
+        self._audit.other_modules = modules
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Listen to torch. Batches run inside this block."""
         torch_internals.self_test()
         with ExitStack() as stack:
-            stack.enter_context(torch_internals.intercept_backward(self._on_backward))
+            stack.enter_context(
+                torch_internals.intercept_backward(self._on_backward, self._on_grad)
+            )
+            stack.enter_context(self._optimizer_check.watching())
             stack.callback(lambda: self._sync.reducer.layout.close())
             if self._collectives.size > 1 or any(stepper.tasks for stepper in self._steppers):
                 stack.enter_context(self._sync.watching())
@@ -137,9 +162,12 @@ class Engine:
             batch = batch._replace(replay=None)
         for stepper in steppers:
             stepper.begin_batch(batch)
-        self._sync.begin_batch(batch, any(stepper.accumulates for stepper in steppers))
+        if self._sync.begin_batch(batch, any(stepper.accumulates for stepper in steppers)):
+            self._equalize_again()
+        self.weight, self.loss_weight = batch.samples, None
         with self._phases.enter(Phase.BATCH):
-            with self._precision.autocast():
+            checking = self._checking(batch) if self._sync.is_averaging else _NOTHING
+            with checking, self._precision.autocast():
                 yield
             self._phases.raise_swallowed()
             for stepper in steppers:
@@ -173,6 +201,8 @@ class Engine:
     ) -> None:
         """As `loss.backward()`, for a loss that is a mean over `weight` items on this rank."""
         self._request = _BackwardRequest(weight, keep_local)
+        if self._phases.current is Phase.IDLE:
+            self._sync.weigh_between_batches(weight)
         try:
             loss.backward(**options)
         finally:
@@ -190,14 +220,14 @@ class Engine:
         sync.drain_accesses()
         held = [parameter for stepper, _ in combining for parameter in stepper.parameters]
         earlier = get_grads(held)
-        by_optimizer: list[list[Grads]] = [[] for _ in combining]
+        by_optimizer: list[list[tuple[Grads, float]]] = [[] for _ in combining]
         try:
             for number, loss in enumerate(losses, 1):
                 set_grads(held, [None] * len(held))
                 retains = retain_graph or number < len(losses)
                 self.backward(loss, weight, keep_local=True, retain_graph=retains)
                 for (stepper, _), found in zip(combining, by_optimizer, strict=True):
-                    found.append(get_grads(stepper.parameters))
+                    found.append((get_grads(stepper.parameters), sync.weight))
         finally:
             set_grads(held, earlier)
         if self._collectives.size > 1 and not sync.deferring:
@@ -213,22 +243,20 @@ class Engine:
         """As a wrapped optimizer's `step`. `clip_grads` is called once for each real step."""
         stepper = self._stepper_of(optimizer, "`step_optimizer`")
         setattr(optimizer, STEPPED_FLAG, True)  # or schedulers warn that they were stepped first
-        return stepper.step(closure, clip_grads, {})
+        return stepper.step(closure, clip_grads, (), {})
 
-    def all_gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor, of_samples: bool = True) -> Tensor:
         """Every rank's rows. Gradients flow back to their owners."""
-        return gather.all_gather(tensor, self._sync)
+        rows = gather.all_gather(tensor, self._sync)
+        if of_samples:
+            self._means.note_gathered(len(rows))
+        return rows
 
     # Between batches
 
     @property
     def phase(self) -> Phase:
         return self._phases.current
-
-    @property
-    def weight(self) -> float:
-        """What this rank's last loss counted for."""
-        return self._sync.weight
 
     @property
     def scaler(self) -> LossScaler | None:
@@ -252,6 +280,8 @@ class Engine:
     def check(self, batches: int) -> None:
         """Fail if a loss was not finite, or if the ranks' weights differ after `batches`."""
         self._precision.losses.drain()
+        self._audit.report()
+        self._sync.agreement.poll()  # A claim may know the cause of what the check would find.
         self.track_parameters()
         self._sync.index.check_equal(batches)
 
@@ -300,14 +330,81 @@ class Engine:
             return call.run()
         if caller is Phase.REPLAY:
             self._steppers[0].closures.note_replayed(call.losses())
-        sync.begin_backward(self._request.weight)
         with self._phases.enter(Phase.BACKWARD), precision.autocast(enabled=False):
-            precision.check_losses(call, sync.batch.index, counts=bool(sync.weight))
-            with self._scaled(call):
-                if sync.deferring or self._request.keep_local:
-                    self._backward_locally(call, caller)
-                else:
-                    sync.backward(call)
+            if self._is_private(call):
+                precision.check_losses(call, sync.batch.index, counts=bool(sync.weighed.samples))
+                with self._scaled(call):
+                    return call.run()
+            request = self._request
+            with sync.backward_call(self._weigh(call), may_split=not request.keep_local):
+                precision.check_losses(call, sync.batch.index, counts=bool(sync.weight))
+                with self._scaled(call):
+                    if sync.deferring or request.keep_local:
+                        self._backward_locally(call, caller)
+                    else:
+                        sync.backward(call)
+        for stepper in self._steppers:
+            stepper.after_backward()
+
+    def _is_private(self, call: BackwardCall) -> bool:
+        """An inner loop on a copy of the model concerns no other rank, and no window."""
+        tracked = self._sync.index.numbers
+        may_be = self._sync.is_averaging and self._request.weight is None
+        return may_be and call.trains_only_copies(lambda leaf: id(leaf) in tracked)
+
+    def _weigh(self, call: BackwardCall) -> float | None:
+        sync, weight = self._sync, self._request.weight
+        self.weight = sync.weighed.samples and (sync.weighed.samples if weight is None else weight)
+        self.loss_weight = None
+        if weight is None and sync.is_averaging:
+            # Tasks' losses may reach other optimizers too, which get them all at one weight.
+            may_count = not self._request.keep_local or all(s.tasks for s in self._steppers)
+            weight = self._means.weigh(call, sync.weighed, sync.backward_calls + 1, may_count)
+            self.loss_weight = None if sync.backward_calls else weight
+        return weight
+
+    @torch.compiler.disable
+    def _on_grad(self, call: GradCall) -> None:
+        sync, phase = self._sync, self._phases.current
+        if phase is Phase.IDLE or not (sync.is_averaging and sync.index.has_any(call.inputs)):
+            return
+        if phase is not Phase.STEP:
+            return self._linearity.on_grad(call)
+        inputs = set(map(id, call.inputs))
+        for stepper in self._steppers:
+            if inputs.intersection(map(id, stepper.parameters)):
+                self._optimizer_check.on_grad_in_step(stepper)
+
+    @contextmanager
+    def _checking(self, batch: BatchInfo) -> Iterator[None]:
+        windows, ranks = [stepper.position for stepper in self._steppers], self._collectives.size
+        may_step = any(window.end == batch.index + 1 for window in windows)
+        self._means.begin_batch(all(window.start < batch.index for window in windows))
+        self._audit.begin_batch(batch, may_step, any(window.length == 1 for window in windows))
+        if self._audit.is_auditing or self._linearity.is_due():
+            part = "one rank's own gradient" if ranks > 1 else "one batch's part of the window"
+            with self._linearity.tracing(batch.samples, part):
+                yield
+        else:
+            yield
+        self._audit.end_batch(batch, may_step, ranks)
+
+    def _join_midway(self, stepper: Stepper) -> None:
+        stepper.refresh()
+        state.equalize_optimizer(stepper, self._collectives)
+        stepper.family.train()
+        frequency = stepper.accumulation.frequency
+        if alike := [each for each in self._steppers if each.accumulation.frequency == frequency]:
+            stepper.window.align_with(alike[0].position)
+        if self._phases.current is not Phase.IDLE:
+            stepper.begin_batch(self._sync.batch)
+
+    def _equalize_again(self) -> None:
+        """After a window that was announced as not exact, go on from rank 0's state."""
+        self._optimizer_check.forget_settings()
+        equalize(self._collectives, list(self.named_parameters().items()))
+        for stepper in self._steppers:
+            state.equalize_optimizer(stepper, self._collectives, always=True)
 
     def _backward_locally(self, call: BackwardCall, caller: Phase) -> None:
         is_simple = len(self._steppers) == 1 and caller is Phase.BATCH and not self.scaler

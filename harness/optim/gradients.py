@@ -1,6 +1,7 @@
 """Arithmetic on lists of gradients, of which any may be missing or sparse."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,3 +69,21 @@ def clip(parameters: Iterable[Tensor], rule: Clip) -> Tensor:
         torch._foreach_clamp_min_(values, -rule.value)
         torch._foreach_clamp_max_(values, rule.value)
     return norm
+
+
+def on_graph_of(own: Tensor | None, mean: Tensor | None) -> Tensor | None:
+    """`mean`, differentiable as this rank's or batch's `own` gradient is after `create_graph`."""
+    is_plain = own is None or mean is None or not own.requires_grad
+    return mean if is_plain else _WithValue.apply(own, mean)
+
+
+class _WithValue(torch.autograd.Function):
+    """A penalty on the result is the global one, and the next reduction averages its derivative."""
+
+    @staticmethod
+    def forward(context: Any, local: Tensor, value: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None

@@ -84,3 +84,6 @@ class EngineObserver:
 
     def on_gradient(self, optimizer: ManagedOptimizer) -> None:
         """`.grad` holds what a real step is about to clip and use."""
+
+    def on_step(self, optimizer: ManagedOptimizer) -> None:
+        """A real step has moved the weights."""

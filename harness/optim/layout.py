@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from harness.optim.replicas import ParameterIndex, split_by_size
 # Only the last bucket cannot be sent during backward, so even a mid-sized model gets several.
 _PIECES = 6
 _WORTH_A_MESSAGE = 4 << 20  # bytes
+_NBYTES = attrgetter("nbytes")
 
 
 class Layout:
@@ -37,6 +39,8 @@ class Layout:
         self._triggers: list[RemovableHandle] = []
         self._unseen: list[int] = []
         self._listed = 0
+        self._placed: list[Tensor] = []
+        self._placed_bytes: list[int] = []
 
     @contextmanager
     def listening(self, on_bucket_filled: Callable[[], object] | None) -> Iterator[None]:
@@ -66,6 +70,14 @@ class Layout:
             for run in split_by_size(alike, sizes, limit):
                 self._add_bucket(run)
 
+    def outgrown(self) -> list[Tensor]:
+        """The parameters that have been resized, or given another type, since they were placed."""
+        if list(map(_NBYTES, self._placed)) == self._placed_bytes:
+            return []
+        return [
+            p for p, size in zip(self._placed, self._placed_bytes, strict=True) if p.nbytes != size
+        ]
+
     def state_dict(self) -> dict[str, Any]:
         return {"buckets": [each.indices for each in self.buckets], "sparse": sorted(self.sparse)}
 
@@ -82,6 +94,8 @@ class Layout:
         parameters = [self._index.parameters[index] for index in indices]
         self.bucket_of.update(dict.fromkeys(indices, len(self.buckets)))
         self.buckets.append(Bucket(indices, parameters))
+        self._placed += parameters
+        self._placed_bytes += map(_NBYTES, parameters)
         # One hook per bucket, not per tensor: its last gradient is the cue to send it.
         if (last := parameters[-1]).requires_grad:
             self._triggers.append(last.register_post_accumulate_grad_hook(self._note_filled))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from harness.callers import user_line
 from harness.optim.interface import Phase
 from harness.optim.phases import Phases
 from harness.optim.policy import GradUsage
@@ -48,6 +49,8 @@ class GradLedger:
         self._zeroed: set[int] = set()
         self._touched: dict[int, GradSnapshot] = {}
         self.was_read = False
+        self.line = ""
+        """Where it was first read."""
 
     def watching(self, reduce_edits: Callable[[], None]) -> AbstractContextManager[None]:
         """`reduce_edits` is called before torch clips gradients that the trial has touched."""
@@ -61,7 +64,8 @@ class GradLedger:
             if access is GradAccess.ZEROES:
                 self._zeroed.add(number)
             elif access is not GradAccess.CARRIES:
-                self.was_read = True
+                if not self.was_read:
+                    self.was_read, self.line = True, user_line()
                 if access is GradAccess.RESCALES:
                     if self._touched:
                         reduce_edits()

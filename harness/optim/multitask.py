@@ -1,30 +1,36 @@
 """One optimizer's gradients, kept apart by task until they can be combined."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from harness import randomness
 from harness.errors import HarnessError
 from harness.optim.gradients import Grads, add
 from harness.optim.sync import GradientSync
 from harness.optim.window import GradSum
+from harness.project import import_object
+
+Aggregator = Callable[[Tensor], Tensor]
+"""From a matrix with one row for each task to one vector, as TorchJD's are."""
 
 
 class TaskGradients:
     """A sum for each task over the open window, for an optimizer that has `combine`."""
 
     def __init__(self, name: str, how: str, sync: GradientSync) -> None:
-        self._name, self._how, self._sync = name, how, sync
+        self._name, self._sync = name, sync
+        self._how: str | Aggregator = _aggregator(how) if ":" in how else how
         self._sums: list[GradSum] = []
-        self.waiting: list[list[Grads]] = []
-        """This rank's gradients by backward call and task, which no step has claimed yet."""
+        self.waiting: list[list[tuple[Grads, float]]] = []
+        """By backward call and task: this rank's gradient and its weight, until a step."""
         self.cosine: float | None = None
 
-    def offer(self, tasks: list[Grads]) -> None:
+    def offer(self, tasks: list[tuple[Grads, float]]) -> None:
         self.waiting.append(tasks)
 
     def discard_waiting(self) -> None:
@@ -32,7 +38,7 @@ class TaskGradients:
 
     def unscale(self, scale: float) -> None:
         for call in self.waiting:
-            for grads in call:
+            for grads, _ in call:
                 grads[:] = [None if grad is None else grad / scale for grad in grads]
 
     def contribute(self, indices: Sequence[int]) -> None:
@@ -47,9 +53,9 @@ class TaskGradients:
                 f"before one step, in batch {sync.batch.index}. Pass the same tasks each time."
             )
         for sums, (first, *rest) in zip(self._sums, zip(*self.waiting, strict=True), strict=True):
-            sums.add(indices, first, sync.weight)
-            for grads in rest:
-                sums.add_terms(indices, grads, sync.weight)
+            sums.add(indices, *first)
+            for grads, _ in rest:
+                sums.add_terms(indices, grads, first[1])
         self.waiting = []
 
     def add_combined(self, indices: Sequence[int], grads: Grads) -> Grads:
@@ -77,9 +83,13 @@ class TaskGradients:
 
 
 @torch.no_grad()
-def combine(tasks: Sequence[Grads], how: str, order: random.Random) -> tuple[Grads, float | None]:
+def combine(
+    tasks: Sequence[Grads], how: str | Aggregator, order: random.Random
+) -> tuple[Grads, float | None]:
     """The combined gradient, and the mean cosine between pairs of tasks."""
     dots = _dot_products(tasks)
+    if callable(how):
+        return _aggregate(tasks, how, order.getrandbits(32)), _mean_cosine(dots)
     if how == "pcgrad":
         factors = _pcgrad_factors(dots, order)
     else:
@@ -89,6 +99,47 @@ def combine(tasks: Sequence[Grads], how: str, order: random.Random) -> tuple[Gra
         terms = [g * factor for g, factor in zip(grads, factors, strict=True) if g is not None]
         combined.append(reduce(add, terms) if terms else None)
     return combined, _mean_cosine(dots)
+
+
+def _aggregator(reference: str) -> Aggregator:
+    found = import_object(reference)
+    return found() if isinstance(found, type) else found
+
+
+def _aggregate(tasks: Sequence[Grads], aggregator: Aggregator, seed: int) -> Grads:
+    """A parameter that no task has a gradient for has no columns, and gets none."""
+    by_parameter = list(zip(*tasks, strict=True))
+    like = [next((grad for grad in grads if grad is not None), None) for grads in by_parameter]
+    blocks = [
+        _rows(grads) for grads, some in zip(by_parameter, like, strict=True) if some is not None
+    ]
+    if not blocks:
+        return like
+    matrix = torch.cat(blocks, 1)
+    # Some draw random numbers, which must be the same on all ranks.
+    with randomness.preserved(matrix.device), torch.autocast(matrix.device.type, enabled=False):
+        randomness.seed_all(seed)
+        vector = aggregator(matrix)
+    if getattr(vector, "shape", None) != matrix.shape[1:]:
+        raise HarnessError(
+            f"`combine` must turn the {list(matrix.shape)} matrix of the tasks' gradients into a "
+            f"vector of {matrix.shape[1]}, but gave {getattr(vector, 'shape', type(vector))}."
+        )
+    parts = iter(vector.split([block.shape[1] for block in blocks]))
+    return [
+        some
+        if some is None
+        else torch.empty_like(some.to_dense()).copy_(next(parts).view(some.shape))
+        for some in like
+    ]
+
+
+def _rows(grads: Sequence[Tensor | None]) -> Tensor:
+    """One parameter's gradient in each task, of which at least one exists, as a matrix."""
+    some = next(grad for grad in grads if grad is not None)
+    zeros = some.new_zeros((), dtype=torch.float32, layout=torch.strided).expand(some.shape)
+    rows = torch.stack([zeros if grad is None else grad.to_dense() for grad in grads])
+    return rows.reshape(len(grads), -1).to(torch.promote_types(rows.dtype, torch.float32))
 
 
 def _pcgrad_factors(dots: Tensor, order: random.Random) -> list[float]:
@@ -111,11 +162,9 @@ def _dot_products(tasks: Sequence[Grads]) -> Tensor:
     count = len(tasks)
     by_device: dict[torch.device, Tensor] = {}
     for grads in zip(*tasks, strict=True):
-        if (some := next((grad for grad in grads if grad is not None), None)) is None:
+        if all(grad is None for grad in grads):
             continue
-        zeros = some.new_zeros((), dtype=torch.float32, layout=torch.strided).expand(some.shape)
-        rows = torch.stack([zeros if grad is None else grad.to_dense() for grad in grads])
-        rows = rows.reshape(count, -1).to(torch.promote_types(rows.dtype, torch.float32))
+        rows = _rows(grads)
         with torch.autocast(rows.device.type, enabled=False):
             by_device[rows.device] = (rows @ rows.T).double() + by_device.get(rows.device, 0)
     return sum((part.cpu() for part in by_device.values()), torch.zeros(count, count).double())

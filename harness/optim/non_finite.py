@@ -3,10 +3,10 @@
 import math
 from collections import deque
 
-import torch
 from torch import Tensor
 
 from harness.errors import HarnessError
+from harness.optim.readback import Readback
 
 
 class LossCheck:
@@ -14,27 +14,20 @@ class LossCheck:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._in_transit: deque[tuple[int, Tensor, torch.cuda.Event]] = deque()
+        self._in_transit: deque[tuple[int, Readback]] = deque()
 
     def submit(self, batch: int, loss: Tensor) -> None:
-        if not loss.is_cuda:
-            return self._check(batch, loss)
-        while self._in_transit and self._in_transit[0][2].query():
-            self._check(*self._in_transit.popleft()[:2])
-        copy = loss.detach().to("cpu", non_blocking=True)
-        copied = torch.cuda.Event()
-        copied.record()
-        self._in_transit.append((batch, copy, copied))
+        self._in_transit.append((batch, Readback(loss)))
+        while self._in_transit and self._in_transit[0][1].is_ready():
+            self._check(*self._in_transit.popleft())
 
     def drain(self) -> None:
         """Wait for the verdict on every loss so far, so that no ruined weights are stored."""
         while self._in_transit:
-            batch, loss, copied = self._in_transit.popleft()
-            copied.synchronize()
-            self._check(batch, loss)
+            self._check(*self._in_transit.popleft())
 
-    def _check(self, batch: int, loss: Tensor) -> None:
-        if not math.isfinite(value := abs(loss.item())):
+    def _check(self, batch: int, loss: Readback) -> None:
+        if not math.isfinite(value := abs(loss.get().item())):
             raise HarnessError(
                 f"the loss is {value} in batch {batch} on rank {self._rank}. Lower the learning "
                 "rate, check that batch's data, or set `optimizations.non_finite_loss: skip` to "

@@ -33,7 +33,7 @@ class ReducePolicy:
         """Whether backward leaves this rank's own gradient in `.grad`."""
         is_trusted = self.observes_until is None and self.usage is GradUsage.NONE
         may_defer = self.setting == "once_per_window" or (self.setting == "auto" and is_trusted)
-        return accumulating and may_defer
+        return (accumulating and may_defer) or self.setting == "at_step"
 
     @property
     def expects_edits(self) -> bool:

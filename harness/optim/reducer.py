@@ -116,7 +116,7 @@ class Reduction:
         self._reducer, self._layout = reducer, reducer.layout
         self._collectives = reducer.collectives
         if not plan.unit:
-            weights = self._collectives.allgather_object(weight)
+            weights = reducer.agreement.poll(weight)
             plan.unit = sum(weights) / len(weights) or 1.0
         self._plan, self._weight, self._factor, self._take = plan, weight, factor / plan.unit, take
         self._queue = deque(self._layout.buckets[number] for number in plan.buckets)
@@ -132,6 +132,10 @@ class Reduction:
     @property
     def _header_length(self) -> int:
         return header.length(self._parameters, self._collectives.size)
+
+    @property
+    def has_sent(self) -> bool:
+        return bool(self._loaded)
 
     def send_while(self, is_ready: Callable[[Bucket], bool]) -> None:
         """Send buckets ahead, in the plan's order. The last one waits to carry the header."""

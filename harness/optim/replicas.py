@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,18 @@ from torch.nn.parameter import is_lazy
 from harness.collectives import Collectives
 from harness.collectives.agreement import first_mismatch
 from harness.errors import HarnessError
-from harness.torch_internals import tree_map_only
+from harness.torch_internals import tree_leaves, tree_map_only
 
 T = TypeVar("T")
 _BROADCAST_BYTES = 32 << 20
-_DRIFT = (
-    "Something changes it from one rank's data or random numbers. Make that update the same on "
-    "all ranks (`context.distributed` has collectives), or keep the value in a buffer."
+_UNKNOWN_CAUSE = (
+    "The gradients and the optimizers' settings were equal, and what else changed it is not known. "
+    "Look for an update in place, in a forward pass, a hook or the optimizer, that depends on the "
+    "rank's own samples or generator. Make it alike on all ranks with `context.distributed`."
+)
+_MAX_NORM = (
+    "Its {} has `max_norm`, which rescales only the rows that a rank looks up. Remove `max_norm`, "
+    "and call `weight.data.renorm_(2, 0, limit)` in a callback's `on_optimizer_step_end`."
 )
 
 
@@ -38,6 +43,7 @@ class ParameterIndex:
         """The optimizer that brought each. Empty for one that only a model has."""
         self.numbers: dict[int, int] = {}
         """By `id`."""
+        self._suspect = ""
 
     def numbers_of(self, parameters: Iterable[Tensor]) -> list[int]:
         return [self.numbers[id(parameter)] for parameter in parameters]
@@ -85,17 +91,33 @@ class ParameterIndex:
         self.numbers.clear()
         self.numbers.update({id(parameter): i for i, parameter in enumerate(self.parameters)})
 
-    def check_equal(self, batches: int, advice: str = _DRIFT) -> None:
+    def has_any(self, tensors: Any) -> bool:
+        return any(id(tensor) in self.numbers for tensor in tree_leaves(tensors))
+
+    def suspect(self, cause: str) -> None:
+        """Name this as the cause, should the next check find that the ranks' weights differ."""
+        self._suspect = cause
+
+    def check_equal(self, batches: int) -> None:
         """Fail if training has left the ranks with different weights."""
         if self._collectives.size == 1:
             return
-        prints = self._collectives.allgather_object([fingerprint(p) for p in self.parameters])
+        own, self._suspect = ([fingerprint(p) for p in self.parameters], self._suspect), ""
+        prints, suspects = zip(*self._collectives.allgather_object(own), strict=True)
         if found := first_mismatch(prints):
             rank, position = found
+            cause = self.rescaler_of(self.parameters[position]) or max(suspects) or _UNKNOWN_CAUSE
             raise ReplicasDiffer(
                 f"after batch {batches - 1}, {self.names[position]} differs between rank 0 and "
-                f"rank {rank}. {advice}"
+                f"rank {rank}. {cause}"
             )
+
+    def rescaler_of(self, parameter: Tensor | None) -> str | None:
+        """Says so if it is an embedding's that is rescaled as its rows are looked up."""
+        for module in (each for model in self.models for each in model.modules()):
+            if getattr(module, "max_norm", None) and getattr(module, "weight", 0) is parameter:
+                return _MAX_NORM.format(type(module).__name__)
+        return None
 
 
 def equalize(collectives: Collectives, named: Sequence[tuple[str, Tensor]]) -> None:

@@ -85,11 +85,11 @@ def restore(
         sync.observe_until(max(each.position.end + each.position.length for each in steppers) - 1)
 
 
-def equalize_optimizer(stepper: Stepper, collectives: Collectives) -> None:
-    """Give every rank the state that rank 0's optimizer starts with, without stepping it."""
+def equalize_optimizer(stepper: Stepper, collectives: Collectives, always: bool = False) -> None:
+    """Give every rank the state of rank 0's optimizer, if that has tensors or `always`."""
     if collectives.size > 1 and not stepper.update.is_sharded:
         state = stepper.family.state_dict()
-        has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(state))
+        has_tensors = always or any(isinstance(leaf, Tensor) for leaf in tree_leaves(state))
         first = collectives.broadcast_object(to_host(state) if has_tensors else None)
         if first is not None and collectives.rank:
             stepper.family.load_state_dict(first)

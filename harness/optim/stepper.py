@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from harness.callers import user_line
 from harness.errors import HarnessError
 from harness.optim import gradients
+from harness.optim.checks.optimizers import OptimizerCheck
 from harness.optim.closures import Closure, HeldClosures, ReachedStep
 from harness.optim.early import EarlyReduction
 from harness.optim.gradients import get_grads, set_grads
@@ -31,6 +33,7 @@ class _StepCall(NamedTuple):
     batch: int | None
     backward_calls: int
     clip_grads: ClipGrads | None
+    args: tuple[Any, ...]
     options: dict[str, Any]
 
 
@@ -48,27 +51,29 @@ class Stepper:
         sync: GradientSync,
         precision: Precision,
         phases: Phases,
+        check: OptimizerCheck,
     ) -> None:
         self.name, self.optimizer, self.setup = name, optimizer, setup
         self.family = family_of(optimizer)
         self._sync, self._precision, self._phases = sync, precision, phases
+        self._check = check
         self._averages, self._key = averages, f"window {name}"
         self._needs_closure = self.family.needs_closure
         self._relies_on_step = bool(spec and (spec.clip or spec.schedule))
         self.window = Window(accumulation)
         clip = spec.clip if spec else None
-        self.update = Update(
-            optimizer, setup, clip, sync.collectives, precision, self._show_gradient
-        )
+        self.update = Update(setup, clip, sync.collectives, precision, self._emit)
         self.closures = HeldClosures(name, sync, precision, phases)
         self.tasks = TaskGradients(name, spec.combine, sync) if spec and spec.combine else None
         self.parameters: list[Tensor] = []
         self.indices: list[int] = []
         self.has_dropped_parameters = False
         self._ids: list[int] = []
-        self._last_call = _StepCall(None, 0, None, {})
+        self._last_call = _StepCall(None, 0, None, (), {})
         self._early: EarlyReduction | None = None
         self._norms_before: list[float] | None = None
+        self._skipped_before = 0
+        self._closes_after_backward = self._awaits_scaler = False
 
     @property
     def accumulation(self) -> AccumulationSchedule:
@@ -124,6 +129,7 @@ class Stepper:
         self.window.advance(batch.index, batch.epoch)
         if batch.is_last:
             self.window.end_with(batch.index)
+        self._skipped_before, self._awaits_scaler = self.update.skipped, False
         is_new = self._last_call.batch is None and not self.position.closed
         if is_new and (self.accumulates or self._relies_on_step or self.update.is_sharded):
             self._norms_before = self._weight_norms()
@@ -140,33 +146,48 @@ class Stepper:
 
     @torch.compiler.disable
     def step(
-        self, closure: Closure | None, clip_grads: ClipGrads | None, options: dict[str, Any]
+        self,
+        closure: Closure | None,
+        clip_grads: ClipGrads | None,
+        args: tuple[Any, ...],
+        options: dict[str, Any],
     ) -> Any:
         sync, caller = self._sync, self._phases.current
         if caller is Phase.REPLAY:
             raise ReachedStep
         with self._phases.enter(Phase.STEP):
-            self._check_step_is_allowed(caller)
             uses_closure = bool(closure) or self._needs_closure
-            averages = self.accumulates or sync.collectives.size > 1
-            if averages or uses_closure or self.update.reads_gradients(clip_grads):
+            self._check_step_is_allowed(caller, uses_closure)
+            if sync.is_averaging or uses_closure or self.update.reads_gradients(clip_grads):
                 self.refresh()
-            self._last_call = _StepCall(sync.batch.index, sync.backward_calls, clip_grads, options)
-            sync.agreement.record(sync.batch.index, "step")
+            call = _StepCall(sync.batch.index, sync.backward_calls, clip_grads, args, options)
+            sync.agreement.record(sync.batch.index, f"step of {self.name!r}")
+            if caller is Phase.IDLE:
+                return self._step_between_batches(closure, call)
+            self._last_call = call
+            self._check.on_step_call(self, [*args, *options.values()])
+            if caller is Phase.BACKWARD and sync.collectives.size > 1:
+                # `.grad` is still this rank's own, so the update waits until backward returns.
+                self._closes_after_backward = self.closes_now
+                return sync.contribute(self.window.sums, self.indices, local=True)
+
             sync.before_step(() if closure else self.indices)
             if uses_closure:
                 self.closures.hold(closure, self.parameters)
             if not (self.accumulates or sync.deferring):  # `.grad` is the window's mean already.
-                return self._update() if sync.total_weight else self.closures.clear()
-
-            grads = get_grads(self.parameters)
-            self.window.sums.add(self.indices, grads, sync.window_weight(), local=sync.deferring)
-            del grads  # A bucket tells by the references whether its memory is in use.
+                return self._update(call) if sync.total_weight else self.closures.clear()
+            sync.contribute(self.window.sums, self.indices)
             if self.tasks:
                 self.tasks.contribute(self.indices)
             if self.closes_now:
                 return self._close_window()
             return self.closures.preview() if closure else None
+
+    def after_backward(self) -> None:
+        if self._closes_after_backward:
+            self._closes_after_backward = False
+            with self._phases.enter(Phase.STEP):
+                self._close_window()
 
     @torch.compiler.disable
     def zero_grad(self, *args: Any, **options: Any) -> None:
@@ -187,7 +208,7 @@ class Stepper:
             if self.accumulates and not self.has_stepped:
                 with self._phases.enter(Phase.STEP):
                     self._close_window()
-            self.window.count_closed()
+            self._count_closed()
 
     def flush(self) -> None:
         """End the window with the batch that has just ended, if it is still open."""
@@ -195,7 +216,7 @@ class Stepper:
             self.window.end_with(self._sync.batch.index)
             with self._phases.enter(Phase.STEP):
                 self._close_window()
-            self.window.count_closed()
+            self._count_closed()
 
     def abort_batch(self) -> None:
         if self._early:  # Ranks may have sent different numbers of its buckets.
@@ -204,13 +225,13 @@ class Stepper:
         self._discard_tasks()
 
     def unscale(self, scale: float) -> None:
-        self._sync.before_step()
-        gradients.scale(self.parameters, 1 / scale)
+        self._sync.unscale(self.indices, 1 / scale)
         if self.tasks:
             self.tasks.unscale(scale)
 
     def note_foreign_scaler(self) -> None:
         self._precision.note_foreign_scaler()
+        self._awaits_scaler = True
         if self.accumulates or self._sync.deferring:
             raise self._refusal(
                 "is stepped by a `GradScaler` that knows nothing of accumulation",
@@ -221,7 +242,7 @@ class Stepper:
         """Update the weights on the mean of the window's contributions."""
         sync, sums = self._sync, self.window.take_sums()
         early, self._early = self._early, None
-        mean = early.mean() if early else sync.mean(sums, self._key, self.indices)
+        mean = sync.mean(sums, self._key, self.indices, begun=early.mean if early else None)
         if self.tasks and self.accumulates:
             combined = self.tasks.add_combined(self.indices, mean or [None] * len(self.indices))
             mean = mean and combined
@@ -229,20 +250,32 @@ class Stepper:
             return self.closures.clear()
         # Afterwards `.grad` is this batch's again, as in serial code that never saw the window.
         batch_grads = get_grads(self.parameters)
-        set_grads(self.parameters, mean)
+        set_grads(self.parameters, map(gradients.on_graph_of, batch_grads, mean))
         del mean, early
         self.closures.check_replayable(self.parameters)
         self._undo_averaging()
-        result = self._update()
+        result = self._update(self._last_call)
         set_grads(self.parameters, batch_grads)
         if sums.is_local or sync.deferring:
             sync.reducer.release()
         return result
 
-    def _update(self) -> Any:
-        call, evaluate = self._last_call, self._evaluate if self.closures else None
+    def _step_between_batches(self, closure: Closure | None, call: _StepCall) -> Any:
+        """From a callback. It is a whole step by itself, and leaves the open window alone."""
+        with self._sync.between_batches(self.indices):
+            if closure or self._needs_closure:
+                self.closures.hold(closure, self.parameters)
+            return self._update(call)
+
+    def _update(self, call: _StepCall) -> Any:
+        def step(*closure: Closure) -> Any:
+            return self.optimizer.step(*closure, *call.args, **call.options)
+
+        if not self.update.is_sharded:
+            self._check.before_update(self)
+        evaluate = self._evaluate if self.closures else None
         try:
-            return self.update.run(self.parameters, call.clip_grads, evaluate, call.options)
+            return self.update.run(self.parameters, call.clip_grads, evaluate, step)
         finally:
             self.closures.clear()
 
@@ -252,14 +285,19 @@ class Stepper:
         return loss if loss is None or factor == 1 else loss * factor
 
     def _undo_averaging(self) -> int:
-        factor = 1 if self._averages else self.position.end - self.position.start
+        factor = 1 if self._averages else max(self.position.end - self.position.start, 1)
         if factor != 1:
             gradients.scale(self.parameters, factor)
         return factor
 
-    def _show_gradient(self) -> None:
+    def _emit(self, event: str) -> None:
         for observer in self._phases.observers:
-            observer.on_gradient(self)
+            getattr(observer, event)(self)
+
+    def _count_closed(self) -> None:
+        # A `GradScaler` of the trial's own answers an overflow by not calling `step()`.
+        was_withheld = self._awaits_scaler and not self.has_stepped
+        self.window.count_closed(was_withheld or self.update.skipped > self._skipped_before)
 
     def _discard_tasks(self) -> None:
         if self.tasks:
@@ -278,20 +316,25 @@ class Stepper:
             for value in gradients.values_of(self.parameters):
                 value.detach_().zero_()
 
-    def _check_step_is_allowed(self, caller: Phase) -> None:
+    def _check_step_is_allowed(self, caller: Phase, uses_closure: bool) -> None:
         sync = self._sync
-        if caller in (Phase.IDLE, Phase.CLOSURE):
+        if caller is Phase.CLOSURE or (caller is Phase.IDLE and self.closures):
             raise HarnessError(
-                f"optimizer {self.name!r} was stepped outside `train_batch`, or inside a closure."
+                f"{user_line()} steps optimizer {self.name!r} inside a closure, or between batches "
+                "while its window holds closures. Step it in `train_batch` itself."
+            )
+        if caller is Phase.IDLE:
+            return
+        if caller is Phase.BACKWARD and (
+            uses_closure or self._precision.own_scaler or not sync.stop_sending_early()
+        ):
+            raise HarnessError(
+                f"{user_line()} steps optimizer {self.name!r} in a hook, during backward. That "
+                "works only without a closure, without `precision: fp16`, and if it is done from "
+                "the first batch on. Step it after `backward()` has returned."
             )
         if self.accumulates and self.has_stepped:
             raise self._refusal(f"was stepped twice in batch {sync.batch.index}")
-        if len(sync.weights_of_step) > 1 and (self.accumulates or sync.deferring):
-            raise self._refusal(
-                "got backward calls with different `weight=` for one step, in batch "
-                f"{sync.batch.index}",
-                "Add the losses and call `context.backward` once",
-            )
         if self.tasks and self.tasks.waiting and sync.grad_was_read:
             raise self._refusal(
                 "combines tasks at the window's end, so `.grad` is empty when the trial uses it",

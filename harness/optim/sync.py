@@ -1,7 +1,7 @@
 """Makes gradients global: each backward call's at once, or else a window's sums at its end."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,26 +13,39 @@ from harness.collectives import Collectives
 from harness.collectives.agreement import Agreement
 from harness.config.models import Optimizations
 from harness.optim.bucket import Bucket
-from harness.optim.gradients import Grads, clone, get_grads, set_grads
+from harness.optim.gradients import Grads, add, clone, get_grads, on_graph_of, scale, set_grads
 from harness.optim.interface import BatchInfo
 from harness.optim.ledger import GradLedger
 from harness.optim.phases import Phases
 from harness.optim.policy import GradUsage, ReducePolicy
 from harness.optim.reducer import GradReducer, Reduction
-from harness.optim.replicas import ParameterIndex
+from harness.optim.replicas import ParameterIndex, equalize
+from harness.optim.split import MOST_CALLS, CallSplit
 from harness.optim.window import GradSum
 from harness.torch_internals import BackwardCall, get_grad, set_grad, version
 
 _REMEMBERED_CALLS = 32  # a line search may call backward without limit; later calls share a plan
 
+# Votes: that the trial's backward calls have weights of their own, and that a window has such sums.
+_SPLITS, _HAS_LATER_CALLS = 128, 256
+
 _LATE_USE = (
-    "in or shortly before batch {batch} the trial began to use `.grad`, or to carry it from batch "
-    "to batch, while it held one rank's gradient. That window is not exact; from here on every "
+    "in or shortly before batch {batch} {who} began to use `.grad`, or to carry it from batch to "
+    "batch, while it held one rank's gradient. That window is not exact; from here on every "
     "backward is reduced. Set `optimizations.reduce: every_backward` to be exact from the start."
 )
+_LOCAL_USE = (
+    "{who} uses `.grad`, which under `optimizations.reduce: {setting}` is one rank's own. Unless "
+    "that use is linear, the result is not the serial loop's. Set `optimizations.reduce: auto`."
+)
 _LATE_EDIT = (
-    "The trial has begun to change `.grad` through `.data`, which could not be foreseen. "
+    "At {who} the trial has begun to change `.grad` through `.data`, which could not be foreseen. "
     "Set `optimizations.reduce: every_backward`."
+)
+_UNSPLIT = (
+    "in batch {batch}, backward calls with different weights were added up before they could be "
+    "kept apart, so that window is not exact. Pass `weight=` to every backward call of every "
+    f"batch, and make at most {MOST_CALLS} of them in one."
 )
 
 
@@ -48,63 +61,106 @@ class GradientSync:
         agreement: Agreement,
         phases: Phases,
         settings: Optimizations,
-        notify: Callable[[str], None],
     ) -> None:
-        self.collectives, self.agreement, self._notify = collectives, agreement, notify
+        self.collectives, self.agreement = collectives, agreement
         self._alone = collectives.size == 1
         self.index = ParameterIndex(collectives)
         self.reducer = GradReducer(collectives, self.index, agreement, phases, settings)
         self._ledger = GradLedger(self.index, phases)
         self._policy = ReducePolicy(settings.reduce, observes_until=None if self._alone else 0)
-        self.deferring = False
-        """Whether, in this batch, `.grad` is left as this rank's own."""
-        self.batch = BatchInfo(index=-1, samples=1, total_samples=1)
+        self.accumulating = self.deferring = False
+        """Whether, in this batch, any optimizer accumulates; and `.grad` is left as the rank's."""
+        self.batch = self.weighed = BatchInfo(index=-1, samples=1, total_samples=1)
+        """The current batch, and the one whose loss is computed: a closure may be an earlier's."""
         self.backward_calls = 0
-        self._samples = 1
-        self.weight = self.total_weight = 1.0
+        self.weight = self.total_weight = self._call_total = 1.0
         """The last backward call's, on this rank and on all."""
-        self.weights_of_step: set[float] = set()
-        """Those of all the backward calls that led up to the next step."""
-        self._stepped = False
+        self._stepped = self._has_own_weights = False
+        self._weight_between = 1.0
+        self._split = CallSplit(self.index.parameters)
         self._unfinished: Reduction | None = None
+
+    @property
+    def is_averaging(self) -> bool:
+        """Whether a step combines the gradients of several ranks or batches."""
+        return self.accumulating or not self._alone
 
     def watching(self) -> AbstractContextManager[None]:
         return self._ledger.watching(self._reduce_edits)
 
-    def begin_batch(self, batch: BatchInfo, accumulating: bool) -> None:
+    def begin_batch(self, batch: BatchInfo, accumulating: bool) -> bool:
+        """Returns whether a rank's own gradient may have leaked into the trial's state."""
         self.stand_at(batch)
+        self.accumulating = accumulating
         if self._alone:
-            return
+            return False
         self.drain_accesses()
         self._ledger.begin_batch()
+        self._follow_resizing()
         before, self._policy = self._policy, self._updated_policy()
-        if self.deferring and not self._policy.defers(accumulating=True):
-            self._notify(_LATE_USE.format(batch=batch.index - 1))
+        if was_late := self.deferring and not self._policy.defers(accumulating=True):
+            self.agreement.tell(
+                "late use", _LATE_USE.format(batch=batch.index - 1, who="the trial")
+            )
         if self.deferring and not self._policy.defers(accumulating):
             self._share_zeros()
         self.deferring = self._policy.defers(accumulating)
-        if self._policy.expects_edits and not before.expects_edits:
-            self.index.check_equal(batch.index, _LATE_EDIT)
+        if self._policy.expects_edits and not (before.expects_edits or was_late):
+            self.index.check_equal(batch.index)
+        return was_late
 
     def stand_at(self, batch: BatchInfo) -> None:
         self.batch = batch
         self.weigh_as(batch)
 
     def weigh_as(self, batch: BatchInfo) -> None:
-        """Weigh what follows by this batch's samples. A closure may be an earlier batch's."""
-        self._samples = self.weight = batch.samples
-        self.total_weight = batch.total_samples
-        self.backward_calls = 0
-        self._stepped = True
+        """Weigh what follows by this batch's samples."""
+        self.weighed, self.weight = batch, batch.samples
+        self.total_weight = self._call_total = batch.total_samples
+        self.backward_calls, self._stepped, self._has_own_weights = 0, True, False
+        self._split.clear()
 
-    def begin_backward(self, weight: float | None) -> None:
+    def weigh_between_batches(self, weight: float | None) -> None:
+        self._weight_between = 1.0 if weight is None else weight
+
+    @contextmanager
+    def between_batches(self, indices: Sequence[int]) -> Iterator[None]:
+        """Around a callback's step: the mean of the ranks' `.grad` is taken at once."""
+        outside = self.batch, self.deferring
+        self.stand_at(
+            self.batch._replace(samples=1, total_samples=self.collectives.size, replay=None)
+        )
+        self.weight, self._weight_between, self.deferring = self._weight_between, 1.0, False
+        try:
+            if not self._alone:
+                self._ledger.note_assigned(indices)
+                self.reduce("between batches")
+            yield
+        finally:
+            self.batch, self.deferring = outside
+
+    @contextmanager
+    def backward_call(self, weight: float | None, may_split: bool) -> Iterator[None]:
         """`weight` is None for a loss that is a mean over the samples."""
-        self.agreement.record(self.batch.index, "backward")
+        if self._policy.setting != "at_step":
+            self.agreement.record(self.batch.index, "backward")
         self.backward_calls += 1
-        self.weight = self._samples if weight is None or not self._samples else weight
+        self._has_own_weights |= weight is not None
+        samples = self.weighed.samples
+        weight = samples if weight is None or not samples else weight
+        if may_split and self.backward_calls > 1 and (self.accumulating or self.deferring):
+            self._close_previous_call(weight)
+        self.weight = weight
         if self._stepped:
-            self.weights_of_step, self.total_weight, self._stepped = set(), 0.0, False
-        self.weights_of_step.add(self.weight)
+            self.total_weight, self._stepped = 0.0, False
+        if self._alone:  # Known already, for a step from inside the call.
+            self._note_total(weight)
+        else:
+            self._follow_resizing()
+        yield
+        if not (self.deferring or self.agreement.decided(_SPLITS)):
+            self._split.clear()
+        self._split.remember()
 
     def backward(self, call: BackwardCall) -> None:
         """Run it, and leave the global gradient in `.grad`."""
@@ -119,15 +175,13 @@ class GradientSync:
             reduction, taken = self._begin(key, keep_graph=call.create_graph)
             overlaps = self.reducer.can_overlap(key) and not call.create_graph
             self.backward_locally(call, reduction if overlaps else None)
-            total = self._finish(reduction, taken)
-        self.total_weight = total or self.total_weight
+            self._note_total(total := self._finish(reduction, taken))
         if kept is not None and not total:
             set_grads(parameters, kept)
 
     def backward_locally(self, call: BackwardCall, reduction: Reduction | None = None) -> None:
         """Run it, sending the buckets of `reduction`, if given, as they fill."""
         if self._alone:
-            self.total_weight = self.weight or self.total_weight
             return call.run()
         self.drain_accesses()
         parameters = self.index.parameters
@@ -156,24 +210,65 @@ class GradientSync:
     def before_step(self, indices: Sequence[int] = ()) -> None:
         """Make gradients that were assigned by hand global too. `indices` are about to be used."""
         self._stepped = True
+        self._split.forget_changed()
         if self._alone:
-            return
+            return self._split.remember()
         self.drain_accesses()
         if self._ledger.carried and not self._ledger.carried.isdisjoint(indices):
             self.agreement.vote(GradUsage.READS)
         # A use on one rank alone, to log say, must not start a reduction that the others skip.
         if not self.deferring and (self._updated_policy().expects_edits or self._ledger.was_edited):
             self.reduce("assigned")
+        self._split.remember()
 
-    def window_weight(self) -> float:
-        """What `.grad` counts for in this rank's sums. A global one is shared out evenly."""
-        return self.weight if self.deferring else self.total_weight / self.collectives.size
+    def stop_sending_early(self) -> bool:
+        """For a step from inside backward, which needs `.grad`. False if some has left already."""
+        self.reducer.stop_overlapping()
+        return not (self._unfinished and self._unfinished.has_sent)
+
+    def unscale(self, indices: Sequence[int], factor: float) -> None:
+        self.before_step()
+        scale([self.index.parameters[index] for index in indices], factor)
+        self._split.scale(indices, factor)
+        self._split.remember()
+
+    def contribute(self, sums: GradSum, indices: Sequence[int], local: bool = False) -> None:
+        """Add `.grad` to a window's sums. A global one is shared out evenly among the ranks."""
+        local, size = local or self.deferring, self.collectives.size
+        samples = self.weighed.samples if local else self.weighed.total_samples / size
+        total = self._call_total if self._split else self.total_weight
+        for number, weight, grads in self._split.parts(
+            indices, self.weight if local else total / size
+        ):
+            sums.of_call(number, samples).add(indices, grads, weight, local)
+        if self.backward_calls > 1 and not self._split:
+            sums.note_merged_calls()
 
     def mean(
-        self, sums: GradSum, key: str, indices: Sequence[int], *, local: bool = False
+        self,
+        sums: GradSum,
+        key: str,
+        indices: Sequence[int],
+        *,
+        local: bool = False,
+        begun: Callable[[], Grads | None] | None = None,
     ) -> Grads | None:
-        """Empty `sums`, and return their mean over all ranks. None if they have no weight."""
-        if local or sums.is_local or self.deferring:
+        """Empty `sums`, and return their mean over all ranks. None if they have no weight.
+
+        `begun` finishes a reduction of them that is under way.
+        """
+        local = local or sums.is_local or self.deferring
+        if local and sums.later:
+            self.agreement.vote(_HAS_LATER_CALLS)
+        mean = begun() if begun else self.mean_of_call(sums, key, indices, local)
+        if self.agreement.take(_HAS_LATER_CALLS) if local else sums.later:
+            return self._add_later_calls(mean, sums, key, indices, local)
+        return mean
+
+    def mean_of_call(
+        self, sums: GradSum, key: str, indices: Sequence[int], local: bool = True
+    ) -> Grads | None:
+        if local:
             reduction = self.reducer.begin(key, sums.weight, sums.take, weighted=True)
             return reduction.finish(sums.indices()).select(indices)
         parameters = [self.index.parameters[index] for index in indices]
@@ -199,6 +294,7 @@ class GradientSync:
             self._unfinished = None
         self.agreement.forget(self.batch.index)
         self._forget_all()
+        self._split.clear()
         set_grads(self.index.parameters, [None] * len(self.index.parameters))
 
     def track(self, owner: str, parameters: Sequence[Tensor]) -> list[int]:
@@ -224,8 +320,19 @@ class GradientSync:
         return self._ledger.was_read
 
     def drain_accesses(self) -> None:
-        if usage := self._ledger.drain():
-            self.agreement.vote(usage)
+        if not (usage := self._ledger.drain()):
+            return
+        self.agreement.vote(usage)
+        known = {
+            "who": self._ledger.line,
+            "batch": self.batch.index,
+            "setting": self._policy.setting,
+        }
+        if self.deferring:
+            text = _LATE_USE if self._policy.setting == "auto" else _LOCAL_USE
+            self.agreement.tell("late use", text.format(**known))
+        elif usage is GradUsage.EDITS and not self._policy.expects_edits:
+            self.index.suspect(_LATE_EDIT.format(**known))
 
     def state_dict(self) -> dict[str, Any]:
         policy = self._agreed_policy()
@@ -233,6 +340,7 @@ class GradientSync:
             "on_probation": policy.observes_until is not None,
             "habits": int(policy.usage),
             "carried": self._ledger.unzeroed(),
+            "splits": bool(self.agreement.decided(_SPLITS)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -242,6 +350,49 @@ class GradientSync:
         )
         self._ledger.carry(state["carried"])
         self.reducer.load_state_dict(state)
+        if state.get("splits"):
+            self.agreement.vote(_SPLITS)
+        self.agreement.poll()
+
+    def _note_total(self, total: float) -> None:
+        self._call_total, self.total_weight = total, total or self.total_weight
+
+    def _close_previous_call(self, next_weight: float) -> None:
+        """A call that is reduced at once is closed in case, as other ranks' votes come with it."""
+        self._split.forget_changed()
+        if self._has_own_weights:
+            self.agreement.vote(_SPLITS)
+        is_undecided = not (self.deferring or self._alone)
+        if len(self._split) + 1 >= MOST_CALLS:
+            if next_weight != self.weight:
+                self.agreement.tell("unsplit", _UNSPLIT.format(batch=self.batch.index))
+        elif self._has_own_weights or is_undecided or self.agreement.decided(_SPLITS):
+            weight = self.weight if self.deferring else self._call_total / self.collectives.size
+            self._split.close_call(weight, self.backward_calls)
+
+    def _add_later_calls(
+        self, mean: Grads | None, sums: GradSum, key: str, indices: Sequence[int], local: bool
+    ) -> Grads | None:
+        """A batch that lacks a call counts as zeros for it, as it does in a plain mean."""
+        samples = {number: later.samples for number, later in sums.later.items()}
+        is_uneven = any(each.weight != each.samples for each in sums.later.values())
+        own = {1: sums.samples} | samples, is_uneven, sums.has_merged_calls
+        found = self.collectives.allgather_object(own) if local else [own]
+        by_rank, uneven, merged = zip(*found, strict=True)
+        if any(uneven) and any(merged):
+            self.agreement.tell("unsplit", _UNSPLIT.format(batch=self.batch.index))
+        for number in sorted(set().union(*by_rank) - {1}):
+            later = sums.later.get(number) or GradSum()
+            if term := self.mean_of_call(later, f"{key} call {number}", indices, local):
+                share = sum(each.get(number, 0) for each in by_rank) / sum(e[1] for e in by_rank)
+                pairs = zip(mean or [None] * len(term), term, strict=True)
+                mean = [a if b is None else add(a, b * share) for a, b in pairs]
+        return mean
+
+    def _follow_resizing(self) -> None:
+        if resized := self.reducer.layout.outgrown():
+            self.reducer.start_over()
+            equalize(self.collectives, self.index.name("", resized))
 
     def _updated_policy(self) -> ReducePolicy:
         return self._policy.having_seen(self.agreement.decided(GradUsage.EDITS))
@@ -296,9 +447,7 @@ class GradientSync:
         ledger.note_reduced()
         reduced = reduction.finish(pending, sent_too_early=bool(late))
         for index, grad in reduced.grads.items():
-            if grad is not None and (local := taken[index]) is not None and local.requires_grad:
-                grad = _WithValue.apply(local, grad)
-            set_grad(parameters[index], grad)
+            set_grad(parameters[index], on_graph_of(taken[index], grad))
         if reduced.sent_too_early:
             for index, grad in late.items():
                 sent = reduced.grads[index]
@@ -306,18 +455,3 @@ class GradientSync:
             ledger.note_assigned(late)
             self.reduce("late")
         return reduced.weight
-
-
-class _WithValue(torch.autograd.Function):
-    """The global gradient's value on the local gradient's graph, for `create_graph=True`.
-
-    A penalty on it is then the global one, and the next reduction averages its derivative.
-    """
-
-    @staticmethod
-    def forward(context: Any, local: Tensor, value: Tensor) -> Tensor:
-        return value.clone()
-
-    @staticmethod
-    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return grads[0], None

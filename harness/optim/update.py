@@ -26,15 +26,15 @@ class Update:
 
     def __init__(
         self,
-        optimizer: Any,
         setup: Setup | None,
         clip: Clip | None,
         collectives: Collectives,
         precision: Precision,
-        on_gradient: Callable[[], None],
+        emit: Callable[[str], None],
     ) -> None:
-        self._optimizer, self._setup, self._clip = optimizer, setup, clip
-        self._collectives, self._precision, self._on_gradient = collectives, precision, on_gradient
+        """`emit` calls a method of the engine's observers, by its name."""
+        self._setup, self._clip = setup, clip
+        self._collectives, self._precision, self._emit = collectives, precision, emit
         self.is_sharded = setup is not None and len(setup.shares) > 1
         self._draws: bool | None = None
         """Whether the step uses random numbers, as SGLD's does. The first one tells."""
@@ -46,16 +46,17 @@ class Update:
         parameters: list[Tensor],
         clip_grads: ClipGrads | None,
         evaluate: Callable[[], Any] | None,
-        options: dict[str, Any],
+        step: Callable[..., Any],
     ) -> Any:
+        """`step` is the optimizer's own, with whatever else the trial passed to it."""
         scaler = self._precision.scaler
         try:
             with self._precision.autocast(enabled=False):
                 if evaluate:
-                    result = self._step_with_closure(parameters, clip_grads, evaluate, options)
+                    result = self._step_with_closure(parameters, clip_grads, evaluate, step)
                 else:
                     self._prepare(parameters, clip_grads)
-                    result = self._step(options)
+                    result = self._step(step)
         except _Overflow:
             self.skipped += 1
             if scaler:
@@ -67,6 +68,7 @@ class Update:
         if self._setup:
             self.exchange_shards()
             self._setup.after_step()
+        self._emit("on_step")
         return result
 
     def reads_gradients(self, clip_grads: ClipGrads | None) -> bool:
@@ -91,7 +93,7 @@ class Update:
 
     def _prepare(self, parameters: list[Tensor], clip_grads: ClipGrads | None) -> None:
         """Check and clip the gradient that the optimizer is about to see."""
-        self._on_gradient()
+        self._emit("on_gradient")
         if self._precision.drops_non_finite and not gradients.are_finite(parameters):
             raise _Overflow
         if self._clip:
@@ -99,11 +101,11 @@ class Update:
         if clip_grads:
             clip_grads(list(parameters))
 
-    def _step(self, options: dict[str, Any]) -> Any:
+    def _step(self, step: Callable[..., Any]) -> Any:
         """Step. An optimizer that draws random numbers gets rank 0's on every rank."""
         collectives = self._collectives
         if self._draws is False or collectives.size == 1 or self.is_sharded:
-            return self._optimizer.step(**options)
+            return step()
         generators = [torch.default_generator]
         if collectives.device.type == "cuda":
             generators.append(torch.cuda.default_generators[collectives.device.index])
@@ -112,7 +114,7 @@ class Update:
             collectives.broadcast(shared := state.clone())
             generator.set_state(shared)
         before = torch.cat([generator.get_state() for generator in generators])
-        result = self._optimizer.step(**options)
+        result = step()
         if self._draws is None:
             after = torch.cat([generator.get_state() for generator in generators])
             self._draws = not torch.equal(before, after)
@@ -126,7 +128,7 @@ class Update:
         parameters: list[Tensor],
         clip_grads: ClipGrads | None,
         evaluate: Callable[[], Any],
-        options: dict[str, Any],
+        step: Callable[..., Any],
     ) -> Any:
         def closure() -> Any:
             loss = evaluate()
@@ -136,7 +138,7 @@ class Update:
         # By the time a closure overflows, the optimizer may have moved the weights to probe.
         before = [p.detach().clone() for p in parameters if self._precision.drops_non_finite]
         try:
-            return self._optimizer.step(closure, **options)
+            return step(closure)
         except _Overflow:
             restore(parameters, before)
             raise

@@ -1,13 +1,18 @@
 """Accumulation windows: where they end, and the weighted sums that they collect."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from harness.errors import HarnessError
 from harness.optim.gradients import Grads, add
+
+_RESIZED = (
+    "a parameter went from the shape {} to {} inside an accumulation window. Resize it in a "
+    "callback's `on_optimizer_step_end`, when the window is empty."
+)
 
 
 class AccumulationSchedule:
@@ -21,10 +26,10 @@ class AccumulationSchedule:
     def length_at(self, epoch: int) -> int:
         return next(length for start, length in reversed(self._changes) if start <= epoch)
 
-    def windows_in(self, batches: int, batches_per_epoch: int | None) -> int:
-        """How many windows the first `batches` fill, counting a short last one."""
-        windows = position = 0
-        ends = [start * (batches_per_epoch or batches) for start, _ in self._changes[1:]]
+    def windows_in(self, batches: int, batches_per_epoch: int | None, start: int = 0) -> int:
+        """How many windows the first `batches` fill from `start` on, counting a short last one."""
+        windows, position = 0, start
+        ends = [epoch * (batches_per_epoch or batches) for epoch, _ in self._changes[1:]]
         for (_, length), end in zip(self._changes, [*ends, batches], strict=True):
             opened = max(-(-(min(end, batches) - position) // length), 0)
             windows += opened
@@ -32,8 +37,7 @@ class AccumulationSchedule:
         return windows
 
 
-@dataclass(frozen=True)
-class WindowPosition:
+class WindowPosition(NamedTuple):
     """The batches of an optimizer's latest window: from `start`, up to but not including `end`."""
 
     start: int = 0
@@ -42,6 +46,8 @@ class WindowPosition:
     """As scheduled. The run's last window may end sooner."""
     closed: int = 0
     """How many windows have ended."""
+    dropped: int = 0
+    """How many of those had an overflow in place of an update."""
 
 
 class GradSum:
@@ -52,12 +58,25 @@ class GradSum:
         self.weight = 0.0
         self.is_local = False
         """Whether the sums differ between ranks, and so have yet to be reduced."""
+        self.samples = 0.0
+        self.later: dict[int, GradSum] = {}
+        """By their number in the batch: backward calls after the first that were kept apart."""
+        self.has_merged_calls = False
 
     def add(self, indices: Sequence[int], grads: Grads, weight: float, local: bool = False) -> None:
         """Count one more batch. `local` says that its gradients are this rank's own."""
         self.weight += weight
         self.is_local |= local
         self.add_terms(indices, grads, weight)
+
+    def of_call(self, number: int, samples: float) -> "GradSum":
+        """The sums for a batch's backward call `number`, which counts that batch's samples."""
+        sums = self if number == 1 else self.later.setdefault(number, GradSum())
+        sums.samples += samples
+        return sums
+
+    def note_merged_calls(self) -> None:
+        self.has_merged_calls = True
 
     def add_terms(self, indices: Sequence[int], grads: Grads, weight: float) -> None:
         """Add to a batch that has been counted."""
@@ -73,6 +92,8 @@ class GradSum:
                     self.sums[index] = add(total, _widen(grad) * weight)
                 elif total is None:
                     first_terms[index] = _widen(grad)
+                elif total.shape != grad.shape:
+                    raise HarnessError(_RESIZED.format(list(total.shape), list(grad.shape)))
                 else:
                     sums.append(total)
                     terms.append(grad)
@@ -109,7 +130,9 @@ class GradSum:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sums": self.sums, "weight": self.weight, "is_local": self.is_local}
+        later = {number: sums.state_dict() for number, sums in self.later.items()}
+        counts = {"weight": self.weight, "samples": self.samples}
+        return {"sums": self.sums, "is_local": self.is_local, "later": later} | counts
 
     def absorb(self, state: dict[str, Any], parameters: Sequence[Tensor]) -> None:
         """Add stored sums to these."""
@@ -118,6 +141,9 @@ class GradSum:
             self.sums[index] = add(self.sums.get(index), stored)
         self.weight += state["weight"]
         self.is_local |= state["is_local"]
+        self.samples += state.get("samples", state["weight"])
+        for number, later in state.get("later", {}).items():
+            self.later.setdefault(number, GradSum()).absorb(later, parameters)
 
 
 class Window:
@@ -132,10 +158,10 @@ class Window:
         """Open the next window, if this batch lies beyond the last."""
         if batch >= self.position.end:
             length = self.schedule.length_at(epoch)
-            self.position = WindowPosition(batch, batch + length, length, self.position.closed)
+            self.position = WindowPosition(batch, batch + length, length, *self.position[3:])
 
     def end_with(self, batch: int) -> None:
-        self.position = replace(self.position, end=batch + 1)
+        self.position = self.position._replace(end=batch + 1)
 
     def ends_with(self, batch: int) -> bool:
         return self.position.end == batch + 1
@@ -144,9 +170,13 @@ class Window:
         sums, self.sums = self.sums, GradSum()
         return sums
 
-    def count_closed(self) -> None:
+    def count_closed(self, dropped: bool) -> None:
         now = self.position
-        self.position = WindowPosition(now.start, now.end, now.length, now.closed + 1)
+        self.position = WindowPosition(*now[:3], now.closed + 1, now.dropped + dropped)
+
+    def align_with(self, other: WindowPosition) -> None:
+        """For an optimizer that joins while another's window of the same length is open."""
+        self.position = other._replace(closed=0, dropped=0)
 
     def seek(self, batches: int, epoch: int) -> None:
         """Stand where `batches` would have led, had all windows been as long as this epoch's."""
@@ -160,7 +190,9 @@ class Window:
         return {key: getattr(self.position, field) for field, key in _STORED_AS.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.position = WindowPosition(**{field: state[key] for field, key in _STORED_AS.items()})
+        self.position = WindowPosition(
+            **{field: state.get(key, 0) for field, key in _STORED_AS.items()}
+        )
 
 
 _STORED_AS = {
@@ -168,6 +200,7 @@ _STORED_AS = {
     "end": "window_end",
     "length": "length",
     "closed": "windows_closed",
+    "dropped": "windows_dropped",
 }
 
 

@@ -21,8 +21,10 @@ class WrappedOptimizer(torch.optim.Optimizer):
     def __init__(self, stepper: Stepper) -> None:
         self.__dict__["_stepper"] = stepper
 
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        return self._stepper.step(closure, None, options)
+    def step(self, *args: Any, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        if args and (callable(args[0]) or (args[0] is None and len(args) == 1)):
+            closure, args = args[0], args[1:]
+        return self._stepper.step(closure, None, args, options)
 
     def zero_grad(self, *args: Any, **options: Any) -> None:
         self._stepper.zero_grad(*args, **options)

@@ -30,6 +30,9 @@ class Callback:
 
     def on_training_epoch_end(self, epoch_idx: int) -> None: ...
 
+    def on_optimizer_step_end(self, optimizer: Any) -> None:
+        """After each real step of this wrapped optimizer: the place for an EMA teacher."""
+
     def on_training_workload_end(
         self, avg_metrics: dict[str, Any], batch_metrics: list[dict[str, Any]]
     ) -> None:

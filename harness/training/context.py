@@ -26,6 +26,12 @@ from harness.training.schedulers import LRScheduler, WrappedScheduler
 Model = TypeVar("Model", bound=nn.Module)
 T = TypeVar("T")
 
+SHARDED_MODEL = (
+    "the model's parameters are sharded, by `fully_shard` (FSDP) or as DTensors, which is not "
+    "supported: every rank holds the whole model. Remove that call. To save memory, set "
+    "`optimizations.shard_optimizer: true`."
+)
+
 
 class TrialContext:
     """Given to the trial's constructor, which wraps its models and optimizers with it."""
@@ -39,6 +45,8 @@ class TrialContext:
 
     def wrap_model(self, model: Model) -> Model:
         """Move it to this rank's device and include it in checkpoints. Returns the same object."""
+        if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
+            raise UsageError(SHARDED_MODEL)
         if not any(model is known for known in self.models):
             self._run.engine.add_model(model.to(self.device))
             settings = self._run.config.optimizations
@@ -62,7 +70,10 @@ class TrialContext:
                 module_or_parameters,
                 shard=(ranks.rank, ranks.size) if is_sharded else None,
             )
-        return self._run.engine.add_optimizer(name, setup.optimizer, spec=specs[name], setup=setup)
+        engine = self._run.engine
+        wrapped = engine.add_optimizer(name, setup.optimizer, spec=specs[name], setup=setup)
+        self._run.on_late_optimizer(engine.optimizers[-1])
+        return wrapped
 
     def wrap_optimizer(self, optimizer: T, *, aggregation_frequency: int | None = None) -> T:
         """Wrap anything with a `step()`, and use the result in its place.
@@ -82,7 +93,9 @@ class TrialContext:
                 "`on_validation_end`, or use a plateau `schedule:` in the experiment file."
             )
         optimizer = self._optimizer_under(lr_scheduler)
-        self._run.schedulers.append(WrappedScheduler(lr_scheduler, step_mode, frequency, optimizer))
+        self._run.schedulers.append(
+            WrappedScheduler(lr_scheduler, step_mode, frequency, optimizer, self._run.progress)
+        )
         return lr_scheduler
 
     def wrap_scaler(self, scaler: T) -> T:
@@ -205,7 +218,7 @@ class TrialContext:
         return self._run.progress.position.ends_epoch
 
     def set_stop_requested(self, stop_requested: bool) -> None:
-        """Any rank may ask. All then checkpoint and stop, by the next report at the latest."""
+        """Any rank may ask, or withdraw its request. All stop, by the next report at the latest."""
         self._run.stop_requested = stop_requested
         if stop_requested:
             self._run.agreement.vote(Request.STOP)

@@ -2,11 +2,14 @@
 
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
+from harness.optim import Phase
 from harness.training.run_state import RunState
 
 T = TypeVar("T")
+Number = TypeVar("Number", float, Tensor)
 
 
 class Ranks:
@@ -41,6 +44,26 @@ class Ranks:
     def broadcast(self, stuff: T) -> T:
         """Rank 0's object."""
         return self._run.collectives_for_trial().broadcast_object(stuff)
+
+    def mean(self, value: Number) -> Number:
+        """The mean over the ranks, which is the same on all: for a decision that they must share.
+
+        In a batch each rank counts by its samples, or by the `weight=` of its last backward call.
+        """
+        run = self._run
+        if self.size == 1:
+            return value.detach() if isinstance(value, Tensor) else value
+        weight: float = 1 if run.samples is None else run.samples
+        weight = weight if run.engine.phase is Phase.IDLE else run.engine.weight
+        own = torch.as_tensor(value, dtype=torch.float64).detach().flatten()
+        totals = torch.cat(
+            [own * weight if weight else torch.zeros_like(own), own.new_full([1], weight)]
+        )
+        run.collectives_for_trial().allreduce(totals)
+        mean = totals[:-1] / totals[-1]
+        if not isinstance(value, Tensor):
+            return mean.item()
+        return mean.view(value.shape).to(value.dtype if value.is_floating_point() else mean.dtype)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's rows, in the global batch's order. Gradients flow back to their owners.

@@ -75,6 +75,8 @@ class Loop:
             while not ending:
                 ending = self.train_epoch()
             self._finish(ending)
+        if ending == "completed" and not self.state.job.test:
+            session.tell_of_unbuilt()
         return ending
 
     def train_epoch(self) -> Ending | None:
@@ -106,13 +108,13 @@ class Loop:
         info = BatchInfo(
             index, share.samples, share.total_samples, epoch, is_last, state.job.seed, run_trial
         )
-        with state.idle_unless(share.samples), state.engine.batch(info):
+        with state.on_share(share.samples, share.total_samples), state.engine.batch(info):
             metrics = run_trial()
 
         progress.end_batch()
         for scheduler in state.schedulers:
             scheduler.catch_up(progress, session.training_feed.batches_per_epoch)
-        state.training_metrics.add(metrics, state.engine.weight)
+        state.training_metrics.add(metrics, state.engine.weight, state.engine.loss_weight)
         self.reporter.count(share.total_samples)
         if share.ends_epoch:
             session.callbacks.call("on_training_epoch_end", epoch)
@@ -136,9 +138,12 @@ class Loop:
         # Closures cannot be stored. Validation waits too, or the best weights might go unsaved.
         if any(optimizer.holds_closures for optimizer in self.state.engine.optimizers):
             return None
+        self.agreement.withdraw(Request.STOP)  # The trial may have changed its mind since.
         if self.owes_validation:
             self.reporter.report()
             self._validate()
+        if self.state.stop_requested:
+            self.agreement.vote(Request.STOP)
         self._vote_on_signal()
         self.agreement.poll()  # so that no request is left out of the checkpoint, and lost
         if self.agreement.take(Request.STOP):
@@ -166,6 +171,7 @@ class Loop:
 
     def _validate(self) -> None:
         session, progress, searcher = self.session, self.progress, self.config.searcher
+        session.tell_of_untrained()
         progress.metrics, progress.validated_at = self.validation.run(), progress.batches
         metrics, value = progress.metrics, self.searcher_metric()
         self.records.log("validation", metrics)

@@ -20,26 +20,35 @@ class TrainingMetrics:
 
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
-        self._own: list[tuple[dict[str, Any], float]] = []
+        self._own: list[tuple[dict[str, Any], float, float | None]] = []
         self.merged: list[Weighted] = []
         self.latest_loss: Any = None
 
-    def add(self, returned: Any, weight: float) -> None:
+    def add(self, returned: Any, weight: float, loss_weight: float | None = None) -> None:
+        """`loss_weight` is what the metric `loss` counts for among the ranks, if not `weight`."""
         if isinstance(returned, Tensor):
             returned = {"loss": returned}
         metrics = held(returned, "train_batch")
-        self._own.append((metrics, weight))
-        if weight:
+        self._own.append((metrics, weight, loss_weight))
+        if weight and loss_weight != 0:
             self.latest_loss = metrics.get("loss", self.latest_loss)
 
     def merge(self) -> None:
         """Average each batch over the ranks."""
         own = [
-            {name: (_if_numeric(plain(value)), weight) for name, value in metrics.items()}
-            for metrics, weight in self._own
+            (
+                {name: (_if_numeric(plain(value)), weight) for name, value in metrics.items()},
+                of_loss,
+            )
+            for metrics, weight, of_loss in self._own
         ]
         self._own = []
-        self.merged += map(_mean, zip(*self._collectives.allgather_object(own), strict=True))
+        for batch in zip(*self._collectives.allgather_object(own), strict=True):
+            self.merged.append(mean := _mean(row for row, _ in batch))
+            if "loss" in mean and any(of_loss is not None for _, of_loss in batch):
+                losses = [(*row["loss"], of_loss) for row, of_loss in batch if "loss" in row]
+                exact = _mean({"": (x, w if of is None else of)} for x, w, of in losses)
+                mean["loss"] = exact.get("", (None,))[0], mean["loss"][1]
 
     def take(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The mean of the batches, and each of them."""

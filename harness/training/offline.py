@@ -46,6 +46,8 @@ def describe(job: Job) -> Plan:
     """Build the trial in this process, and say what a run of it would do."""
     events: list[Event] = []
     with open_session(job, SingleProcess(), events.append) as session:
+        session.tell_of_unbuilt()
+        session.tell_of_untrained(lambda parameter: parameter.requires_grad)
         return Plan(
             global_batch_size=session.training_feed.batch_size,
             batches_per_epoch=session.training_feed.batches_per_epoch,

@@ -1,7 +1,7 @@
 """What a trial's context and the loop share."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,9 @@ from harness import randomness
 from harness.collectives import Collectives
 from harness.collectives.agreement import Agreement
 from harness.config import Config
+from harness.errors import HarnessError
 from harness.job import Event, Job, Notice, Observer
-from harness.optim import Engine
+from harness.optim import Engine, ManagedOptimizer
 from harness.training.metrics import TrainingMetrics
 from harness.training.reducers import Reducers
 from harness.training.schedulers import WrappedScheduler
@@ -31,12 +32,11 @@ class RunState:
     ) -> None:
         """Seeds the generators, so the trial should be made next."""
         self.job, self.collectives, self._observer = job, collectives, observer
-        self.agreement = Agreement(collectives)
+        self.agreement = Agreement(collectives, self.notify)
         self.engine = Engine(
             collectives,
             job.config.optimizations,
             agreement=self.agreement,
-            notify=self.notify,
             forced_frequency=forced_frequency,
         )
         self.progress = TrainState()
@@ -44,7 +44,12 @@ class RunState:
         self.training_metrics = TrainingMetrics(collectives)
         self.reducers = Reducers(collectives)
         self.schedulers: list[WrappedScheduler] = []
-        self.stop_requested = self.is_idle = False
+        self.stop_requested = False
+        self.samples: int | None = None
+        """This rank's, in the batch that is being trained or validated."""
+        self.first_batches: dict[str, int] = {}
+        """By name, for each optimizer that was built after training began."""
+        self.on_late_optimizer: Callable[[ManagedOptimizer], None] = lambda _: None
         self.moves_batches = self.logs_to_tensorboard = True
         self.trial_collectives = 0
         """How many collective operations the trial's own code has asked for."""
@@ -73,15 +78,30 @@ class RunState:
         self.trial_collectives += 1
         return self.collectives
 
-    def idle_unless(self, samples: int) -> AbstractContextManager[None]:
-        """Around a batch, which without samples is a stand-in that must count for nothing."""
-        return _BUSY if samples else self._idling()
+    @property
+    def is_idle(self) -> bool:
+        return self.samples == 0
 
     @contextmanager
-    def _idling(self) -> Iterator[None]:
-        self.is_idle = True
+    def on_share(self, samples: int, total_samples: int) -> Iterator[None]:
+        """Around the trial's work on a batch. Without samples it must count for nothing."""
+        self.samples = samples
         try:
-            with self.reducers.discarding():
+            with _BUSY if samples else self.reducers.discarding():
                 yield
+        except Exception as error:
+            if samples < total_samples and not isinstance(error, HarnessError):
+                error.__notes__ = [*getattr(error, "__notes__", ()), _note(samples, total_samples)]
+            raise
         finally:
-            self.is_idle = False
+            self.samples = None
+
+
+def _note(samples: int, total_samples: int) -> str:
+    share = f"{samples:,} of the batch's {total_samples:,} samples"
+    if not samples:
+        share = f"none of the batch's {total_samples:,} samples, and ran on a stand-in"
+    return (
+        f"This rank's share was {share}. If the code needs a certain size, choose a "
+        "`global_batch_size` that gives each rank that, and set `drop_last=True` on the loader."
+    )

@@ -49,11 +49,17 @@ class WrappedScheduler(LRScheduler):
         step_mode: LRScheduler.StepMode,
         frequency: int,
         optimizer: ManagedOptimizer,
+        progress: TrainState,
     ) -> None:
         super().__init__(scheduler, step_mode, frequency)
         self.scheduler, self._optimizer = scheduler, optimizer
-        self.counted = 0
-        """The batches, steps or epochs that it has been stepped for."""
+        so_far = {
+            LRScheduler.StepMode.STEP_EVERY_BATCH: progress.batches,
+            LRScheduler.StepMode.STEP_EVERY_EPOCH: progress.epoch,
+            LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP: self._steps,
+        }
+        self.counted = so_far.get(step_mode, 0)
+        """The batches, steps or epochs that it has been stepped for, or that came before it."""
 
     def catch_up(self, progress: TrainState, batches_per_epoch: int | None) -> None:
         """After a batch."""
@@ -75,6 +81,10 @@ class WrappedScheduler(LRScheduler):
             modes.STEP_EVERY_EPOCH: epochs,
         }.get(self._step_mode, 0)
 
+    @property
+    def _steps(self) -> int:
+        return self._optimizer.position.closed - self._optimizer.position.dropped
+
     def _count(self, progress: TrainState, batches_per_epoch: int | None) -> int:
         match self._step_mode:
             case LRScheduler.StepMode.MANUAL_STEP:
@@ -82,7 +92,7 @@ class WrappedScheduler(LRScheduler):
             case LRScheduler.StepMode.STEP_EVERY_BATCH:
                 return progress.batches
             case LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP:
-                return self._optimizer.position.closed
+                return self._steps
         if not batches_per_epoch:
             return progress.epoch
         # An update takes the rate of the epoch that it happens in, wherever its window opened.

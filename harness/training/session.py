@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from harness import randomness
 from harness.collectives import Collectives
 from harness.errors import HarnessError, SettingError, UsageError
 from harness.job import Job, Observer
-from harness.optim import ManagedOptimizer
+from harness.optim import Engine, EngineObserver, ManagedOptimizer
 from harness.project import enter_project, import_object
 from harness.runs.checkpoints import load_weights
 from harness.training import batch_norm
 from harness.training.callbacks import Callbacks, overrides
-from harness.training.context import TrialContext, naming_recipe_errors
+from harness.training.context import SHARDED_MODEL, TrialContext, naming_recipe_errors
 from harness.training.data.feed import Feed, make_feed
 from harness.training.data.indexed import IndexedFeed
 from harness.training.data.loader import DealingLoader
 from harness.training.run_state import RunState
 from harness.training.trial import Trial
 from harness.training.weights import load_models
+
+
+def _has_grad(parameter: Tensor) -> bool:
+    return parameter.grad is not None
 
 
 class Session:
@@ -42,13 +47,17 @@ class Session:
         self.validation_loader = trial.build_validation_data_loader()
 
         run.engine.prepare()
-        self._warn_of_unused()
         for optimizer in run.engine.optimizers:
             self._start_schedules(optimizer)
+        run.on_late_optimizer = self._start_late
+        if self.callbacks.any_defines("on_optimizer_step_end"):
+            run.engine.add_observer(_StepHook(run.engine, self.callbacks))
 
+        held = self._held_parameters()
         for model in context.models:
-            # Pretrained models come in eval mode. A frozen teacher, or part, stays as it was put.
-            if not model.training and any(p.requires_grad for p in model.parameters()):
+            # Pretrained models come in eval mode. A teacher, which is not trained, stays as it is.
+            is_trained = any(p.requires_grad and id(p) in held for p in model.parameters())
+            if is_trained and not model.training:
                 model.train()
 
         shared = randomness.PrivateStream(randomness.get_state(context.device), context.device)
@@ -118,31 +127,54 @@ class Session:
         length = self.run.config.searcher.max_length
         return self.batches_in(length.unit, length.value)
 
-    def steps_in(self, optimizer: ManagedOptimizer, batches: int | None) -> int | None:
+    def steps_in(
+        self, optimizer: ManagedOptimizer, batches: int | None, start: int = 0
+    ) -> int | None:
         per_epoch = self.training_feed.batches_per_epoch
-        return batches and optimizer.accumulation.windows_in(batches, per_epoch)
+        return batches and optimizer.accumulation.windows_in(batches, per_epoch, start)
 
     @contextmanager
     def training(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self.run.engine.installed())
             if self.run.config.optimizations.sync_batch_norm and self.run.collectives.size > 1:
-                stack.enter_context(batch_norm.synchronised(self.context.distributed.all_gather))
+                stack.enter_context(batch_norm.synchronised(self._gather_statistics))
             yield
 
-    def _start_schedules(self, optimizer: ManagedOptimizer) -> None:
+    def tell_of_unbuilt(self) -> None:
+        run = self.run
+        for name in sorted(run.config.optimizers.keys() - {o.name for o in run.engine.optimizers}):
+            run.notify(f"optimizers.{name} is unused: the trial has not built it.")
+
+    def tell_of_untrained(self, gets_gradient: Callable[[Tensor], bool] = _has_grad) -> None:
+        held, named = self._held_parameters(), self.run.engine.named_parameters().items()
+        if idle := [name for name, p in named if id(p) not in held and gets_gradient(p)]:
+            more = f" and {len(idle) - 3} more" if len(idle) > 3 else ""
+            text = f"trainable, but in no optimizer: {', '.join(idle[:3])}{more}."
+            self.run.agreement.tell("untrained", text)
+
+    def _start_late(self, optimizer: ManagedOptimizer) -> None:
+        """Its schedules span what is left of the run."""
+        progress = self.run.progress
+        self._start_schedules(
+            optimizer, self.run.first_batches.setdefault(optimizer.name, progress.batches)
+        )
+        if optimizer.setup:
+            optimizer.setup.on_epoch(progress.epoch)
+
+    def _start_schedules(self, optimizer: ManagedOptimizer, start: int = 0) -> None:
         def steps_at(unit: str, amount: int) -> int:
-            if (steps := self.steps_in(optimizer, self.batches_in(unit, amount))) is None:
+            if (batches := self.batches_in(unit, amount)) is None:
                 raise SettingError(
                     ("optimizers", optimizer.name, "schedule"),
                     "the training data has no length, so an epoch's steps are unknown. Give the "
                     "length in batches or records.",
                 )
-            return steps
+            return self.steps_in(optimizer, start + batches, start) or 0
 
         if optimizer.setup:
             with naming_recipe_errors(optimizer.name):
-                optimizer.setup.start(self.steps_in(optimizer, self.total_batches), steps_at)
+                optimizer.setup.start(self.steps_in(optimizer, self.total_batches, start), steps_at)
 
     def _check_batch_size(self, loader: Any) -> None:
         asked, size = (
@@ -164,15 +196,23 @@ class Session:
                 f"among {size} ranks. Give a batch sampler `context.get_global_batch_size()`."
             )
 
-    def _warn_of_unused(self) -> None:
-        run, optimizers = self.run, self.run.engine.optimizers
-        for name in sorted(run.config.optimizers.keys() - {each.name for each in optimizers}):
-            run.notify(f"optimizers.{name} is unused: the trial never builds it.")
-        held = {id(parameter) for each in optimizers for parameter in each.live_parameters()}
-        named = run.engine.named_parameters().items()
-        if idle := [name for name, p in named if p.requires_grad and id(p) not in held]:
-            more = f" and {len(idle) - 3} more" if len(idle) > 3 else ""
-            run.notify(f"trainable, but in no optimizer: {', '.join(idle[:3])}{more}.")
+    def _gather_statistics(self, rows: Tensor) -> Tensor:
+        self.run.collectives_for_trial()
+        return self.run.engine.all_gather(rows[:0] if self.run.is_idle else rows, of_samples=False)
+
+    def _held_parameters(self) -> set[int]:
+        return {id(p) for each in self.run.engine.optimizers for p in each.live_parameters()}
+
+
+class _StepHook(EngineObserver):
+    """Calls `on_optimizer_step_end`."""
+
+    def __init__(self, engine: Engine, callbacks: Callbacks) -> None:
+        self._engine, self._callbacks = engine, callbacks
+
+    def on_step(self, optimizer: ManagedOptimizer) -> None:
+        wrapped = self._engine.wrapped_optimizers[self._engine.optimizers.index(optimizer)]
+        self._callbacks.call("on_optimizer_step_end", wrapped)
 
 
 @contextmanager
@@ -197,6 +237,8 @@ def _check(trial: Any, context: TrialContext) -> None:
     name = type(trial).__name__
     if not isinstance(trial, Trial):
         raise UsageError(f"entrypoint: {name} is not a subclass of `harness.Trial`.")
+    if any(type(p).__name__ == "DTensor" for model in context.models for p in model.parameters()):
+        raise UsageError(SHARDED_MODEL)
     if not context.optimizers:
         raise HarnessError(
             f"{name} has no optimizer. Call `context.build_optimizer` or `context.wrap_optimizer` "

@@ -43,6 +43,7 @@ def capture(session: Session) -> Parts | None:
         "trial": extra,
         "loop": {
             **run.progress.state_dict(),
+            "first_batches": run.first_batches,
             "unreported": run.training_metrics.merged,
             "schedulers": [[each.state_dict(), each.counted] for each in run.schedulers],
             "attributes": {name: each.state_dict() for name, each in _unwrapped(session).items()},
@@ -73,10 +74,12 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
             inherited.append(state)
 
     session.callbacks.call("on_checkpoint_load_start", load("trial"))
+    loop = load("loop")
+    run.first_batches = loop.get("first_batches", {})  # for optimizers that the trial builds again
     session.trial.load_state_dict(own["trial"])
     load_models(context.models, load("models"), location)
     load_loose_parameters(run.engine, load("parameters"))
-    _restore_loop(session, load("loop"))
+    _restore_loop(session, loop)
     with _blaming(location):
         engines = [state["engine"] for state in inherited]
         run.engine.load_state_dict(load("optimizers"), engines, same_ranks)

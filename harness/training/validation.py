@@ -75,7 +75,7 @@ class Validation:
             if share.samples or self._might_be_awaited():
                 calls = run.trial_collectives
                 batch = session.to_device(share.data)
-                with run.idle_unless(share.samples):
+                with run.on_share(share.samples, share.total_samples):
                     returned = evaluate(batch, index) if takes_index else evaluate(batch)
                 self._uses_collectives = self._uses_collectives or run.trial_collectives > calls
                 if share.samples:

@@ -29,6 +29,8 @@ class Plain:
     settings = ()
     refusal = None
     """Words of the error that accumulation must give instead."""
+    notice = None
+    """Words of the notice that accumulation must give, since promise B cannot hold."""
     defers = True
     """Whether one reduction per window is enough."""
 
@@ -284,6 +286,8 @@ class Lazy(Plain):
 
 
 class Buffers(Plain):
+    notice = "inside an accumulation window"
+
     def make_model(self):
         model = mlp()
         model[2] = nn.utils.parametrizations.spectral_norm(model[2])
@@ -542,17 +546,6 @@ class WeightedByTokens(Plain):
         is_token[:, 0] |= index % 5 == 4
         errors = (self.model(x) - y) ** 2
         self.kit.backward((errors * is_token).sum() / is_token.sum(), weight=is_token.sum())
-        self.step()
-
-
-class UnequalWeights(Plain):
-    refusal = "different `weight=`"
-
-    def train(self, x, y, index):
-        self.kit.backward(self.loss(x, y, index))
-        counts = 1 + (x[:, 0] > 0)
-        errors = (self.model(-x) - y).pow(2).mean(1)
-        self.kit.backward((errors * counts).sum() / counts.sum(), weight=counts.sum() * 2)
         self.step()
 
 

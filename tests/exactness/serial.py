@@ -30,14 +30,15 @@ class Kit:
 
     def optimizer(self, optimizer, frequency=None):
         frequency = frequency or self.frequency
+        self.latest = optimizer
         if frequency == 1:
             return optimizer
         self.windows.append(Accumulating(optimizer, frequency, self))
         return self.windows[-1]
 
-    def backward(self, loss, weight=None):
+    def backward(self, loss, weight=None, retain_graph=False):
         self.weight = self.samples if weight is None else float(weight)
-        loss.backward()
+        loss.backward(retain_graph=retain_graph)
 
     def clip_and_step(self, optimizer, clip):
         if isinstance(optimizer, Accumulating):
@@ -49,6 +50,12 @@ class Kit:
 
     def all_gather(self, tensor):
         return tensor
+
+    def mean(self, value):
+        return value
+
+    def after_each_step(self, action):
+        self.latest.register_step_post_hook(lambda *_: action())
 
 
 def parameters_of(optimizer):

@@ -35,7 +35,9 @@ def check(results, name, frequency):
         assert all(pattern.refusal in result for result in results)
     else:
         assert_same_weights(results, reference(name, frequency), pattern.tolerance)
-        assert not any("not exact" in notice for notice in results[0].notices)
+        expected = [pattern.notice] if frequency > 1 and pattern.notice else []
+        assert len(results[0].notices) == len(expected), results[0].notices
+        assert all(words in results[0].notices[0] for words in expected)
 
 
 @pytest.mark.parametrize(("name", "frequency"), CASES)

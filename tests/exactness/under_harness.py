@@ -18,7 +18,17 @@ class PatternTrial(harness.Trial):
         self.backward = context.backward
         self.all_gather = context.distributed.all_gather
         self.clip_and_step = context.step_optimizer
+        self.mean = context.distributed.mean
+        self.callback = harness.Callback()
         self.pattern = make(self)
+        if hook := getattr(self.pattern, "on_validation_start", None):
+            self.callback.on_validation_start = hook
+
+    def after_each_step(self, action):
+        self.callback.on_optimizer_step_end = lambda optimizer: action()
+
+    def build_callbacks(self):
+        return {"pattern": self.callback}
 
     def optimizer(self, optimizer, frequency=None):
         return self.context.wrap_optimizer(optimizer, aggregation_frequency=frequency)
@@ -30,8 +40,7 @@ class PatternTrial(harness.Trial):
         return harness.DataLoader(self.data, len(self.data))
 
     def train_batch(self, batch, epoch_idx, batch_idx):
-        self.pattern.train(*batch, batch_idx)
-        return {}
+        return self.pattern.train(*batch, batch_idx) or {}
 
     def evaluate_batch(self, batch, batch_idx):
         return {"loss": 0.0}

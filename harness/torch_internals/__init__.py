@@ -1,0 +1,56 @@
+"""All of the private torch API that the harness uses, and a test that it works as assumed."""
+
+from harness.torch_internals.checks import self_test
+from harness.torch_internals.interception import (
+    BackwardCall,
+    GradAccess,
+    GradCall,
+    intercept_backward,
+    watch_grad,
+)
+from harness.torch_internals.loss_graph import LossTerm, loss_terms
+from harness.torch_internals.members import (
+    SCALER_QUERY,
+    STEPPED_FLAG,
+    TorchDispatchMode,
+    get_grad,
+    hook_tables,
+    is_vmapped,
+    module_hooks,
+    references,
+    schema,
+    set_grad,
+    storage_references,
+    tree_any_only,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    version,
+)
+
+__all__ = [
+    "SCALER_QUERY",
+    "STEPPED_FLAG",
+    "BackwardCall",
+    "GradAccess",
+    "GradCall",
+    "LossTerm",
+    "TorchDispatchMode",
+    "get_grad",
+    "hook_tables",
+    "intercept_backward",
+    "is_vmapped",
+    "loss_terms",
+    "module_hooks",
+    "references",
+    "schema",
+    "self_test",
+    "set_grad",
+    "storage_references",
+    "tree_any_only",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "version",
+    "watch_grad",
+]

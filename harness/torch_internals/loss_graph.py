@@ -1,0 +1,126 @@
+"""What a loss is a mean over, as read from the nodes of its graph."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class LossTerm(NamedTuple):
+    """A sum of elements that a loss adds in, times `multiplier / (divisor * its denominator)`."""
+
+    elements: int
+    """The denominator, unless there is a `total_weight`: 1 for a sum, or for what is not known."""
+    rows: int = 0
+    """The first dimension of what was added up."""
+    is_sum: bool = False
+    total_weight: Tensor | None = None
+    """A mean cross entropy's denominator, which leaves out ignored labels."""
+    is_cross_entropy: bool = False
+    multiplier: float = 1.0
+    divisor: float = 1.0
+
+
+_MEAN, _SUM = 1, 2
+_KEEPS_VALUE = ("ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias", "Neg", "Stack")
+_MOST_TERMS = 64
+
+
+def loss_terms(loss: Tensor, reads_device: bool) -> list[LossTerm]:
+    """Reads the scalar arithmetic at the root of its graph, before backward has freed it.
+
+    A factor that is learned, or on a device that must not be waited for, is taken for 1.
+    """
+    budget = _MOST_TERMS
+
+    def factor(node: Any, side: str) -> float:
+        value = getattr(node, f"_saved_{side}", None)
+        if isinstance(value, Tensor):
+            is_known = value.numel() == 1 and (value.is_cpu or reads_device)
+            value = value.item() if is_known else None
+        return value if isinstance(value, int | float) else 1.0
+
+    def terms(node: Any) -> list[LossTerm]:
+        nonlocal budget
+        budget -= 1
+        kind, inputs = node.name().partition("Backward")[0], [n for n, _ in node.next_functions]
+        if budget < 0 or not any(inputs):
+            return [LossTerm(1)]
+        if kind == "Add" and (smoothed := _smoothed_cross_entropy(inputs)):
+            return terms(smoothed)
+        is_scalars = kind in ("Mean", "Sum") and _is_of_scalars(node)
+        if kind not in ("Add", "Sub", "Mul", "Div", *_KEEPS_VALUE) and not is_scalars:
+            return [_reduction(node, kind)]
+        found = [term for each in filter(None, inputs) for term in terms(each)]
+        if kind in ("Mul", "Div") and (
+            all(inputs[1:]) and inputs[1:] and (inputs[0] or kind == "Div")
+        ):
+            return [term._replace(is_cross_entropy=False) for term in found]
+        if kind == "Mul":
+            by = factor(node, "other" if inputs[0] else "self")
+            return [term._replace(multiplier=term.multiplier * by) for term in found]
+        by = (
+            factor(node, "other")
+            if kind == "Div"
+            else _input_shape(node).numel()
+            if kind == "Mean"
+            else 1
+        )
+        return [term._replace(divisor=term.divisor * by) for term in found]
+
+    return terms(loss.grad_fn) if loss.grad_fn else [LossTerm(1)]
+
+
+def _reduction(node: Any, kind: str) -> LossTerm:
+    if kind == "CompiledFunction":
+        return _compiled(node)
+    how = {"Mean": _MEAN, "Sum": _SUM}.get(kind) or getattr(node, "_saved_reduction", None)
+    if how not in (_MEAN, _SUM) or node.next_functions[0][0] is None:
+        return LossTerm(1)
+    shape = _input_shape(node)
+    rows = shape[0] if shape else 0
+    if how == _SUM:
+        return LossTerm(1, rows, is_sum=True)
+    if kind.startswith("NllLoss"):
+        labels = shape.numel() // shape[min(len(shape) - 1, 1)]
+        return LossTerm(labels, rows, False, node._saved_total_weight, is_cross_entropy=True)
+    return LossTerm(shape.numel() if kind != "CtcLoss" else 1, rows)
+
+
+def _compiled(node: Any) -> LossTerm:
+    """A compiled graph hides its operations, but a cross entropy in it still saves its count."""
+    saved = [tensor for tensor in node.saved_tensors if tensor is not None]
+    counts = [t for t in saved if not t.ndim and t.is_floating_point() and not t.requires_grad]
+    labels = [t for t in saved if t.ndim and t.dtype is torch.int64]
+    return (
+        LossTerm(labels[-1].numel(), total_weight=counts[-1]) if counts and labels else LossTerm(1)
+    )
+
+
+def _input_shape(node: Any) -> torch.Size:
+    source, number = node.next_functions[0]
+    return torch.Size(source._input_metadata[number].shape)
+
+
+def _is_of_scalars(node: Any) -> bool:
+    is_stack = node.next_functions[0][0].name().startswith("Stack")
+    return len(shape := _input_shape(node)) == 0 or (is_stack and len(shape) == 1)
+
+
+def _smoothed_cross_entropy(inputs: list[Any]) -> Any:
+    """Label smoothing adds a second mean over the same labels. Returns the first one's node."""
+
+    def chain(node: Any, length: int) -> list[Any]:
+        if node is None or not length:
+            return []
+        return [
+            node,
+            *chain(node.next_functions[0][0] if node.next_functions else None, length - 1),
+        ]
+
+    if inputs[0] is None or inputs[0].name() != "MulBackward1":
+        return None
+    first, second = chain(inputs[0], 2), chain(inputs[-1], 4)
+    names = [node.name().partition("Backward")[0] for node in first + second]
+    is_smoothed = names[1].startswith("NllLoss") and names[2:5] == ["Mul", "Div", "Sum"]
+    return first[1] if is_smoothed and names[5:] in (["MaskedFill"], ["Neg"]) else None

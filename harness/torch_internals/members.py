@@ -1,0 +1,78 @@
+"""Private members of torch that are only read or called."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.errors import UsageError
+
+_TESTED_WITH = "2.14.1"
+
+
+def unsupported(what: str) -> UsageError:
+    return UsageError(
+        f"torch {torch.__version__} has changed a private part that the harness relies on: {what}. "
+        f"Upgrade trial-harness, or install torch=={_TESTED_WITH}."
+    )
+
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+    from torch.utils._pytree import tree_any_only as tree_any_only
+    from torch.utils._pytree import tree_leaves as tree_leaves
+    from torch.utils._pytree import tree_map as tree_map
+    from torch.utils._pytree import tree_map_only as tree_map_only
+
+    _GRAD: Any = inspect.getattr_static(torch._C.TensorBase, "grad")
+except (ImportError, AttributeError) as error:
+    raise unsupported(str(error)) from error
+
+# Straight to the descriptor, so that `watch_grad` sees the trial's uses and not ours.
+get_grad: Callable[[Tensor], Tensor | None] = _GRAD.__get__
+set_grad: Callable[[Tensor, Tensor | None], None] = _GRAD.__set__
+
+
+def version(tensor: Tensor | None) -> int:
+    """A count of the tensor's changes in place, other than through `.data`."""
+    return 0 if tensor is None else tensor._version
+
+
+def references(tensors: Sequence[Tensor]) -> list[int]:
+    """For each tensor, a number that grows with its holders in Python and in C++."""
+    return [sys.getrefcount(tensor) + tensor._use_count() for tensor in tensors]  # type: ignore[attr-defined]
+
+
+def storage_references(storage: torch.UntypedStorage) -> int:
+    """A number that grows with the tensors that share this memory."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def schema(operator: Any) -> Any:
+    """The signature of an operator that a `TorchDispatchMode` was given."""
+    return operator._schema
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
+    """The hooks on a tensor's gradient, by their ids. Changing a table changes what is run."""
+    return [
+        table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table
+    ]
+
+
+def module_hooks(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        for table in (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks):
+            yield from table.values()
+
+
+# What torch asks of an optimizer: a `GradScaler` just before it steps one, and a scheduler to learn
+# whether one has been stepped.
+SCALER_QUERY, STEPPED_FLAG = "_step_supports_amp_scaling", "_opt_called"
