@@ -13,10 +13,10 @@ from optimizer_registry import (
     assemble,
     build,
     family_of,
+    names,
     register,
     register_family,
 )
-from optimizer_registry.recipes import names
 
 __all__ = [
     "Family",

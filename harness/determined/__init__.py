@@ -3,8 +3,7 @@
 The names here are those of `import determined as det`, which leads here while a trial runs.
 """
 
-from importlib import import_module
-from typing import Any
+import lazy_loader
 
 from harness.determined.cluster import ClusterInfo, TrialInfo, get_cluster_info
 from harness.determined.imports import import_from_path
@@ -25,7 +24,4 @@ __version__ = "0.38.1"
 LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
 
 
-def __getattr__(name: str) -> Any:
-    if name not in ("core", "errors", "pytorch"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.{name}")
+__getattr__, _, _ = lazy_loader.attach(__name__, ["core", "errors", "pytorch"])

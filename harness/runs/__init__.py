@@ -1,9 +1,6 @@
-"""What a run leaves behind: its record, metrics, checkpoints and report.
+"""What a run leaves behind: its record, metrics, checkpoints and report."""
 
-Only `harness.runs.checkpoints` imports torch.
-"""
+import lazy_loader
 
-from harness.runs.folder import RunFolder
-from harness.runs.metrics import MetricsLog, read_metrics
-
-__all__ = ["MetricsLog", "RunFolder", "read_metrics"]
+# The names in __init__.pyi load on first use: only checkpoints need torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,15 @@
+from .api import evaluate as evaluate
+from .api import run as run
+from .errors import HarnessError as HarnessError
+from .errors import InvalidHP as InvalidHP
+from .errors import UsageError as UsageError
+from .experiment.result import Result as Result
+from .experiment.result import TrialResult as TrialResult
+from .training.callbacks import Callback as Callback
+from .training.context import TrialContext as TrialContext
+from .training.data.loader import DataLoader as DataLoader
+from .training.offline import load_trial as load_trial
+from .training.reducers import MetricReducer as MetricReducer
+from .training.reducers import Reducer as Reducer
+from .training.schedulers import LRScheduler as LRScheduler
+from .training.trial import Trial as Trial
