@@ -1,11 +1,12 @@
 from .assembly import assemble as assemble
 from .assembly import build as build
+from .assembly import build_setup as build_setup
+from .catalog import names as names
+from .catalog import register as register
 from .checks import check as check
+from .errors import RecipeError as RecipeError
 from .families import Family as Family
 from .families import family_of as family_of
 from .families import register_family as register_family
-from .recipes import names as names
-from .recipes import register as register
 from .setups import Setup as Setup
 from .spec import OptimizerSpec as OptimizerSpec
-from .spec import RecipeError as RecipeError

@@ -1,5 +1,6 @@
 """From a recipe or a whole spec to a working optimizer."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,21 +9,24 @@ from torch import Tensor
 
 from optimizer_registry import sharding
 from optimizer_registry.calls import Call, plan_call
-from optimizer_registry.checks import Plan, plan_spec
+from optimizer_registry.checks import SpecPlan, check
+from optimizer_registry.errors import RecipeError, suggestion, under
 from optimizer_registry.families import Family, family_of, hypers
 from optimizer_registry.grouping import Freezer, Selection, exempt_from_decay, select, subdivide
-from optimizer_registry.parameters import Member, Source
+from optimizer_registry.parameters import ParameterInfo, ParameterSource
 from optimizer_registry.setups import Setup
 from optimizer_registry.signatures import check_names, unknown_argument
-from optimizer_registry.spec import OptimizerSpec, RecipeError, Takes, suggest, under
+from optimizer_registry.spec import OptimizerSpec, Takes
 from optimizer_registry.wrappers import Combined, wrap
+
+_HARNESS_ONLY = ("clip", "combine", "aggregation_frequency")
 
 
 def build(name: str, params: Any, /, **args: Any) -> Any:
     """Call the recipe `name` on a module, on parameters, or on groups of them."""
     spec = OptimizerSpec(recipe=name, args=args)
-    source = Source(params)
-    plan = Plan(plan_call(name, args), [])
+    source = ParameterSource(params)
+    plan = SpecPlan(plan_call(name, args), [])
     return _build_one(spec, plan.call, select(spec, plan, source), source, None)
 
 
@@ -34,14 +38,25 @@ def assemble(
     With `shard=(rank, ranks)`, the optimizer covers only this rank's share of the parameters.
     """
     spec = _validated(spec)
-    plan, source = plan_spec(spec), Source(params)
+    if ignored := [key for key in _HARNESS_ONLY if getattr(spec, key) not in (None, 1)]:
+        warnings.warn(
+            f"registry.assemble ignores {' and '.join(map(repr, ignored))}, which only the harness "
+            "carries out. Do that in your own loop, and leave it out of the spec.",
+            stacklevel=2,
+        )
+    return build_setup(spec, params, shard=shard)
+
+
+def build_setup(spec: OptimizerSpec, params: Any, *, shard: tuple[int, int] | None = None) -> Setup:
+    """`assemble`, for a caller that itself clips, combines and accumulates gradients."""
+    plan, source = check(spec), ParameterSource(params)
     selections = select(spec, plan, source)
     freezer = Freezer(spec, selections)
     by_call: dict[Call, list[Selection]] = {}
     for group in subdivide(spec, selections, source):
         by_call.setdefault(group.call, []).append(group)
 
-    owners = _deal(spec, plan, source, freezer, shard) if shard else None
+    owners = _partition(spec, plan, source, freezer, shard) if shard else None
     share = {p for p, rank in owners.items() if rank == shard[0]} if owners and shard else None
     optimizers, groups = [], []
     for call, own in by_call.items():
@@ -72,16 +87,20 @@ def _validated(spec: OptimizerSpec | Mapping[str, Any]) -> OptimizerSpec:
         first = error.errors()[0]
         message = first["msg"].removeprefix("Value error, ")
         if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
-            message = f"unknown key; {suggest(str(first['loc'][0]), OptimizerSpec.model_fields)}"
+            message = f"unknown key{suggestion(str(first['loc'][0]), OptimizerSpec.model_fields)}"
         raise RecipeError(message, first["loc"]) from None
 
 
-def _path_of(call: Call, plan: Plan) -> tuple[str | int, ...]:
+def _path_of(call: Call, plan: SpecPlan) -> tuple[str | int, ...]:
     return () if call is plan.call else ("groups", [own for own, _ in plan.groups].index(call))
 
 
-def _deal(
-    spec: OptimizerSpec, plan: Plan, source: Source, freezer: Freezer, shard: tuple[int, int]
+def _partition(
+    spec: OptimizerSpec,
+    plan: SpecPlan,
+    source: ParameterSource,
+    freezer: Freezer,
+    shard: tuple[int, int],
 ) -> dict[Tensor, int]:
     rank, ranks = shard
     if not 0 <= rank < ranks:
@@ -95,14 +114,14 @@ def _deal(
     for index, wrapper in enumerate(spec.wrappers):
         if wrapper.sam:
             raise sharding.refuse("sam couples all parameters", "wrappers", index)
-    return sharding.deal(source.tensors, freezer.never_trained(source.tensors), ranks)
+    return sharding.partition(source.tensors, freezer.never_trained(source.tensors), ranks)
 
 
 def _build_one(
     spec: OptimizerSpec,
     call: Call,
     groups: Sequence[Selection],
-    source: Source,
+    source: ParameterSource,
     share: set[Tensor] | None,
 ) -> Any:
     """Call one recipe on its groups. Groups stay, even if empty, so that all ranks' agree."""
@@ -183,6 +202,6 @@ def _has_groups(family: Family, lists: Sequence[Sequence[Tensor]]) -> bool:
 def _found_groups(family: Family, call: Call) -> list[Selection]:
     """The groups of a factory that formed its own."""
     return [
-        Selection(f"group {index}", [Member(tensor) for tensor in tensors], call)
+        Selection(f"group {index}", [ParameterInfo(tensor) for tensor in tensors], call)
         for index, tensors in enumerate(family.parameter_lists())
     ]

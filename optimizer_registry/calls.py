@@ -10,15 +10,19 @@ from typing import Any
 
 from torch import Tensor
 
-from optimizer_registry.recipes import Args, Recipe, find
+from optimizer_registry.catalog import find
+from optimizer_registry.errors import RecipeError, under
+from optimizer_registry.recipes import Args, Recipe
 from optimizer_registry.signatures import check_names
-from optimizer_registry.spec import RecipeError, Takes, under
+from optimizer_registry.spec import Takes
 
 _SLICE = re.compile(r"slice\((.*)\)")
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """A recipe with its checked arguments."""
+
     recipe: Recipe
     takes: Takes
     args: dict[str, Any]
@@ -80,6 +84,8 @@ def plan_call(name: str, args: Args, takes: Takes | None = None) -> Call:
         slices: dict[str, slice] = {}
         for key, value in args.items():
             with under(key):
+                if key == recipe.factory_arg and isinstance(value, str):
+                    value = find(value).factory
                 if spread := _as_slice(value):
                     slices[key] = spread
                 values[key] = spread.stop if spread else nested.get(key) or resolve(value)

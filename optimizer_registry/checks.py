@@ -6,14 +6,17 @@ from typing import Any
 import torch
 
 from optimizer_registry.calls import Call, plan_call, resolve
+from optimizer_registry.errors import RecipeError, under
 from optimizer_registry.families.hypers import locate
 from optimizer_registry.signatures import check_values, unknown_argument
-from optimizer_registry.spec import Group, OptimizerSpec, RecipeError, Schedule, under
+from optimizer_registry.spec import Group, OptimizerSpec, Schedule
 from optimizer_registry.torch_schedulers import plan_scheduler
 
 
 @dataclass(frozen=True)
-class Plan:
+class SpecPlan:
+    """The factory calls that a spec asks for."""
+
     call: Call
     groups: list[tuple[Call, dict[str, Any]]]
     """For each listed group, the call that builds its optimizer and its own settings."""
@@ -23,12 +26,8 @@ class Plan:
         return list(dict.fromkeys([self.call, *(call for call, _ in self.groups)]))
 
 
-def check(spec: OptimizerSpec) -> None:
+def check(spec: OptimizerSpec) -> SpecPlan:
     """Raise a RecipeError for the first mistake in `spec`. No factory is called."""
-    plan_spec(spec)
-
-
-def plan_spec(spec: OptimizerSpec) -> Plan:
     call = plan_call(spec.recipe, spec.args, spec.takes)
     groups = []
     for index, group in enumerate(spec.groups):
@@ -36,7 +35,7 @@ def plan_spec(spec: OptimizerSpec) -> Plan:
             if group.name and group.name in (other.name for other in spec.groups[:index]):
                 raise RecipeError(f"another group is called {group.name!r}", ("name",))
             groups.append(_plan_group(group, call))
-    plan = Plan(call, groups)
+    plan = SpecPlan(call, groups)
     _check_grouping(spec, plan)
     _check_wrappers(spec, plan)
     for name, schedule in spec.schedule.items():
@@ -76,7 +75,7 @@ def _cannot_vary(name: str, call: Call) -> RecipeError:
     return RecipeError(message, (name,))
 
 
-def _check_grouping(spec: OptimizerSpec, plan: Plan) -> None:
+def _check_grouping(spec: OptimizerSpec, plan: SpecPlan) -> None:
     core = plan.call.core
     if core.takes == "module":
         uses = {
@@ -96,7 +95,7 @@ def _check_grouping(spec: OptimizerSpec, plan: Plan) -> None:
         raise RecipeError(f"{core.recipe.name} has no weight decay to turn off", ("no_decay",))
 
 
-def _check_wrappers(spec: OptimizerSpec, plan: Plan) -> None:
+def _check_wrappers(spec: OptimizerSpec, plan: SpecPlan) -> None:
     searches = any(call.core.recipe.factory is torch.optim.LBFGS for call in plan.calls)
     if searches and (spec.groups or spec.layer_decay):
         key = "groups" if spec.groups else "layer_decay"
@@ -113,7 +112,7 @@ def _check_wrappers(spec: OptimizerSpec, plan: Plan) -> None:
         seen.add(name)
 
 
-def _check_schedule(name: str, schedule: Schedule, plan: Plan) -> None:
+def _check_schedule(name: str, schedule: Schedule, plan: SpecPlan) -> None:
     if all(call.hypers is not None and not locate(call.hypers, name) for call in plan.calls):
         raise RecipeError(_cannot_vary(name, plan.call).message)
     if schedule.every and not any(value for _, value in schedule.every):

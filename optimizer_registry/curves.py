@@ -6,9 +6,10 @@ from typing import Any
 
 from numpy import float32
 
-from optimizer_registry.spec import RecipeError, Schedule, Span, suggest
-from optimizer_registry.timeline import Metronome, Timeline
-from optimizer_registry.torch_schedulers import StandIn, plan_scheduler
+from optimizer_registry.errors import RecipeError, suggestion
+from optimizer_registry.spec import Schedule, Span
+from optimizer_registry.timeline import SpanCounter, Timeline
+from optimizer_registry.torch_schedulers import DetachedScheduler, plan_scheduler
 
 
 def _cosine(start: float, end: float, position: float) -> float:
@@ -16,7 +17,7 @@ def _cosine(start: float, end: float, position: float) -> float:
 
 
 def _two_cosines(start: float, middle: float, end: float, turn: float, position: float) -> float:
-    """fastai finds the place within each half in float32; so must we, to end at its weights."""
+    """Computes the position within each half in float32, as fastai does, to give its bits."""
     at, knee = float32(position), float32(turn)
     if at < knee:
         return _cosine(start, middle, float(at / knee))
@@ -53,6 +54,8 @@ class Curve:
 
 
 class _Finite(Curve):
+    """A curve that reaches its last value at a known step."""
+
     def prepare(self) -> None:
         length = self.schedule.length
         self.length = self.timeline.steps(length) if length else self.timeline.total
@@ -67,11 +70,15 @@ class _Finite(Curve):
 
 
 class Linear(_Finite):
+    """A straight line to the end value."""
+
     def values(self, step: int) -> Sequence[float]:
         return [base + (self.end(base) - base) * self.position(step) for base in self.bases]
 
 
 class Cosine(_Finite):
+    """Half a cosine to the end value."""
+
     def values(self, step: int) -> Sequence[float]:
         return [_cosine(base, self.end(base), self.position(step)) for base in self.bases]
 
@@ -102,15 +109,17 @@ class FlatCos(_Finite):
         return [_two_cosines(base, base, base / div_final, turn, position) for base in self.bases]
 
 
-class Steps(Curve):
+class StepDecay(Curve):
+    """A constant that is multiplied by a factor at given times."""
+
     def prepare(self) -> None:
         every = self.schedule.every
-        self._metronome = Metronome(self.timeline, every) if every else None
+        self._spans = SpanCounter(self.timeline, every) if every else None
         self._drops = [self.timeline.steps(span) for span in self.schedule.at or ()]
 
     def values(self, step: int) -> Sequence[float]:
-        metronome = self._metronome
-        drops = metronome.count(step) if metronome else sum(at <= step for at in self._drops)
+        spans = self._spans
+        drops = spans.count(step) if spans else sum(at <= step for at in self._drops)
         return [base * (self.schedule.factor or 0.1) ** drops for base in self.bases]
 
 
@@ -129,7 +138,9 @@ class Plateau(Curve):
         schedule = self.schedule
         name = schedule.metric or metric
         if name not in metrics:
-            raise RecipeError(f"validation gave no {name!r}; {suggest(name, metrics)}", ("metric",))
+            raise RecipeError(
+                f"validation gave no {name!r}{suggestion(name, metrics)}", ("metric",)
+            )
         if schedule.smaller_is_better is not None:
             smaller = schedule.smaller_is_better
         elif name != metric:
@@ -152,21 +163,23 @@ class Plateau(Curve):
 
 
 class TorchCurve(Curve):
+    """The values that one of torch's schedulers gives."""
+
     def prepare(self) -> None:
-        self._metronome = Metronome(self.timeline, self.schedule.every or Span(steps=1))
-        self._skipped = self._metronome.count(self.warmup)
+        self._spans = SpanCounter(self.timeline, self.schedule.every or Span(steps=1))
+        self._skipped = self._spans.count(self.warmup)
         plan = plan_scheduler(self.schedule.name, self.schedule.args or {})
-        self._stand_in = StandIn(plan, self.bases, self._length)
+        self._scheduler = DetachedScheduler(plan, self.bases, self._length)
 
     def _length(self) -> int:
-        return max(1, self._metronome.count(self.timeline.total - 1) + 1 - self._skipped)
+        return max(1, self._spans.count(self.timeline.total - 1) + 1 - self._skipped)
 
     def values(self, step: int) -> Sequence[float]:
-        self._stand_in.advance_to(self._metronome.count(step) - self._skipped)
-        return self._stand_in.values("lr")
+        self._scheduler.advance_to(self._spans.count(step) - self._skipped)
+        return self._scheduler.values("lr")
 
     def momentums(self, step: int) -> Sequence[float] | None:
-        momentums = self._stand_in.values("momentum")
+        momentums = self._scheduler.values("momentum")
         return momentums if any(momentums) else None
 
 
@@ -176,6 +189,6 @@ CURVES: dict[str, type[Curve]] = {
     "cosine": Cosine,
     "one_cycle": OneCycle,
     "flat_cos": FlatCos,
-    "step": Steps,
+    "step": StepDecay,
     "plateau": Plateau,
 }

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from optimizer_registry.calls import Call
-from optimizer_registry.checks import Plan
+from optimizer_registry.checks import SpecPlan
+from optimizer_registry.errors import KeyPath, RecipeError, suggestion, under
 from optimizer_registry.families.hypers import spread
 from optimizer_registry.layers import layers_from_output
-from optimizer_registry.parameters import Member, Source
-from optimizer_registry.spec import Group, KeyPath, OptimizerSpec, RecipeError, suggest, under
+from optimizer_registry.parameters import ParameterInfo, ParameterSource
+from optimizer_registry.spec import Group, OptimizerSpec
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Selection:
     """Parameters that share a recipe and its settings."""
 
     name: str
-    members: list[Member]
+    members: list[ParameterInfo]
     call: Call
     args: dict[str, Any] = field(default_factory=dict)
     thaws_at: float = 0
@@ -41,7 +42,7 @@ class Selection:
         return [member.tensor for member in self.members]
 
 
-def select(spec: OptimizerSpec, plan: Plan, source: Source) -> list[Selection]:
+def select(spec: OptimizerSpec, plan: SpecPlan, source: ParameterSource) -> list[Selection]:
     """The groups as the user thinks of them: those listed, then the rest."""
     if source.ready_groups and spec.groups:
         raise RecipeError("the parameters came in groups already; pass the module", ("groups",))
@@ -58,7 +59,9 @@ def select(spec: OptimizerSpec, plan: Plan, source: Source) -> list[Selection]:
     return selections
 
 
-def _listed_groups(spec: OptimizerSpec, plan: Plan, source: Source) -> Iterator[Selection]:
+def _listed_groups(
+    spec: OptimizerSpec, plan: SpecPlan, source: ParameterSource
+) -> Iterator[Selection]:
     rest = source.members
     for index, (group, (call, args)) in enumerate(zip(spec.groups, plan.groups, strict=True)):
         with under("groups", index):
@@ -85,7 +88,7 @@ def _class_name(name: str) -> str:
     return name.replace(":", ".").rpartition(".")[2]
 
 
-def _fits(group: Group, member: Member) -> bool:
+def _fits(group: Group, member: ParameterInfo) -> bool:
     return (
         (not group.match or any(map(member.matches, group.match)))
         and (not group.type or not member.type_names().isdisjoint(map(_class_name, group.type)))
@@ -94,7 +97,7 @@ def _fits(group: Group, member: Member) -> bool:
     )
 
 
-def _check_selectors(group: Group, members: Sequence[Member]) -> None:
+def _check_selectors(group: Group, members: Sequence[ParameterInfo]) -> None:
     if group.ndim and any(is_lazy(member.tensor) for member in members):
         raise RecipeError("lazy modules have no shape yet; run one batch through first", ("ndim",))
     names = [name for member in members for name in member.names]
@@ -102,19 +105,19 @@ def _check_selectors(group: Group, members: Sequence[Member]) -> None:
         for pattern in patterns:
             if not any(member.matches(pattern) for member in members):
                 modules = filter(None, (name.rpartition(".")[0] for name in names))
-                hint = suggest(pattern, [*modules, *names]) if names else _PASS_THE_MODULE
-                raise RecipeError(f"{pattern!r} matches no parameter; {hint}", (key,))
+                hint = suggestion(pattern, [*modules, *names]) or f"; {_PASS_THE_MODULE}"
+                raise RecipeError(f"{pattern!r} matches no parameter{hint}", (key,))
     types = sorted({name for member in members for name in member.type_names()} - {"object"})
     for name in map(_class_name, group.type):
         if name not in types:
-            hint = suggest(name, types) if types else _PASS_THE_MODULE
-            raise RecipeError(f"no parameter belongs to a {name}; {hint}", ("type",))
+            hint = suggestion(name, types) or f"; {_PASS_THE_MODULE}"
+            raise RecipeError(f"no parameter belongs to a {name}{hint}", ("type",))
 
 
 _PASS_THE_MODULE = "pass the module itself, not a list of its parameters"
 
 
-def exempt_from_decay(spec: OptimizerSpec, selection: Selection) -> set[Member]:
+def exempt_from_decay(spec: OptimizerSpec, selection: Selection) -> set[ParameterInfo]:
     as_learner = selection.call.core.recipe.follows_learner
     return {
         member
@@ -124,7 +127,9 @@ def exempt_from_decay(spec: OptimizerSpec, selection: Selection) -> set[Member]:
     }
 
 
-def subdivide(spec: OptimizerSpec, selections: list[Selection], source: Source) -> list[Selection]:
+def subdivide(
+    spec: OptimizerSpec, selections: list[Selection], source: ParameterSource
+) -> list[Selection]:
     """The groups as the optimizer needs them: one for each rate and each weight decay."""
     if spec.no_decay and not any(member.modules for member in source.members):
         raise RecipeError(f"to find norms and biases, {_PASS_THE_MODULE}", ("no_decay",))

@@ -5,11 +5,13 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from optimizer_registry.parameters import Member, Source, uncompiled
-from optimizer_registry.spec import LayerDecay, RecipeError, suggest
+from optimizer_registry.errors import RecipeError, suggestion
+from optimizer_registry.parameters import ParameterInfo, ParameterSource
+from optimizer_registry.spec import LayerDecay
+from optimizer_registry.torch_internals import uncompiled
 
 
-def layers_from_output(source: Source, decay: LayerDecay) -> dict[Member, int]:
+def layers_from_output(source: ParameterSource, decay: LayerDecay) -> dict[ParameterInfo, int]:
     """0 for the last layer's parameters, 1 for those of the layer before, and so on.
 
     Parameters in no layer join the layer before them in the model, or else the first; those
@@ -56,7 +58,7 @@ def _matching(model: nn.Module, patterns: list[str]) -> list[str]:
         matches = [name for name in names if fnmatchcase(name, pattern)]
         if not matches:
             raise RecipeError(
-                f"{pattern!r} matches no module with parameters; {suggest(pattern, names)}",
+                f"{pattern!r} matches no module with parameters{suggestion(pattern, names)}",
                 ("layers", index),
             )
         for name in matches:

@@ -6,8 +6,9 @@ from typing import Any
 
 import yaml
 
-from optimizer_registry.recipes import Recipe, find, names
-from optimizer_registry.spec import RecipeError
+from optimizer_registry.catalog import find, names
+from optimizer_registry.errors import RecipeError
+from optimizer_registry.recipes import Recipe
 
 _WIDTH = 100
 _ADAM_CHAIN = [

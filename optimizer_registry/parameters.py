@@ -8,16 +8,16 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from optimizer_registry.spec import RecipeError
+from optimizer_registry.errors import RecipeError
+from optimizer_registry.torch_internals import NormBase, children, uncompiled
 
-_LEARNER_NORMS = (_NormBase, nn.LayerNorm)
+_LEARNER_NORMS = (NormBase, nn.LayerNorm)
 
 
 @dataclass(eq=False)
-class Member:
+class ParameterInfo:
     """One parameter. A tied one has several names."""
 
     tensor: Tensor
@@ -49,13 +49,13 @@ def size_of(tensor: Tensor) -> int:
     return 0 if is_lazy(tensor) else tensor.numel()
 
 
-class Source:
+class ParameterSource:
     """What the user handed over: modules, parameters, named parameters or ready-made groups."""
 
     def __init__(self, given: Any) -> None:
         self.module: nn.Module | None = given if isinstance(given, nn.Module) else None
-        self.ready_groups: list[tuple[list[Member], dict[str, Any]]] = []
-        self._members: dict[int, Member] = {}
+        self.ready_groups: list[tuple[list[ParameterInfo], dict[str, Any]]] = []
+        self._members: dict[int, ParameterInfo] = {}
         if isinstance(given, nn.Module | Tensor):
             self._add(given, "")
         elif isinstance(given, Mapping):
@@ -94,7 +94,7 @@ class Source:
         if self.ready_groups and grouped != len(self._members):
             raise RecipeError("with ready-made groups, each parameter must be in exactly one")
 
-    def _add(self, item: Any, name: str) -> list[Member]:
+    def _add(self, item: Any, name: str) -> list[ParameterInfo]:
         if _is_named(item):
             name, item = item
         if not isinstance(item, nn.Module | Tensor):
@@ -102,7 +102,7 @@ class Source:
         found = _walk(item, name, ()) if isinstance(item, nn.Module) else [(name, item, ())]
         added = []
         for own_name, tensor, modules in found:
-            member = self._members.setdefault(id(tensor), Member(tensor))
+            member = self._members.setdefault(id(tensor), ParameterInfo(tensor))
             member.names += [own_name] if own_name else []
             member.modules += modules
             added.append(member)
@@ -117,11 +117,6 @@ def _is_named(item: Any) -> bool:
     return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
 
 
-def uncompiled(module: nn.Module) -> nn.Module:
-    """torch.compile's wrapper would put '_orig_mod' into every name."""
-    return module._modules.get("_orig_mod") or module
-
-
 def _walk(
     module: nn.Module, prefix: str, outer: tuple[nn.Module, ...]
 ) -> Iterator[tuple[str, Tensor, tuple[nn.Module, ...]]]:
@@ -130,6 +125,6 @@ def _walk(
     dot = f"{prefix}." if prefix else ""
     for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
         yield dot + name, tensor, modules
-    for name, child in module._modules.items():
+    for name, child in children(module).items():
         if child is not None and not any(child is ancestor for ancestor in modules):
             yield from _walk(child, dot + name, modules)

@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from optimizer_registry.curves import CURVES, Curve, TorchCurve
+from optimizer_registry.errors import RecipeError, under
 from optimizer_registry.families import Family, hypers
-from optimizer_registry.spec import RecipeError, Schedule, under
+from optimizer_registry.spec import Schedule
 from optimizer_registry.timeline import Timeline
 
 _FORMAT = 1
@@ -97,6 +98,6 @@ class Schedules:
 
 
 def _warmed(targets: Sequence[float], step: int, curve: Curve) -> list[float]:
-    if (start := curve.schedule.warmup_from) is None:  # A first step at zero would be wasted.
+    if (start := curve.schedule.warmup_from) is None:  # Start above zero, or a step is wasted.
         return [target * (step + 1) / curve.warmup for target in targets]
     return [start + (target - start) * step / curve.warmup for target in targets]

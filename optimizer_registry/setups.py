@@ -18,6 +18,8 @@ from optimizer_registry.timeline import StepsAt, Timeline
 
 @dataclass(frozen=True)
 class GroupSummary:
+    """One parameter group, as `Setup.describe` reports it."""
+
     name: str
     tensors: int
     parameters: int

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from optimizer_registry.errors import RecipeError
 from optimizer_registry.families import Family
 from optimizer_registry.families.state import State
-from optimizer_registry.spec import RecipeError
 
 # Optimizers outside torch whose steps use statistics, or random numbers, across parameters.
 _COUPLED_CLASSES = re.compile(
@@ -35,12 +35,12 @@ def require_independent(name: str, family: Family) -> None:
         require_independent(name, inner)
 
 
-def deal(tensors: Sequence[Tensor], idle: Collection[Tensor], ranks: int) -> dict[Tensor, int]:
+def partition(tensors: Sequence[Tensor], idle: Collection[Tensor], ranks: int) -> dict[Tensor, int]:
     """Each tensor's rank: largest first, to the rank with the least so far."""
     if any(map(is_lazy, tensors)):
         raise refuse("lazy modules have no size yet to balance the shares by")
     owners = {}
-    # Those that never train get no state, and must not tip the balance of those that do.
+    # Tensors that never train get no state, so they are balanced apart from the others.
     for is_idle in (False, True):
         loads = [(0, rank) for rank in range(ranks)]
         alike = [tensor for tensor in tensors if (tensor in idle) == is_idle]

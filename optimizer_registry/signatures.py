@@ -4,37 +4,14 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
-from importlib import import_module
 from inspect import Parameter
 from typing import Any
 
+from optimizer_registry.errors import RecipeError, suggestion
 from optimizer_registry.families.hypers import locate, spellings
-from optimizer_registry.spec import RecipeError, suggest
 
 _NEVER_NEGATIVE = ("lr", "eps", "wd", "weight_decay", "mom", "momentum", "sqr_mom")
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-
-
-def import_callable(reference: str) -> Callable[..., Any]:
-    """The object that 'module:name' names."""
-    module, _, path = reference.partition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), *path.split("."))):
-        raise RecipeError(f"{reference!r} is not of the form module:callable")
-    try:
-        found: Any = import_module(module)
-    except ModuleNotFoundError as error:
-        raise RecipeError(
-            f"cannot import {module!r}: no module named {error.name!r}; "
-            "correct the name or install its package"
-        ) from error
-    for name in path.split("."):
-        if not hasattr(found, name):
-            public = (known for known in dir(found) if not known.startswith("_"))
-            raise RecipeError(f"{module} has no {name!r}; {suggest(name, public)}")
-        found = getattr(found, name)
-    if not callable(found):
-        raise RecipeError(f"{reference} is a {type(found).__name__}, not a class or function")
-    return found
 
 
 class Signature:
@@ -59,8 +36,8 @@ class Signature:
 
 def unknown_argument(owner: str, name: str, known: Collection[str]) -> RecipeError:
     synonym = locate(known, name)
-    hint = f"did you mean {synonym[0]!r}?" if synonym else suggest(name, known)
-    return RecipeError(f"{owner} takes no {name!r}; {hint if known else 'remove it'}", (name,))
+    hint = suggestion(synonym[0] if synonym else name, known) or "; remove it"
+    return RecipeError(f"{owner} takes no {name!r}{hint}", (name,))
 
 
 def check_names(

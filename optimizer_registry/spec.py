@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from difflib import get_close_matches
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -19,44 +17,14 @@ from pydantic import (
     model_validator,
 )
 
-KeyPath = tuple[str | int, ...]
+from optimizer_registry.errors import suggestion
+
 Takes = Literal["parameters", "lists", "module"]
 
 
-class RecipeError(Exception):
-    """A mistake in an optimizer's description; `path` is the key at fault."""
-
-    def __init__(self, message: str, path: KeyPath = ()) -> None:
-        super().__init__(message, path)
-        self.message = message
-        self.path = path
-
-    def __str__(self) -> str:
-        key = ".".join(map(str, self.path))
-        return f"{key}: {self.message}" if key else self.message
-
-
-@contextmanager
-def under(*keys: str | int) -> Iterator[None]:
-    """Locate any RecipeError raised in the block below `keys`."""
-    try:
-        yield
-    except RecipeError as error:
-        error.path = (*keys, *error.path)
-        error.args = (error.message, error.path)
-        raise
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else the choices."""
-    by_lowercase = {choice.lower(): choice for choice in known}
-    if close := get_close_matches(name.lower(), by_lowercase, n=1):
-        return f"did you mean {by_lowercase[close[0]]!r}?"
-    choices = list(by_lowercase.values())
-    return f"choose from {', '.join(choices[:20])}{', ...' if len(choices) > 20 else ''}"
-
-
 class _Model(BaseModel):
+    """A part of a spec: immutable, and strict about unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
@@ -72,7 +40,11 @@ def _is_int(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
-def _by_epoch(value: dict[Any, Any]) -> dict[int, int]:
+def _int_or_by_epoch(value: Any) -> int | dict[int, int]:
+    if _is_int(value):
+        return int(value)
+    if not isinstance(value, dict):
+        raise ValueError(f"expected a whole number or {{starting epoch: number}}, got {value!r}")
     # JSON turns the epochs into strings.
     if not all(str(epoch).isdecimal() and _is_int(number) for epoch, number in value.items()):
         raise ValueError("map starting epochs to whole numbers, as in {0: 1, 5: 4}")
@@ -80,14 +52,6 @@ def _by_epoch(value: dict[Any, Any]) -> dict[int, int]:
     if 0 not in table:
         raise ValueError("give the value for epoch 0 too, as in {0: 1, 5: 4}")
     return table
-
-
-def _int_or_by_epoch(value: Any) -> int | dict[int, int]:
-    if isinstance(value, dict):
-        return _by_epoch(value)
-    if not _is_int(value):
-        raise ValueError(f"expected a whole number or {{starting epoch: number}}, got {value!r}")
-    return int(value)
 
 
 def _frequency(value: Any) -> int | dict[int, int]:
@@ -197,10 +161,10 @@ _TORCH_SCHEDULER_KEYS = ("args", "every")
 
 def _known_curve(name: str) -> str:
     if name not in _CURVE_KEYS and not name.startswith("torch.") and ":" not in name:
-        hint = suggest(name, [*_CURVE_KEYS, "torch.<Scheduler>"])
+        hint = suggestion(name, [*_CURVE_KEYS, "torch.<Scheduler>"])
         if name.endswith("LR"):
-            hint = f"did you mean 'torch.{name}'?"
-        raise ValueError(f"no schedule is called {name!r}; {hint}")
+            hint = f"; did you mean 'torch.{name}'?"
+        raise ValueError(f"no schedule is called {name!r}{hint}")
     return name
 
 
@@ -266,18 +230,21 @@ def _named(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
-def _of_the_rate(value: Any) -> Any:
+def _by_hyperparameter(value: Any) -> Any:
     alone = isinstance(value, str | Schedule) or (isinstance(value, dict) and "name" in value)
     return {"lr": value} if alone else {} if value is None else value
 
 
 NamedSchedule = Annotated[Schedule, _shorthand(_named, str | Schedule)]
-Schedules = Annotated[
-    dict[str, NamedSchedule], _shorthand(_of_the_rate, NamedSchedule | dict[str, NamedSchedule])
+ScheduleTable = Annotated[
+    dict[str, NamedSchedule],
+    _shorthand(_by_hyperparameter, NamedSchedule | dict[str, NamedSchedule]),
 ]
 
 
 class LookaheadArgs(_Model):
+    """Slow weights that follow the fast ones, and replace them every few steps."""
+
     k: PositiveInt = 6
     """Steps between moves of the slow weights."""
     alpha: Fraction = 0.5
@@ -285,6 +252,8 @@ class LookaheadArgs(_Model):
 
 
 class SamArgs(_Model):
+    """Sharpness-aware minimization."""
+
     rho: PositiveFloat = 0.05
     """The radius of the neighbourhood."""
     adaptive: bool = False
@@ -292,6 +261,8 @@ class SamArgs(_Model):
 
 
 class EmaArgs(_Model):
+    """An exponential moving average of the weights."""
+
     decay: Fraction = 0.999
     """The share of the average that each step keeps."""
     warmup: bool = False
@@ -316,7 +287,7 @@ def _with_arguments(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value not in Wrapper.model_fields:
-        raise ValueError(f"no wrapper is called {value!r}; {suggest(value, Wrapper.model_fields)}")
+        raise ValueError(f"no wrapper is called {value!r}{suggestion(value, Wrapper.model_fields)}")
     return {value: {}}
 
 
@@ -347,7 +318,7 @@ class OptimizerSpec(_Model):
     """Freeze the groups before this one (-1 is the last), optionally by starting epoch."""
     train_norms: bool = True
     """Whether norm layers keep training under `freeze_to`, as in fastai's Learner."""
-    schedule: Schedules = {}
+    schedule: ScheduleTable = {}
     """A schedule for the learning rate, or {hyperparameter: schedule}."""
     wrappers: list[NamedWrapper] = []
     """lookahead, sam and ema, innermost first."""

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from optimizer_registry.spec import RecipeError, Span
+from optimizer_registry.errors import RecipeError
+from optimizer_registry.spec import Span
 
 StepsAt = Callable[[str, int], int]
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """Converts lengths to optimizer steps, from what the loop knows of its run."""
+
     total_steps: int | None
     steps_at: StepsAt | None
 
@@ -32,7 +35,7 @@ class Timeline:
         return self.steps_at(unit, value * times)
 
 
-class Metronome:
+class SpanCounter:
     """Counts whole spans. Steps per epoch can change during a run, so this cannot divide."""
 
     def __init__(self, timeline: Timeline, every: Span) -> None:

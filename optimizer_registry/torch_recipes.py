@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from optimizer_registry.recipes import Args, Recipe
-from optimizer_registry.signatures import check_values
+from optimizer_registry.torch_internals import leave_unscaling_to_the_scaler
 
 _EXECUTION_ARGS = ("fused", "foreach", "differentiable", "capturable")
 _FUSED_DTYPES = {
@@ -30,12 +30,9 @@ def can_fuse(tensor: Tensor) -> bool:
 
 
 class TorchRecipe(Recipe):
-    built_in = True
+    """An optimizer from `torch.optim`."""
 
-    def prepare(self, args: Args) -> dict[str, Any]:
-        prepared = super().prepare(args)
-        check_values(args, self.signature.named)
-        return prepared
+    built_in = True
 
     def hypers(self, args: Args) -> Collection[str]:
         return self.signature.named.keys()
@@ -46,8 +43,7 @@ class TorchRecipe(Recipe):
             return self.factory(*first, **args)
         optimizer = self.factory(*first, **{**args, "fused": True})
         optimizer.register_step_pre_hook(_before_fused_step)
-        # Nobody asked for fusing, so a GradScaler must treat this like any other optimizer.
-        optimizer._step_supports_amp_scaling = False
+        leave_unscaling_to_the_scaler(optimizer)  # The user did not ask for fusing.
         return optimizer
 
 
@@ -66,7 +62,7 @@ def _before_fused_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _keep_fusing_valid(optimizer: torch.optim.Optimizer) -> None:
-    """Deal with what only the gradients reveal."""
+    """Stop fusing, or repair the layout, where this step's gradients do not suit the kernels."""
     for group in optimizer.param_groups:
         if not group["fused"]:
             continue

@@ -10,14 +10,17 @@ import torch
 from torch.optim import lr_scheduler
 
 from optimizer_registry.calls import resolve
-from optimizer_registry.signatures import Signature, check_names, check_required, import_callable
-from optimizer_registry.spec import RecipeError, suggest, under
+from optimizer_registry.errors import RecipeError, suggestion, under
+from optimizer_registry.importing import import_callable
+from optimizer_registry.signatures import Signature, check_names, check_required
 
 _LENGTH_ARGS = ("T_max", "total_steps", "total_iters")
 
 
 @dataclass(frozen=True)
 class SchedulerPlan:
+    """A torch scheduler with its checked arguments, ready to be built."""
+
     name: str
     factory: Callable[..., Any]
     args: dict[str, Any]
@@ -80,11 +83,11 @@ def _find(name: str) -> Callable[..., Any]:
         if each != "LRScheduler"
     }
     if name not in known:
-        raise RecipeError(f"torch has no scheduler {name!r}; {suggest(name, known)}")
+        raise RecipeError(f"torch has no scheduler {name!r}{suggestion(name, known)}")
     return known[name]
 
 
-class StandIn:
+class DetachedScheduler:
     """Runs a scheduler on an optimizer with no parameters, whose values are then copied.
 
     Its state is a function of its number of steps, so a resumed run replays it.

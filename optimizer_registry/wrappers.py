@@ -5,15 +5,16 @@ Each works over any family, and is its own Family.
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from optimizer_registry.errors import RecipeError
 from optimizer_registry.families import family_of
 from optimizer_registry.families.base import Delegating, Entries, pick_entries, zip_entries
 from optimizer_registry.families.state import State, chunks, copied, require_same
-from optimizer_registry.spec import RecipeError, Wrapper
+from optimizer_registry.spec import Wrapper
 
 Closure = Callable[[], Any]
 
@@ -69,8 +70,11 @@ class Combined(Delegating):
         return {"optimizers": [family.join_state(common, own) for family, common, own in parts]}
 
 
-class _Around(Delegating):
+class _WrapperBase(Delegating):
     """Adds behaviour, and tensors for each parameter, to one optimizer."""
+
+    stored_name: ClassVar[str]
+    """What checkpoints call this wrapper. It is part of their format."""
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer, [family_of(optimizer)])
@@ -109,21 +113,21 @@ class _Around(Delegating):
 
     def state_dict(self) -> State:
         return {
-            "wrapper": type(self).__name__,
+            "wrapper": self.stored_name,
             "inner": self.inner[0].state_dict(),
             "steps": self.steps,
             "kept": [dict(self.kept.get(parameter, {})) for parameter in self.parameters()],
         }
 
     def load_state_dict(self, state: State) -> None:
-        require_same("the wrapper", state.get("wrapper"), type(self).__name__)
+        require_same("the wrapper", state.get("wrapper"), self.stored_name)
         self.inner[0].load_state_dict(state["inner"])
         self.steps = state["steps"]
         pairs = zip(self.parameters(), state["kept"], strict=True)
         self.kept = {p: copied(entry, like=p) for p, entry in pairs if entry}
 
     def split_state(self, state: State, sizes: Sequence[int]) -> tuple[Any, Entries]:
-        require_same("the wrapper", state.get("wrapper"), type(self).__name__)
+        require_same("the wrapper", state.get("wrapper"), self.stored_name)
         inner, entries = self.inner[0].split_state(state["inner"], sizes)
         shared = {**state, "inner": inner, "kept": []}
         return shared, zip_entries(entries, chunks(state["kept"], sizes))
@@ -133,8 +137,10 @@ class _Around(Delegating):
         return {**shared, "inner": inner, "kept": list(chain(*pick_entries(entries, 1)))}
 
 
-class Lookahead(_Around):
+class Lookahead(_WrapperBase):
     """Every k steps, slow weights move towards the fast ones and replace them (Zhang 2019)."""
+
+    stored_name = "Lookahead"
 
     def __init__(self, optimizer: Any, k: int, alpha: float) -> None:
         super().__init__(optimizer)
@@ -152,8 +158,10 @@ class Lookahead(_Around):
         return loss
 
 
-class Ema(_Around):
+class Ema(_WrapperBase):
     """A moving average of the weights, which the parameters hold between eval() and train()."""
+
+    stored_name = "Ema"
 
     def __init__(self, optimizer: Any, decay: float, warmup: bool) -> None:
         super().__init__(optimizer)
@@ -193,12 +201,14 @@ class Ema(_Around):
         super().train()
 
 
-class Sam(_Around):
+class Sam(_WrapperBase):
     """Steps on the gradient at the worst point nearby (Foret 2020; adaptive: Kwon 2021).
 
     step(closure) expects the gradient at the current weights in `.grad`, and calls the closure
     once, for the gradient at the moved weights.
     """
+
+    stored_name = "Sam"
 
     def __init__(self, optimizer: Any, rho: float, adaptive: bool) -> None:
         super().__init__(optimizer)
@@ -218,7 +228,7 @@ class Sam(_Around):
         originals = [weight.clone() for weight, _ in moved]
         try:
             if moved:
-                self._climb(moved)
+                self._ascend(moved)
             self.zero_grad()
             with torch.enable_grad():
                 loss = closure()
@@ -229,7 +239,7 @@ class Sam(_Around):
         return loss
 
     @torch.no_grad()
-    def _climb(self, moved: list[tuple[Tensor, Tensor]]) -> None:
+    def _ascend(self, moved: list[tuple[Tensor, Tensor]]) -> None:
         weights = [weight for weight, _ in moved]
         ascent = [gradient.to_dense() for _, gradient in moved]
         if self.adaptive:

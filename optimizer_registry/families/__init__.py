@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from optimizer_registry.errors import RecipeError
 from optimizer_registry.families import fastai_like
 from optimizer_registry.families.base import Family
 from optimizer_registry.families.holders import Holder, PropertyHolder
 from optimizer_registry.families.torch_like import TorchFamily
-from optimizer_registry.spec import RecipeError
 
 __all__ = ["Family", "family_of", "register_family"]
 

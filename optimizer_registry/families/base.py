@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from optimizer_registry.errors import RecipeError, suggestion
 from optimizer_registry.families import hypers
 from optimizer_registry.families.state import State, copied, device_of, plain
-from optimizer_registry.spec import RecipeError, suggest
 
 ParamGroup = MutableMapping[str, Any]
 Entries = list[list[Any]]
@@ -121,7 +121,7 @@ class Family:
         groups = self.param_groups
         if not any(hypers.locate(group, name) for group in groups):
             known = (key for group in groups for key in group if key != "params")
-            raise RecipeError(f"the optimizer has no {name!r}; {suggest(name, known)}")
+            raise RecipeError(f"the optimizer has no {name!r}{suggestion(name, known)}")
         return groups
 
     def _undefined(self, method: str) -> RecipeError:

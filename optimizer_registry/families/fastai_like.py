@@ -36,7 +36,7 @@ def _restore_freezing(optimizer: Any, frozen_idx: int) -> None:
 
 
 class FastaiFamily(Family):
-    """`Optimizer(params, cbs)`, whose own `param_groups` is a copy that swallows writes."""
+    """`Optimizer(params, cbs)`, whose own `param_groups` is a copy, so writes to it are lost."""
 
     def parameter_lists(self) -> Sequence[Iterable[Tensor]]:
         return list(self.optimizer.param_lists)

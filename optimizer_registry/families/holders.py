@@ -68,7 +68,7 @@ class Holder(Delegating):
             own.load_state_dict(state["own"])
         for family, saved in zip(self.inner, state["held"], strict=True):
             family.load_state_dict(saved)
-        # Loading gave each side new objects; a scheduler on one must still reach the other.
+        # Loading replaced the objects that holder and held shared. A scheduler needs them shared.
         for name, held in shared:
             vars(self.optimizer)[name] = getattr(held, name)
         restore_counters(self.optimizer, state["attributes"], self.parameters())

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optimizer_registry.spec import RecipeError
+from optimizer_registry.errors import RecipeError
+from optimizer_registry.torch_internals import SCHEDULER_FLAG
 
 State = dict[str, Any]
 
@@ -89,7 +90,7 @@ def counters(optimizer: Any) -> State:
     return {
         name: plain(value)
         for name, value in getattr(optimizer, "__dict__", {}).items()
-        if _is_numeric(value) and name != "_opt_called"  # Set by torch's schedulers.
+        if _is_numeric(value) and name != SCHEDULER_FLAG
     }
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from fastai import optimizer as fastai
 
-from optimizer_registry.signatures import Signature, check_names, import_callable, unknown_argument
-from optimizer_registry.spec import RecipeError, suggest, under
+from optimizer_registry.errors import RecipeError, suggestion, under
+from optimizer_registry.importing import import_callable
+from optimizer_registry.signatures import Signature, check_names, unknown_argument
 
 Callback = Callable[..., Any]
 
@@ -66,7 +67,7 @@ def _parse_one(item: Any) -> Callback:
             f"{{average_grad: {{dampening: true}}}}, got {item!r}"
         )
     if ":" not in name and name not in _KNOWN:
-        raise RecipeError(f"fastai has no callback {name!r}; {suggest(name, _KNOWN)}")
+        raise RecipeError(f"fastai has no callback {name!r}{suggestion(name, _KNOWN)}")
     function = _KNOWN.get(name) or import_callable(name)
     with under(name):
         check_names(name, list(map(str, bound or ())), Signature(function).named)

@@ -1,6 +1,6 @@
 """fastai's callbacks, each over many tensors at once.
 
-A kernel takes a Batch and the same hyperparameters as the callback that it stands in for.
+A kernel takes a ParameterBatch and the same hyperparameters as the callback that it stands in for.
 """
 
 import math
@@ -13,13 +13,14 @@ import torch
 from fastai import optimizer as fastai
 from torch import Tensor
 
+from optimizer_registry.torch_internals import fused_adamw
 from optimizer_registry.torch_recipes import can_fuse
 
 _CPU_PIECE, _GPU_PIECE = 2**18, 2**26  # elements
 
 
 @dataclass
-class Batch:
+class ParameterBatch:
     """Parameters with the same device, dtype, hyperparameters, step count and decay flag."""
 
     parameters: list[Tensor] = field(default_factory=list)
@@ -39,7 +40,7 @@ class Batch:
     def decays(self) -> bool:
         return self.states[0].get("do_wd", True)
 
-    def pieces(self) -> Iterator["Batch"]:
+    def pieces(self) -> Iterator["ParameterBatch"]:
         """Parts whose temporaries are small enough to reuse memory, and a CPU's cache."""
         limit = _CPU_PIECE if self.parameters[0].is_cpu else _GPU_PIECE
         start = size = 0
@@ -47,7 +48,7 @@ class Batch:
             size += parameter.numel()
             if size >= limit or end == len(self.parameters):
                 part = slice(start, end)
-                yield Batch(self.parameters[part], self.gradients[part], self.states[part])
+                yield ParameterBatch(self.parameters[part], self.gradients[part], self.states[part])
                 start, size = end, 0
 
     def statistic(self, key: str) -> list[Tensor]:
@@ -87,24 +88,24 @@ def _norms(tensors: Sequence[Tensor]) -> list[float]:
     return torch.stack(torch._foreach_norm(list(tensors))).tolist()
 
 
-def _roots(batch: Batch, eps: float, debias: float = 1) -> list[Tensor]:
+def _roots(batch: ParameterBatch, eps: float, debias: float = 1) -> list[Tensor]:
     """sqrt(sqr_avg / debias) + eps, times sqrt(debias), which saves a pass."""
     roots = list(torch._foreach_sqrt(batch.statistic("sqr_avg")))
     _shift(roots, eps * math.sqrt(debias))
     return roots
 
 
-def weight_decay(batch: Batch, lr: float, wd: float) -> None:
+def weight_decay(batch: ParameterBatch, lr: float, wd: float) -> None:
     if batch.decays and wd != 0:
         _scale(batch.weights, 1 - lr * wd)
 
 
-def l2_reg(batch: Batch, wd: float) -> None:
+def l2_reg(batch: ParameterBatch, wd: float) -> None:
     if batch.decays and wd != 0:
         torch._foreach_add_(batch.gradients, batch.weights, alpha=wd)
 
 
-def average_grad(batch: Batch, mom: float, dampening: bool = False) -> None:
+def average_grad(batch: ParameterBatch, mom: float, dampening: bool = False) -> None:
     averages = batch.statistic("grad_avg")
     if dampening:
         torch._foreach_lerp_(averages, batch.gradients, 1 - mom)
@@ -113,32 +114,32 @@ def average_grad(batch: Batch, mom: float, dampening: bool = False) -> None:
         torch._foreach_add_(averages, batch.gradients)
 
 
-def average_sqr_grad(batch: Batch, sqr_mom: float, dampening: bool = True) -> None:
+def average_sqr_grad(batch: ParameterBatch, sqr_mom: float, dampening: bool = True) -> None:
     averages = batch.statistic("sqr_avg")
     _scale(averages, sqr_mom)
     share = 1 - sqr_mom if dampening else 1
     torch._foreach_addcmul_(averages, batch.gradients, batch.gradients, share)
 
 
-def step_stat(batch: Batch) -> None:
+def step_stat(batch: ParameterBatch) -> None:
     step = batch.step + 1
     for state in batch.states:
         state["step"] = step
 
 
-def sgd_step(batch: Batch, lr: float) -> None:
+def sgd_step(batch: ParameterBatch, lr: float) -> None:
     torch._foreach_add_(batch.weights, batch.gradients, alpha=-lr)
 
 
-def momentum_step(batch: Batch, lr: float) -> None:
+def momentum_step(batch: ParameterBatch, lr: float) -> None:
     torch._foreach_add_(batch.weights, batch.statistic("grad_avg"), alpha=-lr)
 
 
-def rms_prop_step(batch: Batch, lr: float, eps: float) -> None:
+def rms_prop_step(batch: ParameterBatch, lr: float, eps: float) -> None:
     torch._foreach_addcdiv_(batch.weights, batch.directions(), _roots(batch, eps), -lr)
 
 
-def adam_step(batch: Batch, lr: float, mom: float, sqr_mom: float, eps: float) -> None:
+def adam_step(batch: ParameterBatch, lr: float, mom: float, sqr_mom: float, eps: float) -> None:
     first, second = 1 - mom**batch.step, 1 - sqr_mom**batch.step
     rate = lr * math.sqrt(second) / first
     roots = _roots(batch, eps, second)
@@ -146,7 +147,7 @@ def adam_step(batch: Batch, lr: float, mom: float, sqr_mom: float, eps: float) -
 
 
 def radam_step(
-    batch: Batch, lr: float, mom: float, sqr_mom: float, eps: float, beta: float
+    batch: ParameterBatch, lr: float, mom: float, sqr_mom: float, eps: float, beta: float
 ) -> None:
     first, second = 1 - mom**batch.step, 1 - sqr_mom**batch.step
     limit = 2 / (1 - sqr_mom) - 1
@@ -165,7 +166,13 @@ def radam_step(
 
 
 def qhadam_step(
-    batch: Batch, lr: float, mom: float, sqr_mom: float, nu_1: float, nu_2: float, eps: float
+    batch: ParameterBatch,
+    lr: float,
+    mom: float,
+    sqr_mom: float,
+    nu_1: float,
+    nu_2: float,
+    eps: float,
 ) -> None:
     first, second = 1 - mom**batch.step, 1 - sqr_mom**batch.step
     averages, squares = batch.statistic("grad_avg"), batch.statistic("sqr_avg")
@@ -180,7 +187,7 @@ def qhadam_step(
 
 
 def larc_layer_lr(
-    batch: Batch, lr: float, trust_coeff: float, wd: float, eps: float, clip: bool = True
+    batch: ParameterBatch, lr: float, trust_coeff: float, wd: float, eps: float, clip: bool = True
 ) -> None:
     norms = zip(batch.states, _norms(batch.weights), _norms(batch.gradients), strict=True)
     for state, weight, gradient in norms:
@@ -189,7 +196,7 @@ def larc_layer_lr(
         state["local_lr"] = min(lr, rate) if clip else rate
 
 
-def _add_each(batch: Batch, directions: Sequence[Tensor], rates: Sequence[float]) -> None:
+def _add_each(batch: ParameterBatch, directions: Sequence[Tensor], rates: Sequence[float]) -> None:
     if batch.weights[0].is_cpu:
         for weight, direction, rate in zip(batch.weights, directions, rates, strict=True):
             weight.add_(direction, alpha=-rate)
@@ -197,11 +204,11 @@ def _add_each(batch: Batch, directions: Sequence[Tensor], rates: Sequence[float]
         torch._foreach_sub_(batch.weights, torch._foreach_mul(list(directions), list(rates)))
 
 
-def larc_step(batch: Batch) -> None:
+def larc_step(batch: ParameterBatch) -> None:
     _add_each(batch, batch.directions(), [float(state["local_lr"]) for state in batch.states])
 
 
-def lamb_step(batch: Batch, lr: float, mom: float, sqr_mom: float, eps: float) -> None:
+def lamb_step(batch: ParameterBatch, lr: float, mom: float, sqr_mom: float, eps: float) -> None:
     first, second = 1 - mom**batch.step, 1 - sqr_mom**batch.step
     updates = torch._foreach_div(batch.statistic("grad_avg"), _roots(batch, eps, second))
     debias = math.sqrt(second) / first
@@ -213,7 +220,7 @@ def lamb_step(batch: Batch, lr: float, mom: float, sqr_mom: float, eps: float) -
 
 
 def adam_chain(
-    batch: Batch, lr: float, mom: float, sqr_mom: float, eps: float, wd: float = 0
+    batch: ParameterBatch, lr: float, mom: float, sqr_mom: float, eps: float, wd: float = 0
 ) -> None:
     """weight_decay, both dampened averages, step_stat and adam_step, in one pass over memory."""
     averages, squares = batch.statistic("grad_avg"), batch.statistic("sqr_avg")
@@ -226,7 +233,7 @@ def adam_chain(
         return
     step_stat(batch)
     step = torch.full((), batch.step, dtype=torch.float32, device=averages[0].device)
-    torch._fused_adamw_(
+    fused_adamw(
         batch.parameters,
         batch.gradients,
         averages,

@@ -8,11 +8,11 @@ from typing import Any
 from fastai import optimizer as fastai
 from torch import Tensor
 
+from optimizer_registry.errors import RecipeError, under
 from optimizer_registry.fastai import callbacks
 from optimizer_registry.fastai.stepping import GroupedOptimizer
-from optimizer_registry.recipes import Args, Recipe, find
+from optimizer_registry.recipes import Args, Recipe
 from optimizer_registry.signatures import Signature, check_names, check_required, check_values
-from optimizer_registry.spec import RecipeError, under
 
 _STRUCTURAL = ("decouple_wd", "clip", "k", "alpha", "foreach")
 """Arguments that shape the optimizer, and so cannot vary by group or in time."""
@@ -30,11 +30,6 @@ class FunctionRecipe(Recipe):
         signature.named["foreach"] = Parameter("foreach", Parameter.KEYWORD_ONLY, default=True)
         signature.open = self.factory is fastai.Optimizer
         return signature
-
-    def prepare(self, args: Args) -> dict[str, Any]:
-        prepared = super().prepare(args)
-        check_values(args, self.signature.named)
-        return prepared
 
     def hypers(self, args: Args) -> Collection[str]:
         named = self.signature.named
@@ -73,13 +68,11 @@ class OptimWrapperRecipe(Recipe):
     """OptimWrapper(params, opt, **args), where the arguments are the torch optimizer's."""
 
     built_in = True
+    factory_arg = "opt"
 
     def prepare(self, args: Args) -> dict[str, Any]:
         check_required(self.name, ["opt"], args)
         prepared = self.with_tuples(args)
-        with under("opt"):
-            if isinstance(args["opt"], str):
-                prepared["opt"] = find(args["opt"]).factory
         passed_on = {k: v for k, v in prepared.items() if k not in self.signature.named}
         if callable(factory := prepared["opt"]):
             inner = Signature(factory)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optimizer_registry.fastai import kernels
 from optimizer_registry.fastai.callbacks import Callback, unbind
-from optimizer_registry.fastai.kernels import KERNELS, Batch, Kernel
+from optimizer_registry.fastai.kernels import KERNELS, Kernel, ParameterBatch
 from optimizer_registry.signatures import Signature
 
 _signature = cache(Signature)
@@ -20,6 +20,8 @@ _ADAM = [kernels.average_grad, kernels.average_sqr_grad, kernels.step_stat, kern
 
 
 class _Stage(NamedTuple):
+    """A kernel with the hyperparameters to call it with."""
+
     kernel: Kernel
     args: dict[str, Any]
 
@@ -32,7 +34,7 @@ class GroupedOptimizer(fastai.Optimizer):
 
     def step(self, closure: None = None) -> None:
         if closure is not None:
-            super().step(closure)  # fastai's refusal
+            super().step(closure)  # Raises fastai's own error.
         for parameters, hypers in zip(self.param_lists, self.hypers, strict=True):
             planned = [(callback, _stage(callback, hypers)) for callback in self.cbs]
             for known, run in groupby(planned, key=lambda pair: pair[1] is not None):
@@ -51,7 +53,7 @@ class GroupedOptimizer(fastai.Optimizer):
     @torch.no_grad()
     def _in_batches(self, parameters: Iterable[Tensor], stages: Sequence[_Stage]) -> list[Tensor]:
         """Run the stages, and return the parameters that they cannot handle."""
-        batches: defaultdict[tuple[Any, ...], Batch] = defaultdict(Batch)
+        batches: defaultdict[tuple[Any, ...], ParameterBatch] = defaultdict(ParameterBatch)
         left = []
         for parameter in parameters:
             if (gradient := parameter.grad) is None:

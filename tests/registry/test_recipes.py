@@ -1,7 +1,9 @@
 """Adding recipes, finding them, and the command that shows them."""
 
+import importlib
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import optimizer_registry
 import registry
 from harness.cli.recipes import recipes
 from harness.errors import UsageError
-from optimizer_registry import recipes as catalog
+from optimizer_registry import catalog, torch_internals
 from tests.registry.problem import make_model
 
 
@@ -94,7 +96,7 @@ def test_every_recipes_page_ends_in_yaml_that_builds(capsys):
 def test_the_command_refuses_unknown_names():
     with pytest.raises(UsageError, match=r"did you mean 'torch\.AdamW'"):
         recipes("AdamW")
-    with pytest.raises(UsageError, match="no module named 'nowhere'"):
+    with pytest.raises(UsageError, match="cannot import 'nowhere'"):
         recipes(modules=["nowhere"])
 
 
@@ -124,3 +126,34 @@ def test_nothing_heavy_is_imported_before_it_is_needed():
         "assert not {'fastai', 'harness'} & sys.modules.keys()\n"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_optimizer_registry_has_all_of_registry_s_names():
+    assert "names" in registry.__all__
+    for name in registry.__all__:
+        assert getattr(optimizer_registry, name) is getattr(registry, name)
+        assert name in optimizer_registry.__all__
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("clip", {"norm": 1}), ("combine", "sum"), ("aggregation_frequency", 2)]
+)
+def test_assemble_warns_of_a_key_that_only_the_harness_carries_out(key, value):
+    spec = registry.OptimizerSpec(recipe="torch.SGD", **{key: value})
+    with pytest.warns(UserWarning, match=f"ignores '{key}'") as caught:
+        registry.assemble(spec, make_model())
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        registry.assemble({"recipe": "torch.SGD"}, make_model())
+        optimizer_registry.build_setup(spec, make_model())
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(torch, "_fused_adamw_"), (torch.nn.modules.batchnorm, "_NormBase")]
+)
+def test_a_torch_that_lacks_a_private_name_is_refused_by_that_name(monkeypatch, owner, name):
+    monkeypatch.delattr(owner, name)
+    monkeypatch.delitem(sys.modules, torch_internals.__name__)
+    with pytest.raises(ImportError, match=f"has no .*{name}"):
+        importlib.import_module(torch_internals.__name__)

@@ -76,3 +76,11 @@ def test_ema_of_16_bit_weights_does_not_round_its_steps_away(warmup, kept):
     weight.grad = torch.ones_like(weight)
     setup.optimizer.step()
     assert setup.family.state_dict()["kept"][0]["average"].item() == pytest.approx(kept)
+
+
+def test_wrappers_are_stored_under_the_names_of_format_1():
+    spec = {"recipe": "torch.SGD", "wrappers": ["lookahead", "sam", "ema"]}
+    state = registry.assemble(spec, make_model()).family.state_dict()
+    for name in ("Ema", "Sam", "Lookahead"):
+        assert (state["wrapper"], set(state)) == (name, {"wrapper", "inner", "steps", "kept"})
+        state = state["inner"]
