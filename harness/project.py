@@ -12,9 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from harness.config.fields import OBJECT_NAME
-from harness.config.problems import nearest
 from harness.errors import UsageError
+from optimizer_registry.importing import find_object
 
 
 class ObjectNotFound(UsageError):
@@ -46,7 +45,7 @@ def forgetting_imports(folder: Path) -> Iterator[None]:
     Many projects have a `trial.py`, and one process may look at several.
     """
     folder = Path(folder).resolve()
-    hidden = _unload({name for name in _top_level_names(folder) if _is_namesake(name, folder)})
+    hidden = _unload({name for name in _top_level_names(folder) if _is_shadowed(name, folder)})
     before = set(sys.modules)
     try:
         yield
@@ -65,8 +64,8 @@ def _top_level_names(folder: Path) -> set[str]:
     return {module.name for module in pkgutil.iter_modules([str(folder)])} - {"__main__"}
 
 
-def _is_namesake(name: str, folder: Path) -> bool:
-    """Whether a module of this name is loaded from elsewhere, and nothing of ours needs it."""
+def _is_shadowed(name: str, folder: Path) -> bool:
+    """Whether the project's module should replace a loaded one of the same name."""
     if name not in sys.modules or _belongs_to(name, folder):
         return False
     if name in sys.stdlib_module_names or name in ("harness", "optimizer_registry"):
@@ -94,34 +93,4 @@ def _places(name: str) -> list[Path]:
 
 def import_object(reference: str) -> Any:
     """The object that `module:name` or `module:Outer.Inner` names."""
-    if not OBJECT_NAME.fullmatch(reference):
-        raise ObjectNotFound(f"expected module:name, such as trial:MyTrial, not {reference!r}")
-    module_name, _, qualified_name = reference.partition(":")
-    found = module = _import(module_name)
-    for name in qualified_name.split("."):
-        if not hasattr(found, name):
-            public = [each for each in dir(found) if not each.startswith("_")]
-            match = nearest(name, public)
-            hint = f"; did you mean {match!r}?" if match else ""
-            file = getattr(module, "__file__", None) or module_name
-            raise ObjectNotFound(f"{_short(file)} has no {qualified_name!r}{hint}")
-        found = getattr(found, name)
-    return found
-
-
-def _import(name: str) -> Any:
-    if name.endswith(".py") and Path(f"{name[:-3].replace('.', '/')}.py").is_file():
-        raise ObjectNotFound(f"name the module without .py: {name[:-3]!r}")
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # The module exists, and one of its own imports failed.
-    *packages, last = name.split(".")
-    match = nearest(last, (file.stem for file in Path(*packages).glob("*.py")))
-    hint = f"; did you mean {'.'.join([*packages, match])!r}?" if match else ""
-    raise ObjectNotFound(f"no module {name!r} in {Path.cwd()} or among installed packages{hint}")
-
-
-def _short(file: str) -> str:
-    return file.removeprefix(os.getcwd() + os.sep)
+    return find_object(reference, ObjectNotFound)

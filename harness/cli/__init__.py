@@ -30,6 +30,8 @@ COMMANDS = {
 
 
 class _LazyCommands(TyperGroup):
+    """Imports a command's module only when that command is asked for."""
+
     def list_commands(self, ctx: Any) -> list[str]:
         return list(COMMANDS)
 
@@ -65,5 +67,5 @@ def main() -> None:
     except HarnessError as error:
         print(error, file=sys.stderr)
         if isinstance(error, UsageError):
-            gc.freeze()  # Collecting on the way out would be a tenth of the wait.
+            gc.freeze()  # The garbage collection at exit would add a tenth to the wait.
         sys.exit(error.exit_code)

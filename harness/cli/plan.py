@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from harness.config import Categorical, Config, Experiment, LogRange, Range
-from harness.config.problems import dotted
-from harness.formatting import brief, count, printable
+from harness.formatting import brief, count, printable, table
+from optimizer_registry.errors import dotted
 
 if TYPE_CHECKING:
     from harness.training.offline import OptimizerPlan, Plan
@@ -16,11 +16,12 @@ _SINGULAR = {"batches": "batch", "records": "record", "epochs": "epoch"}
 
 
 def plan_lines(experiment: Experiment, config: Config, plan: Plan) -> Iterator[str]:
-    yield from _table([*_overview(config, plan), *_search(experiment, config)])
+    yield table([*_overview(config, plan), *_search(experiment, config)])
     for name, optimizer in plan.optimizers.items():
         yield ""
         yield f"optimizer {brief(name)}: {_steps(optimizer, plan.global_batch_size)}"
-        yield from _table(list(_groups(optimizer)), indent="  ")
+        if optimizer.groups:
+            yield table(("", *row) for row in _groups(optimizer))
     for notice in plan.notices:
         yield f"\nwarning: {printable(notice)}"
 
@@ -56,7 +57,7 @@ def _range(each: Range) -> str:
     if isinstance(each, Categorical):
         return count(len(each.vals), "choice")
     scale = " on a log scale" if isinstance(each, LogRange) else ""
-    return " to ".join(map(brief, each.landmarks)) + scale
+    return " to ".join(map(brief, each.values_to_check)) + scale
 
 
 def _steps(optimizer: OptimizerPlan, batch_size: int | None) -> str:
@@ -74,15 +75,8 @@ def _steps(optimizer: OptimizerPlan, batch_size: int | None) -> str:
 
 
 def _groups(optimizer: OptimizerPlan) -> Iterator[tuple[str, ...]]:
-    if optimizer.groups:
-        yield "group", "recipe", "tensors", "parameters", "arguments"
+    yield "group", "recipe", "tensors", "parameters", "arguments"
     for group in optimizer.groups:
         arguments = " ".join(f"{name}={brief(value)}" for name, value in group.arguments.items())
         sizes = f"{group.tensors:>7,}", f"{group.parameters:>10,}"
-        yield brief(group.name), brief(group.recipe), *sizes, printable(arguments)
-
-
-def _table(rows: Sequence[tuple[str, ...]], indent: str = "") -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield (indent + "  ".join(map(str.ljust, row, widths))).rstrip()
+        yield brief(group.name), brief(group.recipe), *sizes, arguments

@@ -1,6 +1,5 @@
 """`harness recipes`: the optimizers that a YAML file can name."""
 
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -21,24 +20,14 @@ def recipes(
     """List the optimizer recipes, or show one's arguments and YAML."""
     from harness.project import enter_project
     from optimizer_registry import RecipeError, manual
+    from optimizer_registry.importing import find_module
 
     with enter_project(Path.cwd()):
         try:
             for module in modules or ():
-                _import(module)
+                find_module(module, UsageError)
             print(manual.page(name) if name else manual.listing())
         except RecipeError as error:
             raise UsageError(error.message) from None
     if not name:
         print("\nAny module:callable is a recipe too. `harness recipes NAME` shows its arguments.")
-
-
-def _import(module: str) -> None:
-    if not all(part.isidentifier() for part in module.split(".")):
-        raise UsageError(f"--import takes a module's name, such as my_optimizers, not {module!r}")
-    try:
-        import_module(module)
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"--import {module}: no module named {error.name!r} is installed or in this folder"
-        ) from None

@@ -2,53 +2,93 @@
 
 from __future__ import annotations
 
+import io
+import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from harness.config import scalars
-from harness.config.problems import KeyPath, Problem, shown
-from harness.config.text import MAX_DEPTH, Unreadable, character, events
+from harness.config.problems import ConfigError, Problem, shown
+from optimizer_registry.errors import KeyPath, suggestion
 
+MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 50
 MAX_NODES = 100_000
 
 _TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
 _TOO_MANY = f"expands to more than {MAX_NODES:,} values"
-_STANDARD_TAG = "tag:yaml.org,2002:"
-_SCALAR_TAGS = {"int": int, "float": float, "bool": bool, "null": type(None)}
-_INVISIBLE = re.compile("[\xa0\xad\u2000-\u200b\u202f\u2060\u3000\ufeff]")
-_TYPOGRAPHIC_QUOTES = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
-_DASHES = re.compile("[\u2010-\u2014\u2212]")
+_SYNTAX_RULES = (
+    "indent evenly and without tabs, put a space after a key's colon, close brackets and quotes, "
+    "and put text that has symbols in single quotes"
+)
+_SCALAR_TAGS = {"!!int": int, "!!float": float, "!!bool": bool, "!!null": type(None)}
+
+# YAML allows tabs on a blank line, before a comment and after a dash, but libyaml does not.
+_IDLE_TABS = re.compile(r"^(?:[ \t]+(?=#|$)| *-[ \t]+)", re.MULTILINE)
+# In the indentation, or after a key or a dash, YAML would take these for part of a name.
+_FALSE_SPACE = re.compile(
+    "^ *(?:- +)*(?:[\\w.-]+:|-)?([\xa0\u2000-\u200b\u202f\u3000\ufeff])", re.MULTILINE
+)
+# YAML would end `{lr: ${hyperparameters.lr}}` at the reference's brace, so while it parses,
+# those braces are two code points that Unicode reserves for a program's internal use.
+_REFERENCE = re.compile(r"\$\{([\w.-]+)\}")
+_MASKED_REFERENCE = re.compile("\\$\ufdd0([\\w.-]+)\ufdd1")
+
+
+class Unreadable(Exception):
+    """The text is not YAML that we take."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(line, message)
+        self.line, self.message = line, message
 
 
 @dataclass
 class Document:
+    """A file's data, with the line of each key."""
+
     value: Any
-    lines: dict[KeyPath, int]
-    faults: list[tuple[int, Problem]]
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    faults: list[tuple[int, Problem]] = field(default_factory=list)
     """Faults that did not stop the reading, with their lines."""
 
 
-@dataclass
-class _Node:
-    """A value as written. An alias shares its anchor's node, so nothing is expanded yet."""
-
-    content: Any
-    """A scalar, a list of nodes, or a dict of (line of the key, node)."""
-    line: int
-    size: int = 1
-    height: int = 0
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        hint = suggestion(path.name, (each.name for each in path.parent.glob("*.y*ml")), None)
+        raise ConfigError(f"{path}: no such file{hint}") from None
+    except IsADirectoryError:
+        example = min(path.glob("*.y*ml"), default=path / "experiment.yaml")
+        raise ConfigError(f"{path}: this is a folder; name a file, such as {example}") from None
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise ConfigError(
+            f"{path}: the file is over 1 MB; keep data in a file of its own, and give its path"
+        )
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Unreadable(line, f"not {error.encoding} text; save the file as UTF-8") from None
 
 
 def parse(text: str) -> Document:
-    composer = _Composer(events(text))
-    root = composer.document()
-    lines = {(): root.line}
-    return Document(_expand(root, (), lines), lines, composer.faults)
+    roots = [root for root in _compose(text) if root.id != "scalar" or _scalar(root) is not None]
+    if roots[1:]:
+        raise Unreadable(_line(roots[1]), "this is a second document; remove the --- before it")
+    builder = _Builder()
+    value = builder.build(roots[0], (), roots[0]) if roots else None
+    return Document(value, builder.lines, list(builder.faults.values()))
 
 
 def weight(scalar: Any) -> int:
@@ -56,171 +96,147 @@ def weight(scalar: Any) -> int:
     return 1 + len(scalar) // 100 if isinstance(scalar, str) else 1
 
 
-def _expand(node: _Node, path: KeyPath, lines: dict[KeyPath, int]) -> Any:
-    def child(key: Any, line: int, value: _Node) -> Any:
-        lines[(*path, key)] = line
-        return _expand(value, (*path, key), lines)
+def _compose(text: str) -> list[Any]:
+    text = text.lstrip("\ufeff").rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
+    if found := _FALSE_SPACE.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise Unreadable(line, f"{found[1]!a} is not a space to YAML; type a plain one")
+    text = _IDLE_TABS.sub(lambda found: found[0].replace("\t", " "), text)
+    content = _REFERENCE.sub("$\ufdd0\\1\ufdd1", text).encode(errors="surrogatepass")
+    try:
+        return list(yaml.compose_all(content, _Loader))
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise Unreadable(line, f"{error.reason}; remove U+{error.character:04X}") from None
+    except yaml.MarkedYAMLError as error:
+        assert error.problem_mark is not None
+        at, start = error.problem_mark.line, error.context_mark
+        quote = "".join(f" in {shown(each)}" for each in text.splitlines()[at : at + 1])
+        context = (
+            f" {error.context} from line {start.line + 1}" if start and start.line < at else ""
+        )
+        raise Unreadable(at + 1, f"{error.problem}{quote}{context}; {_SYNTAX_RULES}") from None
 
-    if isinstance(node.content, dict):
-        return {key: child(key, *entry) for key, entry in node.content.items()}
-    if isinstance(node.content, list):
-        return [child(index, item.line, item) for index, item in enumerate(node.content)]
-    return node.content
 
+class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
+    """PyYAML's composer on libyaml's parser. It stops at the first node that passes a limit."""
 
-class _Composer:
-    """Checks the limits as events arrive, so a file beyond them costs no more than one within."""
+    def __init__(self, stream: bytes) -> None:
+        yaml.CBaseLoader.__init__(self, stream)
+        self._anchored: dict[str | None, tuple[Any, int]] = {}  # Each with its expanded size.
+        self._depth = self._size = 0
 
-    def __init__(self, stream: Iterator[yaml.Event]) -> None:
-        self.faults: list[tuple[int, Problem]] = []
-        self._events = stream
-        self._anchors: dict[str, _Node | None] = {}  # None while the anchor's value is being read.
-        self._nodes = 0
-
-    def document(self) -> _Node:
-        root = _Node(None, 1)
-        for event in self._events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                node = self._node(next(self._events), ())
-                if root.content is None:
-                    root = node
-                elif node.content is not None:
-                    raise Unreadable(_line(event), "a second document starts here; remove the ---")
-        return root
-
-    def _node(self, event: Any, path: KeyPath) -> _Node:
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
-            node = self._alias(event)
-            self._admit(event, node.size, len(path) + node.height)
+            self.get_event()
+            if (name := event.anchor) not in self._anchored:
+                message = (
+                    f"no value marked &{name} has ended before *{name}; quote it if it is text"
+                )
+                raise Unreadable(_line(event), message)
+            node, size = self._anchored[name]
+            self._admit(event, size)
+            if node.id == "scalar" and isinstance(_scalar(node), str):  # As a key, it stays text.
+                return yaml.ScalarNode("!!str", node.value, node.start_mark, style='"')
             return node
-        if event.anchor:
-            self._anchors[event.anchor] = None
-        if isinstance(event, yaml.ScalarEvent):
-            node = _Node(self._scalar(event, path), _line(event), weight(event.value))
-            self._admit(event, node.size, len(path))
-        else:
-            node = self._collection(event, path)
-        if event.anchor:
-            self._anchors[event.anchor] = node
+        before = self._size
+        self._admit(event, weight(getattr(event, "value", None)))
+        self.anchors = {}  # PyYAML would refuse an anchor's name a second time, which YAML allows.
+        self._anchored.pop(event.anchor, None)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        node.tag = event.tag and event.tag.replace("tag:yaml.org,2002:", "!!", 1)  # As written.
+        if not isinstance(node, yaml.ScalarNode) and node.tag not in (None, "!", "!!map", "!!seq"):
+            raise _unknown_tag(node)
+        self._anchored[event.anchor] = node, self._size - before
         return node
 
-    def _admit(self, event: yaml.Event, size: int, depth: int) -> None:
-        self._nodes += size
-        if depth > MAX_DEPTH:
+    def _admit(self, event: yaml.Event, size: int) -> None:
+        self._size += size
+        if self._depth > MAX_DEPTH:
             raise Unreadable(_line(event), f"the file is {_TOO_DEEP}")
-        if self._nodes > MAX_NODES:
+        if self._size > MAX_NODES:
             raise Unreadable(_line(event), f"the file {_TOO_MANY}, counting each use of an alias")
 
-    def _alias(self, event: yaml.AliasEvent) -> _Node:
-        name = str(event.anchor)
-        if name not in self._anchors:
-            message = f"*{name} refers to no anchor &{name} above it; if it is text, quote it"
-            raise Unreadable(_line(event), message)
-        if (node := self._anchors[name]) is None:
-            raise Unreadable(_line(event), f"*{name} is inside &{name}, so it would never end")
-        return node
 
-    def _collection(self, start: Any, path: KeyPath) -> _Node:
-        if start.tag not in (None, "!", f"{_STANDARD_TAG}map", f"{_STANDARD_TAG}seq"):
-            raise _unknown_tag(start)
-        before = self._nodes
-        self._admit(start, 1, len(path) + 1)
-        content: Any
-        if isinstance(start, yaml.SequenceStartEvent):
-            content = [self._node(event, (*path, i)) for i, event in enumerate(self._children())]
-            children = content
-        else:
-            content = self._mapping(path)
-            children = [node for _, node in content.values()]
-        height = 1 + max((child.height for child in children), default=0)
-        return _Node(content, _line(start), self._nodes - before, height)
+class _Builder:
+    """Turns nodes into plain data, expanding aliases and merges."""
 
-    def _children(self) -> Iterator[yaml.Event]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
+    def __init__(self) -> None:
+        self.lines: dict[KeyPath, int] = {}
+        self.faults: dict[yaml.Node, tuple[int, Problem]] = {}  # An alias must not repeat one.
 
-    def _mapping(self, path: KeyPath) -> dict[Any, tuple[int, _Node]]:
-        own: dict[Any, tuple[int, _Node]] = {}
-        merged: dict[Any, tuple[int, _Node]] = {}
-        for event in self._children():
-            line, key = _line(event), self._key(event, path)
-            value = self._node(next(self._events), (*path, key))
-            if key == "<<" and _is_plain(event):
-                for source in value.content if isinstance(value.content, list) else [value]:
-                    if not isinstance(source.content, dict):
-                        raise Unreadable(line, "<< merges a mapping, or a list of mappings")
-                    merged = source.content | merged
-            elif key in own:
-                self._fault(event, (*path, key), f"duplicate key; it is also on line {own[key][0]}")
+    def build(self, node: Any, path: KeyPath, written_at: yaml.Node) -> Any:
+        self.lines[path] = _line(written_at)
+        if node.id == "scalar":
+            if _is_plain(node):
+                self._note(node, path, scalars.mistyping(node.value))
+            return _scalar(node)
+        if len(path) >= MAX_DEPTH:
+            raise Unreadable(_line(node), f"the file is {_TOO_DEEP}, counting aliases")
+        if node.id == "sequence":
+            return [self.build(item, (*path, i), item) for i, item in enumerate(node.value)]
+        entries = self._entries(node, path).items()
+        return {name: self.build(value, (*path, name), key) for name, (key, value) in entries}
+
+    def _entries(self, mapping: Any, path: KeyPath) -> dict[Any, tuple[Any, Any]]:
+        """By each key's meaning, the nodes of the key and of its value."""
+        own: dict[Any, tuple[Any, Any]] = {}
+        merged: dict[Any, tuple[Any, Any]] = {}
+        for key, value in mapping.value:
+            if key.id != "scalar":
+                message = "a key must be a name or a number; quote text that starts with { or ["
+                raise Unreadable(_line(key), message)
+            name = _scalar(key)
+            if _is_plain(key):
+                self._note(key, (*path, name), scalars.mistyping(key.value, is_key=True))
+            if name == "<<" and not key.style:
+                for source in value.value if value.id == "sequence" else [value]:
+                    if source.id != "mapping":
+                        raise Unreadable(_line(key), "<< merges a mapping, or a list of mappings")
+                    merged = self._entries(source, path) | merged
+            elif name in own:
+                message = f"duplicate key; it is also on line {_line(own[name][0])}"
+                self._note(key, (*path, name), message)
             else:
-                own[key] = (line, value)
+                own[name] = key, value
         return merged | own
 
-    def _key(self, event: Any, path: KeyPath) -> Any:
-        key = self._node(event, path).content
-        if isinstance(key, dict | list):
-            message = "a key must be a name or a number; quote text that starts with { or ["
-            raise Unreadable(_line(event), message)
-        if isinstance(key, str) and _is_plain(event):
-            if found := _INVISIBLE.search(key):
-                self._fault(event, (*path, key), f"the key contains {character(found[0])}")
-            elif re.fullmatch(r"\w+:[-+.\w]+", key) and _is_number(key.partition(":")[2]):
-                self._fault(event, (*path, key), "put a space after the colon")
-        return key
-
-    def _scalar(self, event: yaml.ScalarEvent, path: KeyPath) -> Any:
-        if event.tag is not None:
-            return _tagged(event)
-        if not _is_plain(event):
-            return event.value
-        if not event.value.isascii() and (fault := _typography(event.value)):
-            self._fault(event, path, fault)
-        return scalars.meaning(event.value)
-
-    def _fault(self, event: yaml.Event, path: KeyPath, message: str) -> None:
-        self.faults.append((_line(event), Problem(path, message)))
+    def _note(self, node: yaml.Node, path: KeyPath, fault: str | None) -> None:
+        if fault:
+            self.faults.setdefault(node, (_line(node), Problem(path, fault)))
 
 
-def _typography(text: str) -> str | None:
-    """What a word processor or web page did to a value, if that changes its meaning."""
-    if _TYPOGRAPHIC_QUOTES.fullmatch(text):
-        return f"{shown(text)} has typographic quotes; use straight ones"
-    retyped = _DASHES.sub("-", _INVISIBLE.sub("", text))
-    if retyped != text and not isinstance(scalars.meaning(retyped), str):
-        culprit = next(char for char in text if not char.isascii())
-        return f"{shown(text)} contains {character(culprit)}; type it again as {retyped or 'null'}"
-    return None
-
-
-def _tagged(event: yaml.ScalarEvent) -> Any:
-    name = str(event.tag).removeprefix(_STANDARD_TAG)
-    if name in ("str", "!"):
-        return event.value
-    if name not in _SCALAR_TAGS:
-        raise _unknown_tag(event)
-    value = scalars.meaning(event.value)
-    if name == "float" and type(value) is int:
+def _scalar(node: Any) -> Any:
+    text = _MASKED_REFERENCE.sub(r"${\1}", node.value)
+    if node.tag is None:
+        return text if node.style else scalars.meaning(text)
+    if node.tag in ("!", "!!str"):
+        return text
+    if node.tag not in _SCALAR_TAGS:
+        raise _unknown_tag(node)
+    value = scalars.meaning(text)
+    if node.tag == "!!float" and type(value) is int:
         return float(str(value))
-    if type(value) is not _SCALAR_TAGS[name]:
-        raise Unreadable(_line(event), f"{shown(event.value)} is not a !!{name}")
+    if type(value) is not _SCALAR_TAGS[node.tag]:
+        raise Unreadable(_line(node), f"{shown(text)} is not a {node.tag}")
     return value
 
 
-def _unknown_tag(event: Any) -> Unreadable:
-    tag = event.tag.replace(_STANDARD_TAG, "!!")
-    return Unreadable(_line(event), f"the tag {shown(tag)} is not supported; write plain values")
+def _unknown_tag(node: Any) -> Unreadable:
+    return Unreadable(
+        _line(node), f"the tag {shown(node.tag)} is not supported; write plain values"
+    )
 
 
-def _is_number(text: str) -> bool:
-    return isinstance(scalars.meaning(text), int | float)
+def _is_plain(scalar: Any) -> bool:
+    return not scalar.style and scalar.tag is None
 
 
-def _is_plain(event: yaml.Event) -> bool:
-    return isinstance(event, yaml.ScalarEvent) and not event.style
-
-
-def _line(event: Any) -> int:
-    return int(event.start_mark.line) + 1
+def _line(marked: Any) -> int:
+    return int(marked.start_mark.line) + 1
 
 
 def from_python(mapping: Mapping[Any, Any]) -> Document:
@@ -238,7 +254,7 @@ def from_python(mapping: Mapping[Any, Any]) -> Document:
             return [copy(item, (*path, index)) for index, item in enumerate(value)]
         return _plain(value, path)
 
-    return Document(copy(mapping, ()), {}, [])
+    return Document(copy(mapping, ()))
 
 
 def _plain(value: Any, path: KeyPath) -> Any:

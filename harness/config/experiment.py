@@ -12,9 +12,10 @@ from typing import Any
 
 from harness.config.explain import validate
 from harness.config.models import Config
-from harness.config.problems import ConfigError, KeyPath, Places, Problem, prefixes
+from harness.config.problems import ConfigError, Places, Problem, prefixes
 from harness.config.ranges import Categorical, Constant, Range, declarations, kind_of, stray_ranges
 from harness.config.references import SECTION, Substitution, TooLarge, Unavailable, Undrawn
+from optimizer_registry.errors import KeyPath
 
 Values = Mapping[tuple[str, ...], Any]
 """A value for some of the searched hyperparameters, by their paths."""
@@ -56,7 +57,7 @@ class Experiment:
         """An error at the line, or the flag, that gave the key its value under `values`."""
         return ConfigError(self._locate([Problem(tuple(path), message)], values)[0][1])
 
-    def landmarks(self) -> Iterator[Values]:
+    def points_to_check(self) -> Iterator[Values]:
         """The points at which to check the file: each choice, and both ends of each interval.
 
         Choices are tried in all their combinations, if there are few.
@@ -67,14 +68,14 @@ class Experiment:
             yield dict(zip(choices, combination, strict=False))
         for path, each in self.space.items():
             if not (combine and path in choices):
-                yield from ({path: value} for value in each.landmarks[1:])
+                yield from ({path: value} for value in each.values_to_check[1:])
 
     def faults(self) -> list[tuple[int, str]]:
         """Everything that is wrong with the file: the line, and the whole message."""
         problems = [*self._declaration_problems, *self._missing_counts()]
         problems += stray_ranges(self.raw.get("optimizers"), ("optimizers",))
         faults = self._locate(problems, None)
-        for values in self.landmarks():
+        for values in self.points_to_check():
             problems = self._attempt(values)[1]
             faults += self._locate(problems, values)
             if any(isinstance(problem, TooLarge) for problem in problems):
@@ -100,8 +101,8 @@ class Experiment:
         try:
             kind = kind_of(declaration)
         except Problem as problem:
-            return [Problem((*at, *problem.path), problem.message)]
-        # Values keep their references until a trial's other values are known; bounds cannot wait.
+            return [problem.under(at)]
+        # Bounds are needed before any draw. Values keep their references until after it.
         try:
             fields = {
                 key: value
@@ -115,7 +116,7 @@ class Experiment:
             return substitution.problems
         parsed, problems = validate(kind, fields)
         if parsed is None:
-            return [Problem((*at, *problem.path), problem.message) for problem in problems]
+            return [problem.under(at) for problem in problems]
         problems = list(stray_ranges(declaration.get("vals"), (*at, "vals")))
         if not problems and not isinstance(parsed, Constant):
             self.space[path] = parsed
@@ -142,7 +143,7 @@ class Experiment:
         return fill(self.raw.get(SECTION), ())
 
     def _substitute(self, values: Values) -> tuple[dict[str, Any] | None, Substitution]:
-        first = {path: each.landmarks[0] for path, each in self.space.items()}
+        first = {path: each.values_to_check[0] for path, each in self.space.items()}
         chosen = {**self._constants, **self._unreadable, **first, **values}
         hyperparameters = self._hyperparameters(chosen)
         substitution = Substitution(hyperparameters)
@@ -174,6 +175,6 @@ class Experiment:
         for path in self._constants:
             yield (SECTION, *path), (SECTION, *path, "val")
         for path, each in self.space.items():
-            value = values.get(path, each.landmarks[0])
+            value = values.get(path, each.values_to_check[0])
             if isinstance(each, Categorical) and value in each.vals:
                 yield (SECTION, *path), (SECTION, *path, "vals", each.vals.index(value))

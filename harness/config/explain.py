@@ -10,7 +10,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from harness.config import scalars
-from harness.config.problems import KeyPath, Problem, dotted, nearest, shown, suggestion
+from harness.config.problems import Problem, shown
+from optimizer_registry.errors import KeyPath, dotted, nearest, suggestion
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -47,8 +48,8 @@ def validate(model: type[Model], data: Any) -> tuple[Model | None, list[Problem]
     except ValidationError as failure:
         errors = failure.errors(include_url=False)
 
-    # A union fails once for each of its members. The errors at one key are told as one, and
-    # "wrong kind of value" is dropped where another member took the value and found more.
+    # A union fails once for each of its members, so the errors at one key are merged. "Wrong kind
+    # of value" is dropped if another member accepted the kind and found a more precise fault.
     problems: list[Problem] = []
     mismatches: dict[KeyPath, list[ErrorDetails]] = {}
     for error in errors:
@@ -57,14 +58,14 @@ def validate(model: type[Model], data: Any) -> tuple[Model | None, list[Problem]
             mismatches.setdefault(path, []).append(error)
         else:
             problems.append(_problem(error, path, model))
-    told = {problem.path for problem in problems}
-    entered = {path[:length] for path in (*told, *mismatches) for length in range(len(path))}
+    reported = {problem.path for problem in problems}
+    entered = {path[:length] for path in (*reported, *mismatches) for length in range(len(path))}
     problems += [
         Problem(path, _mismatch(errors))
         for path, errors in mismatches.items()
-        if path not in told and path not in entered
+        if path not in reported and path not in entered
     ]
-    return None, _without_echoes(problems)
+    return None, _without_duplicates(problems)
 
 
 def _written_path(error: ErrorDetails, data: Any) -> KeyPath:
@@ -103,8 +104,8 @@ def _remedy(value: Any, expected: str) -> str:
         if expected == "text" and isinstance(value, int | float):
             return "; put it in quotes"
         return ""
-    if match := nearest(value, re.findall(r"'([^']*)'", expected)):
-        return f"; did you mean {match!r}?"
+    if hint := suggestion(value, re.findall(r"'([^']*)'", expected), None):
+        return hint
     if "true or false" in expected and value.lower() in _YAML_1_1_BOOLEANS:
         return f"; write {_YAML_1_1_BOOLEANS[value.lower()]}"
     if value == "None":
@@ -122,7 +123,7 @@ def _remedy(value: Any, expected: str) -> str:
 def _problem(error: ErrorDetails, path: KeyPath, model: type[BaseModel]) -> Problem:
     kind, context = error["type"], error.get("ctx", {})
     if isinstance(cause := context.get("error"), Problem):
-        return Problem((*path, *cause.path), cause.message)
+        return cause.under(path)
     if cause is not None:
         return Problem(path, str(cause))
     if kind in ("extra_forbidden", "invalid_key"):
@@ -144,14 +145,14 @@ def _problem(error: ErrorDetails, path: KeyPath, model: type[BaseModel]) -> Prob
 def _unknown_key(error: ErrorDetails, model: type[BaseModel]) -> str:
     *around, key = error["loc"]
     known = [name for each in _models_at(model, around) for name in each.model_fields]
-    if not nearest(key, known, cutoff=0.85) and (home := _home_of(key, model)):
-        return f"unknown key here; did you mean {dotted(home)!r}?"
+    if not nearest(key, known, cutoff=0.85) and (place := _where_it_belongs(key, model)):
+        return f"unknown key here; did you mean {dotted(place)!r}?"
     if "recipe" in known and not nearest(key, known, cutoff=0.75):
         return f"unknown key here; did you mean {dotted(('args', key))!r}?"
     return f"unknown key{suggestion(key, known, 'keys here')}"
 
 
-def _without_echoes(problems: list[Problem]) -> list[Problem]:
+def _without_duplicates(problems: list[Problem]) -> list[Problem]:
     """A misspelt key is one mistake, though it also leaves the right key missing."""
     meant = {
         (*problem.path[:-1], *found[1].split("."))
@@ -161,7 +162,7 @@ def _without_echoes(problems: list[Problem]) -> list[Problem]:
     return [p for p in problems if not (p.path in meant and p.message.startswith("required"))]
 
 
-def _home_of(key: Any, model: type[BaseModel]) -> KeyPath | None:
+def _where_it_belongs(key: Any, model: type[BaseModel]) -> KeyPath | None:
     """Where a misplaced key belongs: among the model's own keys, or one section down."""
     if key in model.model_fields:
         return (key,)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
 
-OBJECT_NAME = re.compile(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*")
-
 
 class Section(BaseModel):
+    """A mapping in the file: immutable, and strict about unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
 
     @model_validator(mode="before")

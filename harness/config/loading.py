@@ -10,13 +10,12 @@ from typing import Any
 import yaml
 
 from harness.config import scalars
-from harness.config.document import Document, from_python, parse
+from harness.config.document import Document, Unreadable, from_python, parse, read_text
 from harness.config.experiment import Experiment
 from harness.config.models import Config
 from harness.config.overrides import apply_override, flag_text
 from harness.config.problems import ConfigError, Places, Problem, shown
 from harness.config.references import SECTION, escaped
-from harness.config.text import Unreadable, read_text
 
 
 def load(

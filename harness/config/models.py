@@ -14,7 +14,6 @@ from pydantic import (
 )
 
 from harness.config.fields import (
-    OBJECT_NAME,
     Count,
     Flag,
     Number,
@@ -24,6 +23,7 @@ from harness.config.fields import (
     without_nulls,
 )
 from harness.config.problems import Problem, shown
+from optimizer_registry.importing import OBJECT_NAME
 from optimizer_registry.spec import Frequency, OptimizerSpec
 
 
@@ -281,6 +281,8 @@ class Environment(Section):
 
 
 class _KnownHyperparameters(Section):
+    """The hyperparameters that the harness itself reads."""
+
     global_batch_size: PositiveCount
 
 
@@ -296,7 +298,7 @@ def _url_alone(value: Any) -> Any:
 
 
 Optimizer = Annotated[OptimizerSpec, BeforeValidator(lambda v: without_nulls(v, OptimizerSpec))]
-Storage = Annotated[
+StorageSetting = Annotated[
     CheckpointStorage, BeforeValidator(_url_alone, json_schema_input_type=str | CheckpointStorage)
 ]
 
@@ -349,7 +351,7 @@ class Config(Section):
     checkpoint_policy: Literal["best", "all", "none"] = Field(
         default="best", description="Which validations are followed by a checkpoint."
     )
-    checkpoint_storage: Storage = Field(
+    checkpoint_storage: StorageSetting = Field(
         default_factory=CheckpointStorage,
         description="Where checkpoints go. Text alone is the `url`.",
     )

@@ -6,10 +6,10 @@ import re
 import shlex
 from typing import Any
 
-from harness.config.document import parse
+from harness.config.document import MAX_DEPTH, Unreadable, parse
 from harness.config.models import Period
-from harness.config.problems import KeyPath, Places, Problem, dotted, nearest, shown
-from harness.config.text import MAX_DEPTH, Unreadable
+from harness.config.problems import Places, Problem, shown
+from optimizer_registry.errors import KeyPath, dotted, nearest
 
 _AMOUNTS = (("searcher", "max_length"), ("min_validation_period",), ("min_checkpoint_period",))
 
@@ -79,11 +79,11 @@ def _next_key(
         if (key := ".".join(names[:length])) in container:
             return key, names[length:]
     if path[:1] == ("hyperparameters",) and "type" not in container:
-        _refuse_slip(name, [key for key in container if (*path, key) in places.lines], path)
+        _refuse_misspelling(name, [key for key in container if (*path, key) in places.lines], path)
     return (int(name) if is_number else name), rest
 
 
-def _refuse_slip(name: str, written: list[Any], path: KeyPath) -> None:
+def _refuse_misspelling(name: str, written: list[Any], path: KeyPath) -> None:
     """Any name is a valid hyperparameter, so a misspelt one would silently change nothing."""
     match = nearest(name, written, cutoff=0.8)
     if match and re.sub(r"[0-9]", "", match) != re.sub(r"[0-9]", "", name):

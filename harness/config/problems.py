@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from harness.errors import UsageError
-
-KeyPath = tuple[Any, ...]
-"""The keys and list indices that lead from the top of the file to a value."""
+from harness.formatting import shortened
+from optimizer_registry.errors import KeyedError, KeyPath, dotted
 
 MAX_LISTED = 30
 
@@ -27,16 +25,15 @@ class ConfigError(UsageError):
         return cls("\n".join(lines))
 
 
-class Problem(ValueError):
+class Problem(KeyedError, UsageError, ValueError):
     """A fault at a key, not yet tied to a line. In a validator, the path is relative."""
 
     def __init__(self, path: KeyPath, message: str) -> None:
         super().__init__(path, message)
-        self.path = path
-        self.message = message
+        self.path, self.message = path, message
 
-    def __str__(self) -> str:
-        return f"{dotted(self.path)}: {self.message}" if self.path else self.message
+    def under(self, keys: KeyPath) -> Problem:
+        return Problem((*keys, *self.path), self.message)
 
 
 @dataclass
@@ -87,11 +84,6 @@ def prefixes(path: KeyPath) -> list[KeyPath]:
     return [path[:length] for length in range(len(path), -1, -1)]
 
 
-def dotted(path: KeyPath) -> str:
-    """A path as `--set` takes it."""
-    return ".".join(_printable(str(key)) for key in path)
-
-
 def shown(value: Any) -> str:
     """A value as a message quotes it."""
     if isinstance(value, Mapping):
@@ -99,29 +91,5 @@ def shown(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "a list"
     if isinstance(value, str):
-        return repr(_shortened(value))
-    return json.dumps(value) if value is None or isinstance(value, bool) else _shortened(str(value))
-
-
-def nearest(name: Any, candidates: Iterable[Any], cutoff: float = 0.6) -> str | None:
-    """The candidate that `name` is most likely a slip for."""
-    by_spelling = {str(candidate).lower(): str(candidate) for candidate in candidates}
-    spelling = str(name).lower().replace("-", "_")[:100]
-    matches = difflib.get_close_matches(spelling, by_spelling, n=1, cutoff=cutoff)
-    return by_spelling[matches[0]] if matches else None
-
-
-def suggestion(name: Any, candidates: Iterable[Any], plural: str) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else all."""
-    names = [str(candidate) for candidate in candidates]
-    if match := nearest(name, names):
-        return f"; did you mean {match!r}?"
-    return f"; the {plural} are {', '.join(names[:MAX_LISTED])}" if names else ""
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def _printable(text: str) -> str:
-    return _shortened(text if text.isprintable() else repr(text))
+        return repr(shortened(value))
+    return json.dumps(value) if value is None or isinstance(value, bool) else shortened(str(value))

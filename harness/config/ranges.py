@@ -9,12 +9,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from harness.config.fields import Integer, Number, PositiveCount, Section
-from harness.config.problems import KeyPath, Problem, shown, suggestion
+from harness.config.problems import Problem, shown
+from optimizer_registry.errors import KeyPath, suggestion
 
 _GRID_COUNT = "Evenly spaced values, ends included, that `grid` tries; it needs this."
 
 
 class _Interval(Section):
+    """A range of numbers between two bounds."""
+
     minval: float
     maxval: float
     count: PositiveCount | None = Field(default=None, description=_GRID_COUNT)
@@ -26,7 +29,7 @@ class _Interval(Section):
         return self
 
     @property
-    def landmarks(self) -> list[Any]:
+    def values_to_check(self) -> list[Any]:
         """The values at which a file is checked. The first stands in where none was drawn."""
         return [self.minval, self.maxval]
 
@@ -71,7 +74,7 @@ class LogRange(_Interval):
         return self
 
     @property
-    def landmarks(self) -> list[Any]:
+    def values_to_check(self) -> list[Any]:
         return [self.base**self.minval, self.base**self.maxval]
 
 
@@ -84,7 +87,7 @@ class Categorical(Section):
     )
 
     @property
-    def landmarks(self) -> list[Any]:
+    def values_to_check(self) -> list[Any]:
         return self.vals
 
 

@@ -6,9 +6,9 @@ import json
 import re
 from typing import Any
 
-from harness.config.document import MAX_NODES, weight
-from harness.config.problems import KeyPath, Problem, dotted, nearest, shown, suggestion
-from harness.config.text import MAX_DEPTH
+from harness.config.document import MAX_DEPTH, MAX_NODES, weight
+from harness.config.problems import Problem, shown
+from optimizer_registry.errors import KeyPath, dotted, nearest, suggestion
 
 SECTION = "hyperparameters"
 
@@ -96,7 +96,7 @@ class Substitution:
         """The key that the reference at `path` names, and its value."""
         if path in self._following:
             circle = self._following[self._following.index(path) :]
-            first = circle.index(min(circle, key=dotted))  # The same words from any start.
+            first = circle.index(min(circle, key=dotted))  # One message, whichever key is first.
             circle = [*circle[first:], *circle[: first + 1]]
             raise Problem(circle[0], f"refers to itself: {' -> '.join(map(dotted, circle))}")
         self._following.append(path)

@@ -23,6 +23,9 @@ _MEANINGS: list[tuple[re.Pattern[str], Callable[[str], Any]]] = [
     ),
 ]
 _LONGEST_NUMBER = 1000
+_INVISIBLE = re.compile("[\xa0\xad\u2000-\u200b\u202f\u2060\u3000\ufeff]")
+_DASHES = re.compile("[\u2010-\u2014\u2212]")
+_CURLY_QUOTED = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
 
 
 def meaning(text: str) -> Any:
@@ -32,3 +35,17 @@ def meaning(text: str) -> Any:
             if pattern.fullmatch(text):
                 return convert(text)
     return text
+
+
+def mistyping(text: str, *, is_key: bool = False) -> str | None:
+    """The fault of unquoted text that does not mean what it shows, such as a pasted minus."""
+    visible = _INVISIBLE.sub("", text)
+    retyped = _DASHES.sub("-", visible)
+    if _CURLY_QUOTED.fullmatch(text):
+        return "it has typographic quotes; use straight ones"
+    if (is_key and visible != text) or (retyped != text and not isinstance(meaning(retyped), str)):
+        return f"it is really {text[:60]!a}; type it again as {retyped[:60] or 'null'}"
+    glued = is_key and re.fullmatch(r"\w+:([-+.\w]+)", text)
+    if glued and isinstance(meaning(glued[1]), int | float):
+        return "put a space after the colon"
+    return None

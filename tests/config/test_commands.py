@@ -78,6 +78,12 @@ def test_check_prints_the_plan_and_trains_nothing(check):
     assert not list(Path().rglob("runs"))
 
 
+def test_the_harness_gives_no_warning_of_the_keys_that_it_carries_out(check, recwarn):
+    status, output = check("optimizers.main.clip={norm: 1}", "optimizers.main.combine=sum")
+    assert status == 0
+    assert "ignores" not in output + "".join(str(each.message) for each in recwarn)
+
+
 def test_the_plan_follows_a_search_and_a_changing_frequency(check):
     _, output = check(
         "hyperparameters.lr={type: log, base: 10, minval: -3, maxval: -1}",

@@ -36,8 +36,8 @@ def check(read):
     ("entrypoint", "message"),
     [
         ("trail:Mine", "did you mean 'trial'?"),
-        ("trial:Mien", "trial.py has no 'Mien'; did you mean 'Mine'?"),
-        ("trial.py:Mine", "name the module without .py"),
+        ("trial:Mien", "trial has no 'Mien'; did you mean 'Mine'?"),
+        ("trial.py:Mine", "did you mean 'trial'?"),
         ("trial.py", "as in trial:MyTrial"),
         ("trial.Mine", "expected module:name"),
         ("trial:number", "not a class"),
@@ -65,6 +65,13 @@ def test_a_failing_import_shows_the_user_s_traceback_alone(check, source, kind):
     assert (caught.value.exit_code, text.count('File "')) == (1, 1)
     assert 'trial.py", line 2' in text
     assert kind in text
+
+
+@pytest.mark.parametrize("module", ["my-trial", "01_trial"])
+def test_a_module_s_name_need_not_be_an_identifier(check, module):
+    with pytest.raises(ConfigError, match=f"{module} has no 'Mien'; did you mean 'Mine'"):
+        check(f"entrypoint: {module}:Mien", **{module: "class Mine: ..."})
+    check(f"entrypoint: {module}:Mine")
 
 
 def test_a_wrong_argument_in_a_later_choice_is_found_on_its_own_line(check):

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.config import Config, ConfigError, dump_yaml, load
-from harness.config.document import parse
-from harness.config.text import Unreadable
+from harness.config.document import Unreadable, parse
 
 FULL = """\
 entrypoint: trial:Mine

@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,24 @@ def test_the_way_a_file_was_saved_does_not_matter(read, content):
     assert (config.name, config.data) == ("café", {"sizes": [1, 2], "note": "one\ntwo\n"})
 
 
+@pytest.mark.parametrize(
+    ("text", "data"),
+    [
+        ("{a: &x 1, b: *x, c: &x 2, d: *x}", {"a": 1, "b": 1, "c": 2, "d": 2}),
+        ("{a: &x [&x 1], b: *x}", {"a": [1], "b": [1]}),
+        ("{a: &k <<, *k : {b: 1}, c: {'<<': 2}}", {"a": "<<", "<<": {"b": 1}, "c": {"<<": 2}}),
+        ("{a: ! 5, b: !!int '5', c: ! [1]}", {"a": "5", "b": 5, "c": [1]}),
+        ("{a: it\u2019s 1\xa0km, b: '\u22121'}", {"a": "it\u2019s 1\xa0km", "b": "\u22121"}),
+    ],
+)
+def test_the_corners_of_yaml_keep_their_meaning(read, text, data):
+    assert read(f"data: {text}").config.data == data
+
+
+def test_a_fault_under_an_anchor_is_listed_once(faults):
+    assert len(faults("data:\n  a: &a {x: 1, x: 2}\n  b: *a\n  c: {<<: *a}")) == 1
+
+
 def test_json_is_read_too(read):
     config = read(SAMPLE).config
     assert read(json.dumps(config.model_dump(), indent="\t").encode()).config == config
@@ -69,31 +88,32 @@ def test_json_is_read_too(read):
 @pytest.mark.parametrize(
     ("text", "line", "cause"),
     [
-        ("data:\n\tx: 1", 2, "indented with a tab"),
-        ("data:\n  x: 1\n\ty: 1", 3, "indented with a tab"),
-        ("data:\n  x: 1\n\xa0\xa0y: 1", 3, "no-break space"),
-        ("data:\n  x:\xa01", 2, "no-break space"),
+        ("data:\n\tx: 1", 2, r"in '\tx: 1'; indent evenly and without tabs"),
+        ("data:\n  x: 1\n\ty: 1", 3, "without tabs"),
+        ("data:\n  x: 1\n\xa0\xa0y: 1", 3, r"'\xa0' is not a space"),
+        ("data:\n  x:\xa01", 2, r"'\xa0' is not a space"),
         ("data:\n  x: 0.1\xa0", 2, "type it again as 0.1"),
-        ("data:\n  x\u200b: 1", 2, "zero width space"),
+        ("data:\n  x\u200b: 1", 2, r"really 'x\u200b'; type it again as x"),
         ("data:\n  x: 1e\u22124", 2, "type it again as 1e-4"),
         ("name: \u201cdigits\u201d", 1, "typographic quotes"),
-        ("```yaml\nname: a\n```", 1, "code fence"),
-        ("name: a\n<<<<<<< HEAD\nlabels: []\n=======\n>>>>>>> b", 2, "merge conflict"),
-        ("name: a\nentrypoint: trial: Mine", 2, "contains ': '"),
-        ("name: a\ndescription:text\nlabels: []", 2, "space after the colon"),
+        ("```yaml\nname: a\n```", 1, "token in '```yaml'"),
+        ("name: a\n<<<<<<< HEAD\nlabels: []\n=======\n>>>>>>> b", 3, "from line 2"),
+        ("name: a\nentrypoint: trial: Mine", 2, "single quotes"),
+        ("name: a\ndescription:text\nlabels: []", 3, "from line 2"),
         ("data: {epochs:10}", 1, "space after the colon"),
-        ("name: 'a\nlabels: []", 1, "never closed"),
-        ("labels: [a, b\nname: a", 1, "closing ']'"),
-        ("data:\n    x: 1\n  y: 2", 3, "indentation"),
-        ("data:\n  x: 1\n    y: 2", 3, "indentation"),
-        ('data:\n  root: "C:\\Users\\me"', 2, "use single quotes"),
-        ("data:\n  match: *.bias", 2, "needs quotes"),
-        ("data:\n  x: *other", 2, "no anchor &other"),
+        ("name: 'a\nlabels: []", 4, "quoted scalar from line 1"),
+        ("labels: [a, b\nname: a", 2, "flow sequence from line 1"),
+        ("data:\n    x: 1\n  y: 2", 3, "indent evenly"),
+        ("data:\n  x: 1\n    y: 2", 3, "indent evenly"),
+        ('data:\n  root: "C:\\Users\\me"', 2, "single quotes"),
+        ("data:\n  match: *.bias", 2, "single quotes"),
+        ("data:\n  x: *other", 2, "quote it if it is text"),
         ("data:\n  x: {{ x }}", 2, "a key must be a name"),
         ("data:\n  x: !!python/name:math.pi", 2, "'!!python/name:math.pi' is not supported"),
         ("data:\n  x: !!python/tuple [1]", 2, "not supported"),
-        ("name: a\n---\nname: b", 2, "a second document"),
+        ("name: a\n---\nname: b", 3, "a second document"),
         ("name: a\ndescription: \x1b[0m", 2, "U+001B"),
+        ("data:\n  <<: !mine {x: 1}", 2, "'!mine' is not supported"),
         ("data:\n  <<: 3", 2, "<< merges a mapping"),
         (b"name: a\n# caf\xe9\n", 2, "save the file as UTF-8"),
         (b"# nothing\n", 1, "empty"),
@@ -138,19 +158,21 @@ def doubling(line, first="[x, x]"):
     ("text", "cause"),
     [
         ("# " + "x" * 2**20, "over 1 MB"),
-        ("data: " + "[" * 200_000, "more than 50 deep"),
+        ("data: " + "[" * 200_000, "more than 50 deep|nesting depth"),  # libyaml may notice first.
+        ("- " * 500_000, "more than 50 deep"),
+        ("data: [" + "1," * 500_000, "more than 100,000 values"),
         (doubling("&a# [[*?]]"), "more than 50 deep"),
         (doubling("&a# [*?, *?]"), "more than 100,000 values"),
         (doubling("&a# {<<: [*?, *?]}", first="{x: 1}"), "more than 100,000 values"),
         (f"data:\n  a: &a {'x' * 500_000}\n  b: [{'*a, ' * 1000}]", "more than 100,000 values"),
-        ("data: &a {x: [*a]}", "would never end"),
-        ("data: &a {<<: *a}", "would never end"),
+        ("data: &a {x: [*a]}", "no value marked &a has ended"),
+        ("data: &a {<<: *a}", "no value marked &a has ended"),
     ],
     ids=lambda value: value[:20],
 )
 def test_a_file_beyond_the_limits_is_refused(faults, text, cause):
     [fault] = faults(text)
-    assert cause in fault
+    assert re.search(cause, fault)
 
 
 def test_fifty_levels_are_allowed_and_no_more(read, faults):
