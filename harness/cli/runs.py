@@ -28,7 +28,7 @@ def ls(
     if not folder.is_dir() and folder != DEFAULT_FOLDER:
         raise UsageError(f"{folder} is not a folder. Give one that holds runs.")
     entries = sorted(summary.find(folder), key=lambda entry: entry.as_json()["created"] or 0)
-    if summary.is_run_or_search(folder) and isinstance(search := entries[0], summary.Search):
+    if summary.is_run_or_search(folder) and isinstance(search := entries[0], summary.SearchSummary):
         _print([t.as_json() for t in search.trials] if as_json else tables.trial_listing(search))
     elif as_json:
         _print([entry.as_json() for entry in entries])
@@ -44,7 +44,7 @@ def show(
     from harness.runs import RunFolder, summary, tables
 
     entry = summary.read(run)
-    if isinstance(entry, summary.Search):
+    if isinstance(entry, summary.SearchSummary):
         trials = {"trials": [trial.as_json() for trial in entry.trials]}
         _print(entry.as_json() | trials if as_json else tables.search_details(entry))
     else:

@@ -7,7 +7,8 @@ import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from types import SimpleNamespace
+from typing import Any, BinaryIO
 
 # A record is a length, its checksum, an Event and its checksum. An Event begins with its time.
 _RECORD_START = struct.Struct("<Q4xxd")
@@ -23,7 +24,7 @@ class EventLog:
 
     def __init__(self, folder: Path, keep_until: float) -> None:
         self._folder = folder
-        self._file: BinaryIO | None = None
+        self._writer: Any = None
         for path in folder.glob("events.out.tfevents.*.harness"):
             _truncate(path, keep_until)
 
@@ -32,34 +33,35 @@ class EventLog:
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.proto.summary_pb2 import Summary
 
-        if self._file is None:
-            self._file = self._new_file()
+        if self._writer is None:
+            self._writer = self._open()
             version = Event(wall_time=wall_time, file_version="brain.Event:2")
-            self._file.write(_record(version.SerializeToString()))
+            self._writer.write(version.SerializeToString())
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         event = Event(wall_time=wall_time, step=step, summary=Summary(value=values))
-        self._file.write(_record(event.SerializeToString()))
-        self._file.flush()
+        self._writer.write(event.SerializeToString())
 
     def sync(self) -> None:
-        if self._file:
-            os.fsync(self._file.fileno())
+        if self._writer:
+            self._writer.flush()
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        if self._writer:
+            self._writer.close()
 
-    def _new_file(self) -> BinaryIO:
-        # TensorBoard reads files in the order of their names.
+    def _open(self) -> Any:
+        from tensorboardX.record_writer import RecordWriter, register_writer_factory
+
         self._folder.mkdir(parents=True, exist_ok=True)
-        return (self._folder / f"events.out.tfevents.{time.time():.6f}.harness").open("ab")
+        # Unbuffered, a row shows without `flush`, which would make training wait for the disk.
+        register_writer_factory("unbuffered", SimpleNamespace(open=_open_unbuffered))
+        # TensorBoard reads files in the order of their names.
+        name = f"events.out.tfevents.{time.time():.6f}.harness"
+        return RecordWriter(f"unbuffered:{self._folder / name}")
 
 
-def _record(event: bytes) -> bytes:
-    from tensorboardX.record_writer import masked_crc32c
-
-    length = struct.pack("<Q", len(event))
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, event))
+def _open_unbuffered(url: str) -> BinaryIO:
+    return open(url.partition(":")[2], "ab", buffering=0)
 
 
 def _truncate(path: Path, keep_until: float) -> None:

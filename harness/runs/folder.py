@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 import secrets
 import time
 from contextlib import AbstractContextManager
@@ -12,20 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import UsageError
-from harness.runs.files import (
-    differences,
-    read_document,
-    write_document,
-    write_file,
-    writing,
-)
-from harness.runs.lock import lock_folder, taking_turns
+from harness.formatting import slug
+from harness.runs.files import read_document, write_document, write_file, writing
+from harness.runs.lock import exclusive, lock_folder
 from harness.runs.metrics import MetricsLog
-from harness.runs.provenance import git_diff, provenance
 
 if TYPE_CHECKING:
     from harness.config import Config
-    from harness.runs.checkpoints import CheckpointStore
+    from harness.runs.store.store import CheckpointStore
 
 FORMAT = 1
 RECORD_FILE = "run.json"
@@ -86,7 +79,7 @@ class RunFolder:
 
     def update(self, **fields: Any) -> None:
         """Change some of the record. The launcher and a rank may both do so at once."""
-        with taking_turns(self.path / ".record.lock"):
+        with exclusive(self.path / ".record.lock"):
             self._write_record(self.record() | fields)
 
     def provenance(self) -> dict[str, Any]:
@@ -99,17 +92,12 @@ class RunFolder:
 
         return Config.model_validate(self.record()["config"])
 
-    def config_changes(self, config: Config) -> list[tuple[str, Any, Any]]:
-        """Where `config` differs from the recorded one: dotted key, old value, new value."""
-        dumps = [each.model_dump(mode="json") for each in (self.config(), config)]
-        return [(key, old, new) for key, (old, new) in differences(dumps).items()]
-
     def metrics_log(self, keep_rows: int) -> MetricsLog:
         return MetricsLog(self.metrics_file, self.tensorboard_dir, keep_rows)
 
     def checkpoints(self, config: Config | None = None) -> CheckpointStore:
         """The run's checkpoints, as `config` or else the recorded config places and keeps them."""
-        from harness.runs.checkpoints import CheckpointStore
+        from harness.runs.store.store import CheckpointStore
 
         settings = config.model_dump(mode="json") if config else self.record()["config"]
         storage = settings["checkpoint_storage"]
@@ -147,6 +135,8 @@ class RunFolder:
 
     def _write_provenance(self, project: Path) -> None:
         """The first start's is `provenance.json`, the second's `provenance-2.json`, and so on."""
+        from harness.runs.provenance import git_diff, provenance  # Too slow to import for `ls`.
+
         suffixes = itertools.chain([""], (f"-{start}" for start in itertools.count(2)))
         suffix = next(s for s in suffixes if not (self.path / f"provenance{s}.json").exists())
         if diff := git_diff(project):
@@ -156,8 +146,7 @@ class RunFolder:
 
 
 def _new_record(name: str) -> dict[str, Any]:
-    slug = re.sub(r"[^A-Za-z0-9_]+", "-", name)[:60].strip("-") or "run"
-    return {"format": FORMAT, "id": f"{slug}-{secrets.token_hex(6)}", "created": time.time()}
+    return {"format": FORMAT, "id": f"{slug(name)}-{secrets.token_hex(6)}", "created": time.time()}
 
 
 def _storage_url(url: str, project: Path) -> str:

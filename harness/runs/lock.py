@@ -24,13 +24,13 @@ _TAKEN = (errno.EACCES, errno.EAGAIN)
 
 _held: set[str] = set()
 _held_guard = threading.Lock()
-_turn_guard = threading.Lock()
+_exclusive_guard = threading.Lock()
 
 
 def _start_afresh_in_child() -> None:
-    global _held_guard, _turn_guard
+    global _held_guard, _exclusive_guard
     _held.clear()
-    _held_guard, _turn_guard = threading.Lock(), threading.Lock()
+    _held_guard, _exclusive_guard = threading.Lock(), threading.Lock()
 
 
 os.register_at_fork(after_in_child=_start_afresh_in_child)
@@ -68,9 +68,9 @@ def is_locked(folder: Path) -> bool:
 
 
 @contextmanager
-def taking_turns(path: Path) -> Iterator[None]:
+def exclusive(path: Path) -> Iterator[None]:
     """Wait until no other thread or process is in this block. `path` is the file to lock."""
-    with _turn_guard, writing(path), path.open("ab") as file:
+    with _exclusive_guard, writing(path), path.open("ab") as file:
         with suppress(OSError):  # `lock_folder` has warned of a file system without locks.
             os.lockf(file.fileno(), os.F_LOCK, 0)
         yield

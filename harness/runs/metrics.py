@@ -23,7 +23,7 @@ class MetricsLog:
         self.tensorboard = True
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            self.rows, self._last_time = _truncate(path, keep_rows)
+            self._last_time = _truncate(path, keep_rows)
             self._events = EventLog(tensorboard_dir, keep_until=self._last_time)
             self._file = path.open("ab")
 
@@ -41,13 +41,12 @@ class MetricsLog:
         with writing(self.path):
             self._file.write(json.dumps(row | {"metrics": values}).encode() + b"\n")
             self._file.flush()
-            self.rows += 1
             if self.tensorboard:
                 tagged = {f"{kind}/{name}": value for name, value in scalars(values).items()}
                 self._events.append(self._last_time, batches, tagged)
 
     def sync(self) -> None:
-        """Make the rows so far outlast a power cut, as the checkpoint that counts them will."""
+        """Put the rows so far on the disk, before a checkpoint that counts on them."""
         with writing(self.path):
             os.fsync(self._file.fileno())
             self._events.sync()
@@ -60,21 +59,18 @@ class MetricsLog:
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     """The rows of a `metrics.jsonl`, even while it is written. Broken lines are passed over."""
-    if not path.exists():
-        return
-    with path.open("rb") as lines:
-        for line in lines:
-            if row := parse_row(line):
-                yield row | {"metrics": from_strict_json(row["metrics"])}
+    if path.exists():
+        with path.open("rb") as lines:
+            yield from filter(None, map(_parse_row, lines))
 
 
-def parse_row(line: bytes) -> dict[str, Any] | None:
+def _parse_row(line: bytes) -> dict[str, Any] | None:
     try:
         row = json.loads(line)
     except ValueError:
         return None
     is_row = isinstance(row, dict) and row.keys() >= {"kind", "batches", "time", "metrics"}
-    return row if is_row else None
+    return row | {"metrics": from_strict_json(row["metrics"])} if is_row else None
 
 
 def scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -86,16 +82,14 @@ def scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def _truncate(path: Path, keep_rows: int) -> tuple[int, float]:
-    """Cut the file after `keep_rows` whole lines. Returns how many remain, and the last's time."""
-    rows, size, last = 0, 0, b""
+def _truncate(path: Path, keep_rows: int) -> float:
+    """Cut the file after `keep_rows` whole lines. Returns the time of the last that remains."""
+    size, last = 0, b""
     with path.open("a+b") as file:
         file.seek(0)
         for line in itertools.islice(file, keep_rows):
             if line.endswith(b"\n"):
-                rows, size, last = rows + 1, size + len(line), line
+                size, last = size + len(line), line
         file.truncate(size)
-    if not rows:
-        return 0, 0.0
-    row = parse_row(last)
-    return rows, row["time"] if row else time.time()
+    row = _parse_row(last)
+    return row["time"] if row else time.time() if last else 0.0

@@ -12,8 +12,12 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
+
+import psutil
+from packaging.utils import canonicalize_name
 
 MAX_DIFF_BYTES = 5_000_000
 MAX_UNTRACKED_FILES = 100
@@ -63,7 +67,7 @@ def _hardware() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.release()}",
         "cpu": _cpu_name(),
         "cores": os.cpu_count(),
-        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "memory_bytes": psutil.virtual_memory().total,
         "gpus": _lines(gpus)[1:],
     }
 
@@ -78,12 +82,9 @@ def _cpu_name() -> str:
 
 @cache
 def _packages() -> dict[str, str]:
-    # The folders' names say it all; importlib.metadata would parse every package's README.
-    versions: dict[str, str] = {}
-    for entry in sys.path:
-        for found in Path(entry).glob("*.dist-info"):
-            name, _, version = found.stem.partition("-")
-            versions.setdefault(name.lower().replace("_", "-"), version)
+    # Reversed, so that the first on the path wins. A broken installation has no name.
+    found = reversed([each.metadata for each in distributions()])
+    versions = {canonicalize_name(m["Name"]): m["Version"] for m in found if m and "Name" in m}
     return dict(sorted(versions.items()))
 
 

@@ -6,34 +6,43 @@ import glob
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from copy import copy
 from functools import cache
-from typing import BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from harness.errors import UsageError
-from harness.runs.files import reason
+from harness.runs.files import reason, replacing
+from harness.runs.remote import Remote
 
 # These have no folders to make, and asking for one would create a mistyped bucket.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
 
 
 class Storage:
+    """One folder, which need not exist yet. Using it never draws from the global `random`."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         location = os.fspath(location)
         if "://" in location:
             self.location = location.rstrip("/")
-            self._files, self._path = _connect(self.location)
+            files, self._path = _connect(self.location)
         else:
             self.location = self._path = os.path.abspath(os.path.expanduser(location))
-            self._files = LocalFileSystem()
-        self._is_local = isinstance(self._files, LocalFileSystem)
+            files = LocalFileSystem()
+        self._is_local = isinstance(files, LocalFileSystem)
+        is_here = self._is_local or files.protocol == "memory"
+        self._files: Any = files if is_here else Remote(files, dict(os.environ))
         self._is_object_store = self.location.partition("://")[0] in _OBJECT_STORES
 
     def __truediv__(self, name: str) -> Storage:
-        return Storage(f"{self.location}/{name}")
+        inner = copy(self)
+        inner.location, inner._path = f"{self.location}/{name}", f"{self._path}/{name}"
+        return inner
 
     def names(self) -> list[str]:
         """What the folder holds now; nothing if there is no such folder."""
@@ -49,16 +58,16 @@ class Storage:
     def read(self, name: str) -> bytes:
         return self._files.cat_file(f"{self._path}/{name}")
 
-    def open(self, name: str) -> BinaryIO:
+    def open(self, name: str) -> closing[BinaryIO]:
         self._files.invalidate_cache()
-        return self._files.open(f"{self._path}/{name}", "rb")
+        return closing(self._files.open(f"{self._path}/{name}", "rb"))
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         """Open a new file, whose content is durable once the block ends."""
         if not self._is_object_store:
             self._files.makedirs(self._path, exist_ok=True)
-        with self._files.open(f"{self._path}/{name}", "wb") as file:
+        with closing(self._files.open(f"{self._path}/{name}", "wb")) as file:
             yield file
             if self._is_local:
                 file.flush()
@@ -66,16 +75,18 @@ class Storage:
 
     def publish(self, name: str, content: bytes) -> None:
         """Make `name` appear or change in one step, after every file that was created before."""
-        if self._is_object_store:  # An object appears whole, and moving one would copy it.
-            self._files.pipe_file(f"{self._path}/{name}", content)
-            return
-        draft = f"{name}.tmp"
-        with self.create(draft) as file:
-            file.write(content)
-        self._sync_folder(self._path)
-        self._files.mv(f"{self._path}/{draft}", f"{self._path}/{name}")
-        self._sync_folder(self._path)
-        self._sync_folder(os.path.dirname(self._path))
+        path = f"{self._path}/{name}"
+        if self._is_local:
+            _sync_folder(self._path)
+            with replacing(Path(path)) as file:
+                file.write(content)
+            _sync_folder(self._path)
+            _sync_folder(os.path.dirname(self._path))
+        elif self._is_object_store:  # An object appears whole, and moving one would copy it.
+            self._files.pipe_file(path, content)
+        else:
+            self._files.pipe_file(f"{path}.tmp", content)
+            self._files.mv(f"{path}.tmp", path)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -88,12 +99,12 @@ class Storage:
                 self._path if self._is_local else glob.escape(self._path), recursive=True
             )
 
-    def _sync_folder(self, path: str) -> None:
-        if self._is_local:
-            descriptor = os.open(path, os.O_RDONLY)
-            with suppress(OSError):  # Some network file systems cannot.
-                os.fsync(descriptor)
-            os.close(descriptor)
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    with suppress(OSError):  # Some network file systems cannot.
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 @cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +21,9 @@ SEARCH_FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSummary:
+    """A run as its record describes it."""
+
     path: Path
     record: dict[str, Any]
     state: str
@@ -44,6 +46,10 @@ class Run:
         return self.config.get("searcher", {}).get("smaller_is_better", True)
 
     @property
+    def batches(self) -> int:
+        return self.record.get("batches") or 0
+
+    @property
     def metrics(self) -> dict[str, Any]:
         """The last validation's."""
         return self.record.get("metrics") or {}
@@ -58,7 +64,7 @@ class Run:
 
     @property
     def elapsed(self) -> float | None:
-        """Seconds from its first start to its last news, pauses included."""
+        """Seconds from its first start to its last update, pauses included."""
         return self.record["updated"] - self.record["created"] if "created" in self.record else None
 
     def as_json(self) -> dict[str, Any]:
@@ -78,18 +84,20 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchSummary:
+    """A search as its record describes it, with its trials."""
+
     path: Path
     record: dict[str, Any]
     state: str
-    trials: list[Run]
+    trials: list[RunSummary]
 
     @property
     def searcher(self) -> str | None:
         return self.record.get("searcher")
 
     @property
-    def best_trial(self) -> Run | None:
+    def best_trial(self) -> RunSummary | None:
         return best_of(self.trials)
 
     def as_json(self) -> dict[str, Any]:
@@ -103,7 +111,7 @@ class Search:
             "created": min(times, default=None),
             "searcher": self.searcher,
             "trials": len(self.trials),
-            "batches": sum(trial.record.get("batches") or 0 for trial in self.trials),
+            "batches": sum(trial.batches for trial in self.trials),
             "metric": self.record.get("metric"),
             "best_metric": best.score if best else None,
             "best_trial": str(best.path) if best else None,
@@ -111,7 +119,7 @@ class Search:
         }
 
 
-def read(path: str | os.PathLike[str]) -> Run | Search:
+def read(path: str | os.PathLike[str]) -> RunSummary | SearchSummary:
     """The run or the search in a folder."""
     folder = Path(os.path.abspath(path))
     if (folder / SEARCH_FILE).is_file():
@@ -122,28 +130,26 @@ def read(path: str | os.PathLike[str]) -> Run | Search:
     raise UsageError(f"{path} is not a run: it {problem}. `harness ls FOLDER` lists runs.")
 
 
-def read_search(folder: Path) -> Search:
+def read_search(folder: Path) -> SearchSummary:
     record = read_document(folder / SEARCH_FILE, SEARCH_FORMAT)
     records = (folder / "trials").glob(f"*/{RECORD_FILE}")
     # By length first, so that 10000 follows 9999.
     trials = sorted((path.parent for path in records), key=lambda p: (len(p.name), p.name))
-    return Search(folder, record, _state(folder, record), [_read_or_mark(each) for each in trials])
+    runs = [_read_or_mark(each, _read_run) for each in trials]
+    return SearchSummary(folder, record, _state(folder, record), runs)
 
 
-def find(folder: Path, depth: int = 3) -> Iterator[Run | Search]:
+def find(folder: Path, depth: int = 3) -> Iterator[RunSummary | SearchSummary]:
     """The runs and searches in or under `folder`. One that cannot be read is marked as such."""
     if is_run_or_search(folder):
-        try:
-            yield read(folder)
-        except UsageError as error:
-            yield _unreadable(folder, error)
+        yield _read_or_mark(folder, read)
     elif depth:
         for child in sorted(folder.glob("[!.]*")):
             if os.access(child, os.X_OK) and child.is_dir():
                 yield from find(child, depth - 1)
 
 
-def gather(paths: Iterable[str | os.PathLike[str]]) -> list[Run | Search]:
+def gather(paths: Iterable[str | os.PathLike[str]]) -> list[RunSummary | SearchSummary]:
     """What is in each of `paths`: a run, a search, or any number of them further down."""
     entries = []
     for path in map(Path, paths):
@@ -166,31 +172,30 @@ def project_of(file: Path) -> Path | None:
     return None
 
 
-def runs_of(entries: Iterable[Run | Search]) -> list[Run]:
+def runs_of(entries: Iterable[RunSummary | SearchSummary]) -> list[RunSummary]:
     """Each run once, with searches opened into their trials."""
-    groups = (entry.trials if isinstance(entry, Search) else [entry] for entry in entries)
+    groups = (entry.trials if isinstance(entry, SearchSummary) else [entry] for entry in entries)
     return list({run.path: run for group in groups for run in group}.values())
 
 
-def ranked(runs: Sequence[Run]) -> list[Run]:
-    """The runs that can win, best first; of equals, the one that trained longer.
-
-    Nothing is ranked if they are judged by different metrics.
-    """
-    scored = [(run.score, run) for run in runs if run.score is not None]
-    scored = [(score, run) for score, run in scored if run.state not in ("failed", "invalid")]
-    if len({(run.metric, run.smaller_is_better) for _, run in scored}) != 1:
-        return []
-    sign = 1 if scored[0][1].smaller_is_better else -1
-    scored.sort(key=lambda pair: (sign * pair[0], -(pair[1].record.get("batches") or 0)))
-    return [run for _, run in scored]
+def ranked(runs: Sequence[RunSummary]) -> list[RunSummary]:
+    """The runs that can win, best first. Nothing is ranked if their metrics differ."""
+    judged_by = {(run.metric, run.smaller_is_better) for run in best_first(runs, True)}
+    return best_first(runs, judged_by.pop()[1]) if len(judged_by) == 1 else []
 
 
-def best_of(runs: Sequence[Run]) -> Run | None:
+def best_first(trials: Iterable[Any], smaller_is_better: bool) -> list[Any]:
+    """Those that can win, by their `state` and `score`; of equals, the one with more `batches`."""
+    sign = 1 if smaller_is_better else -1
+    able = (t for t in trials if t.score is not None and t.state not in ("failed", "invalid"))
+    return sorted(able, key=lambda trial: (sign * trial.score, -trial.batches))
+
+
+def best_of(runs: Sequence[RunSummary]) -> RunSummary | None:
     return next(iter(ranked(runs)), None)
 
 
-def labels(runs: Sequence[Run]) -> list[str]:
+def labels(runs: Sequence[RunSummary]) -> list[str]:
     """Short, distinct names: each run's path below the folder that they all share."""
     if not runs:
         return []
@@ -198,30 +203,26 @@ def labels(runs: Sequence[Run]) -> list[str]:
     return [str(run.path.relative_to(shared)) for run in runs]
 
 
-def varied_hyperparameters(runs: Sequence[Run]) -> dict[str, list[Any]]:
+def varied_hyperparameters(runs: Sequence[RunSummary]) -> dict[str, list[Any]]:
     """Those whose value differs between `runs`, each with its values in the order of `runs`."""
     readable = [run.hyperparameters for run in runs if run.config]
     return {key: [run.hyperparameters.get(key) for run in runs] for key in differences(readable)}
 
 
-def _read_run(folder: Path) -> Run:
+def _read_run(folder: Path) -> RunSummary:
     record = RunFolder(folder).record()
     state = _state(folder, record)
-    if state == "died":  # Or did it finish between our reading its record and trying its lock?
+    if state == "died":  # It may have finished after its record was read.
         record = RunFolder(folder).record()
         state = _state(folder, record)
-    return Run(folder, record, state)
+    return RunSummary(folder, record, state)
 
 
-def _read_or_mark(folder: Path) -> Run:
+def _read_or_mark(folder: Path, reader: Callable[[Path], Any]) -> Any:
     try:
-        return _read_run(folder)
+        return reader(folder)
     except UsageError as error:
-        return _unreadable(folder, error)
-
-
-def _unreadable(folder: Path, error: UsageError) -> Run:
-    return Run(Path(os.path.abspath(folder)), {"error": str(error)}, "unreadable")
+        return RunSummary(Path(os.path.abspath(folder)), {"error": str(error)}, "unreadable")
 
 
 def _state(folder: Path, record: Mapping[str, Any]) -> str:

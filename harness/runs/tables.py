@@ -1,39 +1,35 @@
-"""What `ls`, `show` and `compare` print.
-
-Plain padded text: nothing in a user's names is read as markup, and a thousand rows take no time.
-"""
+"""What `ls`, `show` and `compare` print. It is plain text: nothing in a name is read as markup."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from harness.formatting import nearby
+from harness.formatting import nearby, printable, shortened, table
 from harness.runs.files import differences, flatten
 from harness.runs.folder import RunFolder
-from harness.runs.summary import Run, Search, best_of, labels, varied_hyperparameters
+from harness.runs.summary import RunSummary, SearchSummary, best_of, labels, varied_hyperparameters
 from harness.runs.text import count_text, distinct_texts, setting_facts, time_text, value_text
 
-MAX_CELL_WIDTH = 48
 MAX_RUNS_SIDE_BY_SIDE = 6
-_CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_clip = partial(shortened, width=48)
 
 
-def listing(entries: Sequence[Run | Search]) -> str:
+def listing(entries: Sequence[RunSummary | SearchSummary]) -> str:
     rows = [["RUN", "NAME", "STATE", "BATCHES", "METRIC", "BEST", "STARTED"]]
     for entry in entries:
         facts = entry.as_json()
         name = _clip(value_text(facts["name"]))
-        if isinstance(entry, Search):
+        if isinstance(entry, SearchSummary):
             name += f" ({entry.searcher}, {len(entry.trials)} trials)"
         result = [value_text(facts["metric"]), value_text(facts["best_metric"])]
         batches, started = count_text(facts["batches"]), time_text(facts["created"])
         rows.append([nearby(entry.path), name, entry.state, batches, *result, started])
-    return _table(rows)
+    return table(rows)
 
 
-def trial_listing(search: Search) -> str:
+def trial_listing(search: SearchSummary) -> str:
     trials, best = search.trials, search.best_trial
     varied = varied_hyperparameters(trials)
     rows = [["TRIAL", "STATE", "BATCHES", value_text(search.record.get("metric")), *varied, ""]]
@@ -41,10 +37,10 @@ def trial_listing(search: Search) -> str:
         result = [trial.state, count_text(trial.record.get("batches")), value_text(trial.score)]
         values = [_clip(value_text(column[index])) for column in varied.values()]
         rows.append([trial.path.name, *result, *values, "best" if trial is best else ""])
-    return _table(rows)
+    return table(rows)
 
 
-def run_details(run: Run) -> str:
+def run_details(run: RunSummary) -> str:
     record = run.record
     state = run.state + (" (its process is gone; resume it)" if run.state == "died" else "")
     overview = {
@@ -65,7 +61,7 @@ def run_details(run: Run) -> str:
     )
 
 
-def search_details(search: Search) -> str:
+def search_details(search: SearchSummary) -> str:
     best = search.best_trial
     overview = {
         "name": search.record.get("name"),
@@ -83,7 +79,7 @@ def search_details(search: Search) -> str:
     return _paragraphs(_facts(overview), _error(search.record.get("error")), trial_listing(search))
 
 
-def compare(runs: Sequence[Run]) -> dict[str, Any]:
+def compare(runs: Sequence[RunSummary]) -> dict[str, Any]:
     """What differed between `runs`, and what came of it."""
     best = best_of(runs)
     return {
@@ -94,7 +90,7 @@ def compare(runs: Sequence[Run]) -> dict[str, Any]:
     }
 
 
-def comparison(runs: Sequence[Run]) -> str:
+def comparison(runs: Sequence[RunSummary]) -> str:
     found, names, best = compare(runs), labels(runs), best_of(runs)
     differed = found["config"] | found["setting"]
     results: dict[str, list[Any]] = {
@@ -111,16 +107,16 @@ def comparison(runs: Sequence[Run]) -> str:
         return [[key, *map(_clip, distinct_texts(values))] for key, values in columns.items()]
 
     if len(runs) > MAX_RUNS_SIDE_BY_SIDE:
-        table = _table(list(zip(["RUN", *names], *rows(results), *rows(differed), strict=True)))
+        text = table(zip(["RUN", *names], *rows(results), *rows(differed), strict=True))
     else:
         blank = [""] * len(runs)
         heading = ["WHAT DIFFERED" if differed else "NOTHING DIFFERED", *names]
         outcome = [["", *blank], ["WHAT CAME OF IT", *blank], *rows(results)]
-        table = _table([heading, *rows(differed), *outcome])
-    return _paragraphs(table, f"Best: {_printable(names[runs.index(best)])}" if best else "")
+        text = table([heading, *rows(differed), *outcome])
+    return _paragraphs(text, f"Best: {printable(names[runs.index(best)], keep='')}" if best else "")
 
 
-def _comparable_setting(run: Run) -> dict[str, Any]:
+def _comparable_setting(run: RunSummary) -> dict[str, Any]:
     provenance = RunFolder(run.path).provenance()
     git = provenance.get("git") or {}
     hashes = {"commit": git.get("commit"), "diff": git.get("diff_sha256")}
@@ -140,24 +136,9 @@ def _section(title: str, facts: Mapping[str, Any]) -> str:
 
 
 def _error(error: Any) -> str:
-    lines = [f"  {_printable(line)}" for line in str(error).splitlines()]
+    lines = [f"  {printable(line)}" for line in str(error).splitlines()]
     return "\n".join(["Error", *lines]) if error else ""
 
 
 def _facts(facts: Mapping[str, Any], indent: str = "") -> str:
-    return _table([[indent + name, value_text(value, digits=6)] for name, value in facts.items()])
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    cells = [[_printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def _printable(text: str) -> str:
-    """Escape what a terminal would act on."""
-    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
-
-
-def _clip(text: str) -> str:
-    return text if len(text) <= MAX_CELL_WIDTH else text[: MAX_CELL_WIDTH - 3] + "..."
+    return table([[indent + name, value_text(value, digits=6)] for name, value in facts.items()])

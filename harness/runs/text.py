@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from harness.runs.summary import Run
+from harness.formatting import duration
+from harness.runs.summary import RunSummary
 
 NOTHING = "-"
 _NOTABLE_PACKAGES = ("trial-harness", "torch", "horovod", "fastai")
@@ -41,22 +42,13 @@ def time_text(timestamp: float | None) -> str:
     return NOTHING if timestamp is None else f"{datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M}"
 
 
-def duration_text(seconds: float | None) -> str:
-    if seconds is None:
-        return NOTHING
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
-
-
-def setting_facts(run: Run, provenance: Mapping[str, Any]) -> dict[str, str]:
+def setting_facts(run: RunSummary, provenance: Mapping[str, Any]) -> dict[str, str]:
     """When, with what code and on what machine `run` ran; only what is known."""
     record, git = run.record, provenance.get("git")
     hardware, packages = provenance.get("hardware", {}), provenance.get("packages", {})
     facts = {
         "started": time_text(record.get("created")),
-        "elapsed": duration_text(run.elapsed),
+        "elapsed": duration(run.elapsed),
         "seed": value_text(record.get("seed")),
         "back end": value_text(record.get("backend")),
         "ranks": value_text(record.get("ranks")),
@@ -65,7 +57,7 @@ def setting_facts(run: Run, provenance: Mapping[str, Any]) -> dict[str, str]:
         "machine": hardware and _machine_text(hardware),
         "gpus": "; ".join(hardware.get("gpus", [])),
         "python": provenance.get("python"),
-        "packages": ", ".join(_versions(packages, _NOTABLE_PACKAGES)),
+        "packages": ", ".join(f"{n} {packages[n]}" for n in _NOTABLE_PACKAGES if n in packages),
     }
     return {name: text for name, text in facts.items() if text and text != NOTHING}
 
@@ -78,7 +70,3 @@ def _git_text(git: Mapping[str, Any]) -> str:
 def _machine_text(hardware: Mapping[str, Any]) -> str:
     memory = f"{hardware['memory_bytes'] / 2**30:.0f} GiB"
     return f"{hardware['host']}: {hardware['cpu']}, {hardware['cores']} cores, {memory}"
-
-
-def _versions(packages: Mapping[str, str], names: Iterable[str]) -> list[str]:
-    return [f"{name} {packages[name]}" for name in names if name in packages]

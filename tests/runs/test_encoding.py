@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from harness.errors import HarnessError
 from harness.runs.checkpoints import CheckpointStore
-from harness.runs.checkpoints.encoding import decode, encode
+from harness.runs.store.encoding import decode, encode
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|experimental)")
 

@@ -12,6 +12,7 @@ import pytest
 from harness.config import load
 from harness.errors import UsageError
 from harness.runs import RunFolder
+from harness.runs.files import differences
 from harness.runs.lock import is_locked
 from harness.runs.summary import read
 from tests.runs.helpers import exit_code, fork, make_config, make_run
@@ -24,15 +25,13 @@ def test_the_config_comes_back_equal_from_the_record_and_from_its_yaml(tmp_path)
     assert not folder.exists()
     folder.create(config, tmp_path, seed=7)
     assert folder.config() == config == load(folder.path / "config.yaml").config
-    assert folder.config_changes(config) == []
     assert folder.record().items() >= {"seed": 7, "state": "running", "format": 1}.items()
 
 
-def test_changes_to_the_config_are_listed_by_dotted_key(tmp_path):
-    folder = make_run(tmp_path / "run")
-    changed = make_config(hyperparameters={"lr": 0.2}, data={"path": "x"})
-    expected = {("hyperparameters.lr", 0.1, 0.2), ("data.path", None, "x")}
-    assert set(folder.config_changes(changed)) == expected
+def test_changes_to_the_config_are_listed_by_dotted_key():
+    configs = make_config(), make_config(hyperparameters={"lr": 0.2}, data={"path": "x"})
+    found = differences([config.model_dump(mode="json") for config in configs])
+    assert found == {"hyperparameters.lr": [0.1, 0.2], "data.path": [None, "x"]}
 
 
 def test_starting_again_keeps_identity_results_and_the_first_provenance(tmp_path):

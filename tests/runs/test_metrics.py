@@ -23,7 +23,6 @@ def write(folder, keep_rows, rows):
         log.append(kind, batches, 0, {"loss": loss})
     log.sync()
     log.close()
-    return log.rows
 
 
 def rows_of(folder):
@@ -43,12 +42,12 @@ def test_rows_are_strict_json_whatever_the_values(tmp_path):
     }
     log.append("validation", 10, 1, metrics)
     row = json.loads(folder.metrics_file.read_text(), parse_constant=pytest.fail)
+    scalars = tensorboard(folder)  # Both show a row at once.
     log.close()
     assert (row["kind"], row["batches"], row["epoch"]) == ("validation", 10, 1)
     strict = {"loss": "NaN", "top": {"1": 0.5, "5": "-Infinity"}, "matrix": [[1.0, "Infinity"]]}
     assert row["metrics"] == metrics | strict
     assert next(read_metrics(folder.metrics_file))["metrics"]["matrix"] == [[1.0, math.inf]]
-    scalars = tensorboard(folder)
     assert math.isnan(scalars.pop("validation/loss")[0][1])
     assert scalars == {
         "validation/huge": [(10, math.inf)],
@@ -62,7 +61,7 @@ def test_resuming_drops_exactly_the_rows_after_the_checkpoint(tmp_path):
     write(folder, 0, [("training", 1, 9), ("training", 2, 9)])
     write(folder, 0, [("training", 1, 1), ("validation", 1, 9), ("training", 2, 9)])
     write(folder, 1, [("validation", 1, 2), ("training", 2, 9)])
-    assert write(folder, 2, [("training", 2, 3)]) == 3
+    write(folder, 2, [("training", 2, 3)])
     assert rows_of(folder) == [("training", 1, 1), ("validation", 1, 2), ("training", 2, 3)]
     assert tensorboard(folder) == {"training/loss": [(1, 1), (2, 3)], "validation/loss": [(1, 2)]}
 
@@ -73,7 +72,7 @@ def test_a_torn_last_row_is_passed_over_and_then_replaced(tmp_path):
     for path in folder.metrics_file, *folder.tensorboard_dir.iterdir():
         path.write_bytes(path.read_bytes()[:-7])
     assert rows_of(folder) == [("training", 1, 1)]
-    assert write(folder, 2, [("training", 2, 2)]) == 2
+    write(folder, 2, [("training", 2, 2)])
     assert rows_of(folder) == [("training", 1, 1), ("training", 2, 2)]
     assert tensorboard(folder) == {"training/loss": [(1, 1), (2, 2)]}
 

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from harness.runs import RunFolder, read_metrics
 from harness.runs.report import write_report
-from harness.runs.report.curves import Curve, read_curves
+from harness.runs.report.curves import MetricCurve, read_curves
 from tests.runs.helpers import make_config, make_run, make_search
 
 
@@ -132,7 +132,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(open_report, tmp_pat
 
 def test_points_average_the_finite_values_and_mark_the_others():
     values = np.array([1, 3, math.nan, 5, math.inf, math.nan, 7])
-    assert Curve(np.arange(1, 8), values).points(4) == {
+    assert MetricCurve(np.arange(1, 8), values).points(4) == {
         "x": [2, 4, 6, 7],
         "y": [2, 5, None, 7],
         "low": [1, 5, None, 7],

@@ -1,26 +1,48 @@
 """Checkpoints on a real S3 server on loopback."""
 
 import logging
+import os
+import random
+import signal
+import threading
+import time
+from contextlib import suppress
 
 import fsspec
+import psutil
 import pytest
-from moto.server import ThreadedMotoServer
+import torch
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug import Request, Response
+from werkzeug.serving import make_server
 
-from harness.errors import UsageError
+from harness.errors import HarnessError, UsageError
 from harness.runs import RunFolder
 from harness.runs.checkpoints import CheckpointStore, load_weights, open_checkpoint
 from harness.runs.storage import Storage
-from tests.runs.helpers import make_config
+from tests.runs.helpers import exit_code, fork, make_config
 from tests.runs.test_store import kept, save, value_of
+
+
+class Server:
+    """moto's S3, whose reply to a request may be replaced by `interfere`."""
+
+    app = DomainDispatcherApplication(create_backend_app)
+
+    @staticmethod
+    def interfere(request):
+        return None
+
+    def __call__(self, environ, start_response):
+        return (self.interfere(Request(environ)) or self.app)(environ, start_response)
 
 
 @pytest.fixture(scope="module")
 def s3():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    options = {"key": "test", "secret": "test", "endpoint_url": endpoint}
+    server = make_server("127.0.0.1", 0, Server(), threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    options = {"key": "test", "secret": "test", "endpoint_url": f"http://127.0.0.1:{server.port}"}
     with pytest.MonkeyPatch.context() as patch:
         # With all of these given, the client has nothing to ask of any other address.
         patch.setitem(fsspec.config.conf, "s3", options)
@@ -30,7 +52,17 @@ def s3():
         files = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
         files.mkdir("bucket")
         yield files
-    server.stop()
+    server.shutdown()
+
+
+def interfere(monkeypatch, function):
+    monkeypatch.setattr(Server, "interfere", staticmethod(function))
+
+
+def storage_process(parent=None):
+    children = psutil.Process(parent).children()
+    [process] = [each for each in children if "harness.runs.remote" in " ".join(each.cmdline())]
+    return process
 
 
 def run_on(url, path):
@@ -86,3 +118,69 @@ def test_a_missing_bucket_is_refused_before_the_run_starts(s3, tmp_path):
         run_on("s3://mistyped/runs", tmp_path / "run")
     assert not (tmp_path / "run").exists()
     assert s3.ls("") == ["bucket"]
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_file_of_weights_is_read_from_a_bucket(s3, tmp_path, zipped):
+    torch.save({"weight": torch.ones(2)}, tmp_path / "w.pt", _use_new_zipfile_serialization=zipped)
+    s3.put_file(tmp_path / "w.pt", "bucket/w.pt")
+    assert load_weights("s3://bucket/w.pt")[0]["weight"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("mode", ["legacy", "standard"])
+def test_retries_leave_the_global_random_alone(s3, monkeypatch, mode):
+    failed = set()
+
+    def fail_once_for_each_method(request):
+        if request.method not in failed and request.method in ("GET", "PUT"):
+            failed.add(request.method)
+            return Response("<Error><Code>InternalError</Code></Error>", 500)
+
+    options = fsspec.config.conf["s3"] | {"config_kwargs": {"retries": {"mode": mode}}}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    interfere(monkeypatch, fail_once_for_each_method)
+    before = random.getstate()
+    store = CheckpointStore(f"s3://bucket/{mode}")
+    save(store, 1)
+    assert value_of(store.latest(pytest.fail)) == 1
+    assert failed == {"GET", "PUT"}
+    assert random.getstate() == before
+    assert not any("libtorch" in each.path for each in storage_process().memory_maps())
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_write_outlives_a_signal_to_the_whole_job(s3, monkeypatch, number):
+    interfere(monkeypatch, lambda request: storage_process().send_signal(number))
+    assert value_of(open_checkpoint(save(CheckpointStore(f"s3://bucket/{number}"), 1))) == 1
+
+
+def test_the_death_of_the_storage_process_is_an_error_and_costs_no_checkpoint(s3, monkeypatch):
+    store = CheckpointStore("s3://bucket/death")
+    save(store, 1)
+    with monkeypatch.context() as patch, pytest.raises(HarnessError, match="storage has died"):
+        interfere(patch, lambda request: request.method == "PUT" and storage_process().kill())
+        save(store, 2)
+    assert value_of(store.latest(pytest.fail)) == 1
+    assert value_of(open_checkpoint(save(store, 2))) == 2
+
+
+def test_the_storage_process_ends_with_a_run_that_is_killed_during_a_request(s3, monkeypatch):
+    store = CheckpointStore("s3://bucket/killed")
+    asked, released = threading.Event(), threading.Event()
+
+    def hang(request):
+        asked.set()
+        released.wait(60)
+
+    interfere(monkeypatch, hang)
+    run = fork(lambda: save(store, 1))
+    assert asked.wait(60)
+    process = storage_process(run)
+    os.kill(run, signal.SIGKILL)
+    exit_code(run)
+    deadline = time.monotonic() + 20
+    with suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+    released.set()

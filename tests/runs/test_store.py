@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import harness.runs
 from harness.errors import HarnessError, UsageError
 from harness.runs.checkpoints import CheckpointStore, DamagedCheckpoint, open_checkpoint
 from harness.runs.storage import Storage
@@ -100,7 +101,7 @@ def test_kill_9_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, batch
         def count(frame, event, argument):
             if frame.f_code.co_name in changing and event == "return" and next(steps) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
-            if frame.f_code.co_name in ("mv", "rm") and event == "call" and next(steps) == 0:
+            if frame.f_code.co_name in ("replace", "rm") and event == "call" and next(steps) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         threading.setprofile(count)
@@ -200,3 +201,8 @@ def test_a_full_disk_is_explained_and_costs_no_checkpoint(tmp_path, monkeypatch,
     assert value_of(store.latest(pytest.fail)) == 10
     save(store, batches, value=20)
     assert value_of(store.latest(pytest.fail)) == 20
+
+
+def test_open_checkpoint_is_public_in_harness_runs(tmp_path):
+    assert "open_checkpoint" in harness.runs.__all__
+    assert value_of(harness.runs.open_checkpoint(save(CheckpointStore(tmp_path), 3))) == 3

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json
 
-from harness.runs.metrics import parse_row, scalars
-
-_CHUNK_BYTES = 1 << 16
+from harness.runs.metrics import read_metrics, scalars
 
 
 @dataclass(frozen=True)
-class Curve:
+class MetricCurve:
+    """One metric's values, with the batch of each."""
+
     batches: np.ndarray
     values: np.ndarray
 
@@ -47,52 +46,15 @@ class Curve:
         return points
 
 
-def read_curves(path: Path) -> dict[tuple[str, str], Curve]:
+def read_curves(path: Path) -> dict[tuple[str, str], MetricCurve]:
     """The scalar metrics of a `metrics.jsonl`, by kind and name."""
-    pieces = defaultdict(list)
-    for rows in _chunks(path):
-        # Rows that have the same names are converted as one block.
-        alike = defaultdict(list)
-        for row in rows:
-            alike[(row["kind"], *row["metrics"])].append(row)
-        for (kind, *names), block in alike.items():
-            for name, piece in _columns(names, block):
-                pieces[kind, name].append(piece)
-    return {key: _joined(each) for key, each in pieces.items()}
-
-
-def _chunks(path: Path) -> Iterator[list[dict[str, Any]]]:
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        while lines := file.readlines(_CHUNK_BYTES):
-            try:  # Several times as fast as parsing line by line.
-                yield from_json(b"[" + b",".join(lines) + b"]")
-            except ValueError:
-                yield list(filter(None, map(parse_row, lines)))
-
-
-def _columns(names: list[str], rows: list[dict[str, Any]]) -> Iterator[tuple[str, Curve]]:
-    batches = np.array([row["batches"] for row in rows])
-    flat = [value for row in rows for value in row["metrics"].values()]
-    for index, name in enumerate(names):
-        column = flat[index :: len(names)]
-        if set(map(type, column)) <= {int, float}:
-            yield name, Curve(batches, np.array(column, dtype=float))
-            continue
-        # Non-finite values, nested metrics, arrays or text.
-        mixed: dict[str, dict[int, float]] = defaultdict(dict)
-        for position, value in enumerate(column):
-            for leaf, number in scalars({name: value}).items():
-                mixed[leaf][position] = number
-        for leaf, numbers in mixed.items():
-            yield leaf, Curve(batches[list(numbers)], np.array(list(numbers.values())))
-
-
-def _joined(pieces: list[Curve]) -> Curve:
-    batches = np.concatenate([piece.batches for piece in pieces])
-    order = np.argsort(batches, kind="stable")
-    return Curve(batches[order], np.concatenate([piece.values for piece in pieces])[order])
+    columns: dict[tuple[str, str], Any] = defaultdict(lambda: (array("q"), array("d")))
+    for row in read_metrics(path):
+        for name, value in scalars(row["metrics"]).items():
+            batches, values = columns[row["kind"], name]
+            batches.append(row["batches"])
+            values.append(value)
+    return {key: MetricCurve(*map(np.asarray, column)) for key, column in columns.items()}
 
 
 def _rounded(values: np.ndarray) -> list[float | None]:

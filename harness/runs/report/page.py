@@ -15,12 +15,13 @@ from typing import Any
 import jinja2
 
 from harness.errors import UsageError
+from harness.formatting import duration
 from harness.runs.files import differences, flatten, write_file
 from harness.runs.folder import RunFolder
 from harness.runs.report.curves import read_curves
 from harness.runs.summary import (
-    Run,
-    Search,
+    RunSummary,
+    SearchSummary,
     best_of,
     gather,
     labels,
@@ -28,7 +29,7 @@ from harness.runs.summary import (
     runs_of,
     varied_hyperparameters,
 )
-from harness.runs.text import count_text, duration_text, setting_facts, time_text, value_text
+from harness.runs.text import count_text, setting_facts, time_text, value_text
 
 _ASSETS = Path(__file__).parent
 _POINTS_PER_CHART = 20_000
@@ -47,7 +48,7 @@ def write_report(folders: Iterable[str | os.PathLike[str]], output: str | os.Pat
         raise UsageError("Give at least one run to report on.")
     runs = runs_of(entries)
     names, best = labels(runs), runs[0] if len(runs) == 1 else best_of(runs)
-    search = entries[0] if len(entries) == 1 and isinstance(entries[0], Search) else None
+    search = entries[0] if len(entries) == 1 and isinstance(entries[0], SearchSummary) else None
     varied = varied_hyperparameters(runs) if search else _varied_settings(runs)
     html = _template().render(
         title=_title(entries),
@@ -71,12 +72,12 @@ def write_report(folders: Iterable[str | os.PathLike[str]], output: str | os.Pat
     return output
 
 
-def _title(entries: Sequence[Run | Search]) -> str:
+def _title(entries: Sequence[RunSummary | SearchSummary]) -> str:
     names = list(dict.fromkeys(entry.record.get("name") or entry.path.name for entry in entries))
     return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
 
 
-def _varied_settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
+def _varied_settings(runs: Sequence[RunSummary]) -> dict[str, list[Any]]:
     """The hyperparameters that differ, and other settings that do not merely repeat one."""
     varied = varied_hyperparameters(runs)
     configs = [flatten(run.config) for run in runs]
@@ -88,13 +89,13 @@ def _varied_settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
     return varied
 
 
-def _ranking(runs: Sequence[Run]) -> list[int]:
+def _ranking(runs: Sequence[RunSummary]) -> list[int]:
     """The runs' indices, best first."""
     places = {run.path: place for place, run in enumerate(ranked(runs))}
     return sorted(range(len(runs)), key=lambda index: places.get(runs[index].path, math.inf))
 
 
-def _charts(runs: Sequence[Run]) -> list[dict[str, Any]]:
+def _charts(runs: Sequence[RunSummary]) -> list[dict[str, Any]]:
     fewest, most = _POINTS_PER_CURVE
     limit = min(max(_POINTS_PER_CHART // max(len(runs), 1), fewest), most)
     charts = defaultdict(list)
@@ -122,7 +123,7 @@ def _group(kind: str, name: str, optimizers: set[str]) -> str:
     return "schedule" if "/" in name and name.partition("/")[0] in optimizers else "training"
 
 
-def _scatters(runs: Sequence[Run], varied: dict[str, list[Any]]) -> list[dict[str, Any]]:
+def _scatters(runs: Sequence[RunSummary], varied: dict[str, list[Any]]) -> list[dict[str, Any]]:
     scored = [index for index, run in enumerate(runs) if run.score is not None]
     scatters = []
     for name, column in varied.items():
@@ -137,7 +138,7 @@ def _scatters(runs: Sequence[Run], varied: dict[str, list[Any]]) -> list[dict[st
     return scatters
 
 
-def _details(run: Run) -> dict[str, Any]:
+def _details(run: RunSummary) -> dict[str, Any]:
     config = run.path / "config.yaml"
     return {
         "run": run,
@@ -156,7 +157,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters.update(
-        value=value_text, thousands=count_text, time=time_text, duration=duration_text
+        value=value_text, thousands=count_text, time=time_text, duration=duration
     )
     environment.tests["finite"] = _is_number
     page, style, script = (

@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.collectives.base import as_bytes
 from harness.errors import HarnessError
-from harness.runs.checkpoints.tensor_file import DTYPE_CODES, as_bytes
+from harness.runs.store.tensor_file import DTYPE_CODES
+from optimizer_registry.errors import KeyPath
 
-KeyPath = tuple[Any, ...]
 Node = dict[str, Any]
 
 
@@ -65,6 +66,8 @@ def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
 
 
 class _Encoder:
+    """Builds the tree, and collects a copy of each tensor."""
+
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         # Holding each original keeps its address from being used again meanwhile.
@@ -171,6 +174,8 @@ class _Encoder:
 
 
 class _Decoder:
+    """Rebuilds a value from its tree and its tensors."""
+
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._stored = tensors
         self._rebuilt: dict[str, torch.Tensor] = {}

@@ -17,10 +17,10 @@ from typing import Any
 import safetensors.torch
 
 from harness.errors import HarnessError
-from harness.runs.checkpoints.encoding import Snapshot, decode
-from harness.runs.checkpoints.tensor_file import CHUNK_BYTES, stream_tensors
 from harness.runs.files import from_strict_json, reason, refuse_newer_format, to_strict_json
 from harness.runs.storage import Storage
+from harness.runs.store.encoding import Snapshot, decode
+from harness.runs.store.tensor_file import CHUNK_BYTES, stream_tensors
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -67,7 +67,7 @@ class Checkpoint:
         """Those of `names` that belong to another version of this checkpoint, not to a user."""
         parts = "|".join(map(re.escape, self.parts))
         ours = re.compile(
-            rf"({parts})(\.[0-9a-f]{{8}})?\.(state\.json|safetensors)|{MANIFEST}\.tmp"
+            rf"({parts})(\.[0-9a-f]{{8}})?\.(state\.json|safetensors)|\.?{MANIFEST}.*\.tmp"
         )
         return [
             name for name in names if ours.fullmatch(name) and name not in self._manifest["files"]

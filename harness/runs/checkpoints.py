@@ -14,12 +14,21 @@ import safetensors.torch
 import torch
 
 from harness.errors import UsageError
-from harness.runs.checkpoints.checkpoint import MANIFEST, Checkpoint
-from harness.runs.checkpoints.store import CheckpointStore
-from harness.runs.files import reason, replacing
+from harness.runs.files import reason, replacing, writing
 from harness.runs.folder import RECORD_FILE, RunFolder
 from harness.runs.storage import Storage
+from harness.runs.store.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
+from harness.runs.store.store import CheckpointStore
 from harness.runs.summary import SEARCH_FILE, read_search
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointStore",
+    "DamagedCheckpoint",
+    "export_weights",
+    "load_weights",
+    "open_checkpoint",
+]
 
 StateDict = dict[str, Any]
 SAFETENSORS_SUFFIX = ".safetensors"
@@ -89,7 +98,7 @@ def export_weights(
                 "numbered from 0 in the order of the trial's wrap_model calls."
             )
         models = [models[model]]
-    with replacing(output) as file:
+    with writing(output), replacing(output) as file:
         if output.suffix == SAFETENSORS_SUFFIX:
             file.write(_as_safetensors(models))
         else:

@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from harness.collectives.base import as_bytes
+
 DTYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -25,11 +27,6 @@ DTYPE_CODES = {
     torch.bool: "BOOL",
 }
 CHUNK_BYTES = 1 << 24
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a contiguous tensor's memory."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def stream_tensors(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:

@@ -12,15 +12,15 @@ from contextlib import suppress
 from typing import Any
 
 from harness.errors import HarnessError
-from harness.runs.checkpoints.checkpoint import (
+from harness.runs.files import reason, to_strict_json
+from harness.runs.storage import Storage
+from harness.runs.store.checkpoint import (
     MANIFEST,
     Checkpoint,
     DamagedCheckpoint,
     write_checkpoint,
 )
-from harness.runs.checkpoints.encoding import Snapshot, encode
-from harness.runs.files import reason, to_strict_json
-from harness.runs.storage import Storage
+from harness.runs.store.encoding import Snapshot, encode
 
 _FOLDER_NAME = re.compile(r"batch-(\d{9,})")
 
@@ -123,7 +123,7 @@ class CheckpointStore:
         try:
             self._remove_leftovers()  # They may hold the space that this one needs.
             if header["metric"] is None and (replaced := self._open(batches)):
-                header["metric"] = replaced.metric  # The same weights are as good as they were.
+                header["metric"] = replaced.metric  # The weights are the same, so it still holds.
             write_checkpoint(self._folder(batches), snapshots, header)
         except Exception as error:  # Each file system has exceptions of its own.
             with suppress(Exception):
@@ -136,7 +136,7 @@ class CheckpointStore:
 
     def _prune(self, newest: int) -> None:
         try:
-            # Later ones are those that a resumed run passed over, so they take nobody's place.
+            # A later checkpoint is one that a resumed run passed over, so it does not count.
             past = [each for each in self._readable() if each.batches <= newest]
             keep = {each.batches for each in past[-self._keep_latest :]}
             keep |= {batches for batches, _ in self._ranked(past)[: self._keep_best]}
