@@ -48,7 +48,9 @@ class _Meter:
 
 
 @dataclass
-class _Running:
+class _RunningTrial:
+    """The latest figures of a trial that is training."""
+
     batches: _Meter
     progress: Progress | None = None
     validation: dict[str, Any] = field(default_factory=dict)
@@ -74,7 +76,7 @@ class Display:
         self._draws_bars = bars and not quiet and self.console.is_interactive
         self._metric = metric
         self._lock = threading.RLock()
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, _RunningTrial] = {}
         self._search: _Meter | None = None
         self._said: set[str] = set()
         self._began = self._last_line = monotonic()
@@ -93,13 +95,13 @@ class Display:
 
     def table(self, table: Table) -> None:
         if not self.console.is_terminal:
-            # A log has no width to fit.
+            # A log may be as wide as the table needs.
             self.console.width = max(self.console.width, 240)
         self.console.print(table)
 
     def warn(self, text: str) -> None:
         """Say something once, however many trials bring it up."""
-        if self._is_news(text):
+        if self._is_first_time(text):
             self.say(text, "yellow")
 
     def announce_stop(self) -> None:
@@ -120,7 +122,7 @@ class Display:
         if isinstance(event, Started):
             self._announce(event)
         with self._lock:
-            self._take_in(number, event)
+            self._update(number, event)
             lines = self._lines_due()
         for line in lines:
             self.say(line)
@@ -141,30 +143,30 @@ class Display:
         if trial.error:
             # One traceback is enough: the others are in their trials' folders.
             lines = trial.error.strip().splitlines()
-            whole = trial.state == "failed" and self._is_news("a traceback")
+            whole = trial.state == "failed" and self._is_first_time("a traceback")
             self.say("\n".join(f"  {line}" for line in (lines if whole else lines[-1:])), "dim")
 
-    def _is_news(self, text: str) -> bool:
+    def _is_first_time(self, text: str) -> bool:
         with self._lock:
-            is_news = text not in self._said
+            is_new = text not in self._said
             self._said.add(text)
-        return is_news
+        return is_new
 
     def _announce(self, event: Started) -> None:
         where = "one process" if event.ranks == 1 else count(event.ranks, "rank")
         where = " ".join(filter(None, [where, _BACKENDS.get(event.backend)]))
         where += ", on the CPU" if event.device == "cpu" else ", on CUDA"
         if self._search:
-            if self._is_news(where):
+            if self._is_first_time(where):
                 self.say(f"Each trial trains in {where}")
             return
         length = "" if event.total_batches is None else f" {count(event.total_batches, 'batch')}"
         start = f", from the checkpoint at batch {event.batches:,}" if event.batches else ""
         self.say(f"Training{length} in {where}{start}")
 
-    def _take_in(self, number: int, event: Started | Progress | Validated) -> None:
+    def _update(self, number: int, event: Started | Progress | Validated) -> None:
         if isinstance(event, Started):
-            self._running[number] = _Running(_Meter(event.batches, event.total_batches))
+            self._running[number] = _RunningTrial(_Meter(event.batches, event.total_batches))
         elif trial := self._running.get(number):
             trial.batches.done = event.batches
             if isinstance(event, Progress):

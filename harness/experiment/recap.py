@@ -13,9 +13,10 @@ from rich.text import Text
 from harness.config import Searcher
 from harness.errors import HarnessError
 from harness.experiment.display import STATE_STYLES, Display
-from harness.experiment.result import TrialResult, ranked
+from harness.experiment.result import TrialResult
 from harness.formatting import brief, count, nearby, pairs
 from harness.runs.files import flatten
+from harness.runs.summary import best_first
 
 REPORT_FILE = "report.html"
 TRACE_FILE = "trace.json"
@@ -27,11 +28,10 @@ def write_report(folder: Path, display: Display) -> Path | None:
     from harness.runs import report
 
     try:
-        report.write_report([folder], folder / REPORT_FILE)
+        return report.write_report([folder], folder / REPORT_FILE)
     except (HarnessError, OSError) as error:
         display.warn(f"No report was written: {error}")
         return None
-    return folder / REPORT_FILE
 
 
 def show_trial(display: Display, trial: TrialResult, metric: str, report: Path | None) -> None:
@@ -39,7 +39,10 @@ def show_trial(display: Display, trial: TrialResult, metric: str, report: Path |
     display.say(f"\n{heading} after {count(trial.batches, 'batch')}", "bold")
     facts: dict[str, Any] = {"validation": pairs(flatten(trial.metrics))}
     if trial.folder:
-        facts |= {"folder": trial.folder, "checkpoint": _place(trial.checkpoint)}
+        facts |= {
+            "folder": trial.folder,
+            "checkpoint": trial.checkpoint and nearby(trial.checkpoint),
+        }
         if trial.best_checkpoint and trial.best_checkpoint != trial.checkpoint:
             best = pairs({metric: trial.best_metric})
             facts["best"] = f"{nearby(trial.best_checkpoint)} ({best})"
@@ -64,7 +67,8 @@ def show_trials(
         table.add_column(
             Text(heading), justify="left" if name == "state" else "right", overflow="fold"
         )
-    for trial in ranked(trials, searcher.smaller_is_better)[:MOST_ROWS]:
+    unscored = [trial for trial in trials if trial.score is None]
+    for trial in [*best_first(trials, searcher.smaller_is_better), *unscored][:MOST_ROWS]:
         table.add_row(
             str(trial.number),
             Text(trial.state, STATE_STYLES.get(trial.state, "")),
@@ -103,7 +107,3 @@ def show_profile(display: Display, trial: TrialResult) -> None:
     display.table(table)
     if trial.folder and (trace := trial.folder / TRACE_FILE).exists():
         display.say(f"\nThe trace is {nearby(trace)}; Perfetto or chrome://tracing opens it.")
-
-
-def _place(location: str | None) -> str | None:
-    return nearby(location) if location else None

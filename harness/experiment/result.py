@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -66,15 +65,3 @@ class Aborted(KeyboardInterrupt):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder = folder
-
-
-def ranked(trials: Iterable[TrialResult], smaller_is_better: bool) -> list[TrialResult]:
-    """Best first; of equals, the one that trained longer. Those with no score come last."""
-    sign = 1 if smaller_is_better else -1
-
-    def place(trial: TrialResult) -> tuple[float, int, int]:
-        if trial.score is None:
-            return math.inf, 0, trial.number
-        return sign * trial.score, -trial.batches, trial.number
-
-    return sorted(trials, key=place)

@@ -6,13 +6,14 @@ import itertools
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.config import Config
 from harness.errors import UsageError
-from harness.formatting import brief, nearby
+from harness.formatting import brief, nearby, slug
 from harness.runs.files import differences
 from harness.runs.folder import RECORD_FILE
 from harness.runs.lock import LOCK_FILE
@@ -22,6 +23,8 @@ from optimizer_registry.spec import OptimizerSpec
 
 @dataclass(frozen=True)
 class Change:
+    """A setting whose value is not the one that the run last started with."""
+
     key: str
     old: Any
     new: Any
@@ -42,8 +45,8 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
     return [Change(key, *values) for key, values in differences([old, new]).items()]
 
 
-def foundations(config: Config) -> dict[str, Any]:
-    """The settings that a checkpoint's state has no meaning without."""
+def fixed_settings(config: Config) -> dict[str, Any]:
+    """The settings that cannot change on resume. A search stores them under these keys."""
     return {
         "entrypoint": config.entrypoint,
         "hyperparameters.global_batch_size": config.hyperparameters.get("global_batch_size"),
@@ -65,14 +68,14 @@ def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any])
 
 def new_folder(name: str) -> Path:
     """Make `runs/<name>-<timestamp>`. Commands that start in the same second get one each."""
-    slug = re.sub(r"[^\w.]+", "-", name)[:50].strip("-.") or "run"
-    stem = f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = f"{slug(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     while True:
         folder = Path("runs", next(names)).absolute()
         try:
             folder.parent.mkdir(exist_ok=True)
-            if _made(folder):
+            with suppress(FileExistsError):
+                folder.mkdir()
                 return folder
         except OSError as error:
             message = f"Cannot make {folder}: {error.strerror}. Choose a folder with --output."
@@ -108,17 +111,9 @@ _WRITTEN = (
 
 
 def _is_taken(folder: Path, name: str) -> bool:
-    # A run that was killed as its folder was being made leaves a config and its lock, no more.
+    # A run that was killed while its folder was being made has left only a config and a lock.
     ours = name == "config.yaml" and (folder / LOCK_FILE).exists()
     return (folder / name).exists() and not ours
-
-
-def _made(folder: Path) -> bool:
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return False
-    return True
 
 
 def _layout(spec: OptimizerSpec) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from harness.config import Config
 from harness.errors import HarnessError, InvalidHP, UsageError
 from harness.experiment import recap
 from harness.experiment.result import Result, TrialResult
-from harness.experiment.resume import Change, foundations, refuse_changes
+from harness.experiment.resume import changes, fixed_settings, refuse_changes
 from harness.experiment.runner import Runner, has_more_to_do, recorded
 from harness.formatting import nearby
 from harness.job import Outcome
@@ -46,7 +46,7 @@ def run_single(runner: Runner, config: Config, path: Path, *, resuming: bool, ke
 
 
 def follow_single(runner: Runner, config: Config, output: Path | None) -> Result:
-    """Be a rank other than 0 under an external launcher: rank 0 has the folder, and the talking."""
+    """Be a rank other than 0 under an external launcher: rank 0 writes the folder and prints."""
     job = runner.job(config, Path())
     log_dir = RunFolder(output).log_dir if output else None
     folder, outcome = follow_trial(job, Placement.from_config(config), log_dir, runner.work)
@@ -61,13 +61,13 @@ def _prepare_to_resume(runner: Runner, folder: RunFolder, config: Config) -> boo
         raise UsageError(f"{nearby(folder.path)} holds a --test run. Choose another --output.")
     has_state = record.get("checkpoint") or folder.checkpoints().latest(lambda damage: None)
     if has_state:
-        refuse_changes(folder.path, foundations(folder.config()), foundations(config))
-    if changes := [Change(*change) for change in folder.config_changes(config)]:
-        display.say("\n".join(["Changed since the run last started:", *map(str, changes)]))
+        refuse_changes(folder.path, fixed_settings(folder.config()), fixed_settings(config))
+    if changed := changes(folder.config().model_dump(mode="json"), config.model_dump(mode="json")):
+        display.say("\n".join(["Changed since the run last started:", *map(str, changed)]))
     if record["state"] in ("completed", "stopped") and not has_more_to_do(folder, config):
         display.say("This run has finished: nothing to do. A larger max_length continues it.")
         return False
-    if has_state and (keys := [change.key for change in changes if change.is_overruled]):
+    if has_state and (keys := [change.key for change in changed if change.is_overruled]):
         display.warn(
             f"The optimizer keeps the hyperparameters in its checkpoint, whatever {keys[0]} says. "
             "To train on with new ones, start a new run with `initial_weights`."

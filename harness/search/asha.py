@@ -19,7 +19,7 @@ class Bracket:
         self._factor = max(round(searcher.divisor), 2)
         pruner = optuna.pruners.SuccessiveHalvingPruner(1, reduction_factor=self._factor)
         self._study = quiet_study(searcher.smaller_is_better, pruner=pruner)
-        self._entrants: dict[int, optuna.Trial] = {}
+        self._trials: dict[int, optuna.Trial] = {}
         self._passed: dict[int, int] = {}
         self._stopped: set[int] = set()
 
@@ -33,12 +33,12 @@ class Bracket:
 
     def judge(self, number: int, value: float) -> None:
         """Compare a trial with those that reached its next rung before it."""
-        if number not in self._entrants:
-            self._entrants[number] = self._study.ask()
+        if number not in self._trials:
+            self._trials[number] = self._study.ask()
         passed = self._passed.get(number, 0)
         # The pruner's own rungs lie at the powers of its factor.
-        self._entrants[number].report(value, step=self._factor**passed)
-        if self._entrants[number].should_prune():
+        self._trials[number].report(value, step=self._factor**passed)
+        if self._trials[number].should_prune():
             self._stopped.add(number)
         else:
             self._passed[number] = passed + 1

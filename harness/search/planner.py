@@ -20,13 +20,15 @@ from harness.config.amend import amend
 from harness.errors import UsageError
 from harness.experiment.result import TrialResult
 from harness.search import asha
-from harness.search.sampling import Grid, Point, Random, TreeParzen, derive_seed, values_at
+from harness.search.sampling import Grid, Point, Random, Tpe, derive_seed, values_at
 
 MOST_REJECTIONS_IN_A_ROW = 50
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedTrial:
+    """A trial that has been drawn: its hyperparameters, and its ASHA bracket if any."""
+
     number: int
     point: Point
     bracket: int | None
@@ -44,7 +46,7 @@ class Planner:
         self._brackets = asha.brackets(searcher) if searcher.name == "adaptive_asha" else []
         self._rejected: set[int] = set()
         self._rejections_in_a_row = 0
-        self.trials: list[Planned] = []
+        self.trials: list[PlannedTrial] = []
         for entry in _read_journal(journal):
             self._replay(entry)
 
@@ -60,20 +62,20 @@ class Planner:
         replaces = not isinstance(self._sampler, Grid)
         return replaces and self._rejections_in_a_row >= MOST_REJECTIONS_IN_A_ROW
 
-    def next_trial(self) -> Planned | None:
+    def next_trial(self) -> PlannedTrial | None:
         with self._lock:
             if len(self.trials) >= self.size or self.gave_up:
                 return None
             number = len(self.trials) + 1
-            trial = Planned(number, self._sampler.draw(number), self._bracket_with_room())
+            trial = PlannedTrial(number, self._sampler.draw(number), self._bracket_with_room())
             self._record({"trial": number, "point": trial.point, "bracket": trial.bracket})
             self.trials.append(trial)
             return trial
 
-    def values(self, trial: Planned) -> dict[tuple[str, ...], Any]:
+    def values(self, trial: PlannedTrial) -> dict[tuple[str, ...], Any]:
         return values_at(trial.point, self._experiment.space)
 
-    def config(self, trial: Planned) -> Config:
+    def config(self, trial: PlannedTrial) -> Config:
         """A trial's whole config, with a seed of its own and validations at its rungs."""
         config = self._experiment.resolve(self.values(trial))
         seed = derive_seed(config.reproducibility.experiment_seed, "trial", trial.number)
@@ -84,8 +86,8 @@ class Planner:
                 changes["min_validation_period"] = {unit: rungs[0]}
         return amend(config, changes)
 
-    def should_stop(self, trial: Planned, length: float, value: float) -> bool:
-        """Take in the metric of a trial that has trained for `length` in `max_length`'s unit."""
+    def should_stop(self, trial: PlannedTrial, length: float, value: float) -> bool:
+        """Judge a trial by its metric after `length` of training, in `max_length`'s unit."""
         if trial.bracket is None:
             return False
         bracket = self._brackets[trial.bracket]
@@ -118,7 +120,7 @@ class Planner:
     def _replay(self, entry: dict[str, Any]) -> None:
         number = entry["trial"]
         if "point" in entry:
-            self.trials.append(Planned(number, entry["point"], entry["bracket"]))
+            self.trials.append(PlannedTrial(number, entry["point"], entry["bracket"]))
             self._sampler.restore(number, entry["point"])
         else:
             bracket = self.trials[number - 1].bracket
@@ -131,7 +133,7 @@ def _sampler(experiment: Experiment) -> Random | Grid:
     config = experiment.config
     if config.searcher.name == "grid":
         return Grid(experiment.space)
-    kind = TreeParzen if config.searcher.name == "tpe" else Random
+    kind = Tpe if config.searcher.name == "tpe" else Random
     seed = config.reproducibility.experiment_seed
     return kind(experiment.space, seed, config.searcher.smaller_is_better)
 

@@ -44,7 +44,17 @@ def quiet_study(smaller_is_better: bool, **options: Any) -> optuna.Study:
         optuna.logging.set_verbosity(verbosity)
 
 
-class Random:
+class Sampler:
+    """Chooses each trial's point with `draw`. Most have no use for earlier trials."""
+
+    def restore(self, number: int, point: Point) -> None:
+        """Learn of a draw that was made before the search was resumed."""
+
+    def tell(self, number: int, score: float | None) -> None:
+        """Learn how a trial did: None if it failed."""
+
+
+class Random(Sampler):
     """Independent draws. Trial `number` is a function of the seed and the number alone."""
 
     def __init__(self, space: Space, seed: int, smaller_is_better: bool = True) -> None:
@@ -58,17 +68,11 @@ class Random:
         trial = self._asked[number] = self._study.ask(self._distributions)
         return [trial.params[name] for name in self._distributions]
 
-    def restore(self, number: int, point: Point) -> None:
-        """Take in a draw that was made before the search was resumed."""
-
-    def tell(self, number: int, score: float | None) -> None:
-        """Take in how a trial did: None if it failed."""
-
     def _sampler(self, seed: int) -> optuna.samplers.BaseSampler:
         return optuna.samplers.RandomSampler(seed)
 
 
-class TreeParzen(Random):
+class Tpe(Random):
     """Draws that favour the neighbourhood of the trials that did well."""
 
     def restore(self, number: int, point: Point) -> None:
@@ -82,11 +86,11 @@ class TreeParzen(Random):
         self._study.tell(self._asked.pop(number), score, state=state)
 
     def _sampler(self, seed: int) -> optuna.samplers.BaseSampler:
-        # The "liar" keeps trials that run side by side away from each other.
+        # The constant liar keeps trials that run side by side from drawing the same point.
         return optuna.samplers.TPESampler(seed=seed, constant_liar=True)
 
 
-class Grid:
+class Grid(Sampler):
     """Every combination, the last range varying fastest.
 
     Optuna's GridSampler cannot be driven by ask and tell: at the last point it calls `Study.stop`.
@@ -102,12 +106,6 @@ class Grid:
             rest, index = divmod(rest, len(axis))
             point.append(axis[index])
         return point[::-1]
-
-    def restore(self, number: int, point: Point) -> None:
-        """A grid does not depend on earlier trials."""
-
-    def tell(self, number: int, score: float | None) -> None:
-        """A grid does not depend on results."""
 
 
 def _distribution(axis: Range) -> BaseDistribution:

@@ -14,20 +14,24 @@ from harness.config import Config, ConfigError, Experiment, dump_yaml
 from harness.config.amend import as_single
 from harness.errors import HarnessError, InvalidHP
 from harness.experiment import recap
-from harness.experiment.result import Result, State, TrialResult, ranked
-from harness.experiment.resume import changes, foundations, refuse_changes
+from harness.experiment.result import Result, State, TrialResult
+from harness.experiment.resume import changes, fixed_settings, refuse_changes
 from harness.experiment.runner import Runner, has_more_to_do, recorded
 from harness.formatting import count, nearby, pairs
 from harness.job import Event, Observer, Started, Validated
 from harness.runs import RunFolder
 from harness.runs.files import read_document, write_document, write_file
-from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT
+from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT, best_first
 from harness.search import asha
-from harness.search.planner import MOST_REJECTIONS_IN_A_ROW, Planned, Planner
-from harness.search.slots import Lane, lanes
+from harness.search.planner import MOST_REJECTIONS_IN_A_ROW, PlannedTrial, Planner
+from harness.search.slots import SlotGroup, slot_groups
 
 JOURNAL_FILE = "journal.jsonl"
 BEST_FILE = "best.yaml"
+
+# Keys under "fixed" in search.json. Messages show them, but rewording one changes the format.
+_STORED_ORDER = "order of the ranges"
+_STORED_RUNGS = "the searcher's rungs"
 
 
 class Search:
@@ -41,10 +45,10 @@ class Search:
         self._record["created"] = earlier.get("created", time.time())
         self._planner = Planner(runner.experiment, folder / JOURNAL_FILE)
         self._results: dict[int, TrialResult] = {}
-        self._unfinished: deque[Planned] = deque()
+        self._unfinished: deque[PlannedTrial] = deque()
         for trial in self._planner.trials:
             # When nothing worked, the user has probably mended the code since.
-            self._take_stock(trial, retry_failed=earlier.get("state") == "failed")
+            self._restore_trial(trial, retry_failed=earlier.get("state") == "failed")
 
     def run(self, stop_requested: Callable[[], bool]) -> Result:
         if self._unfinished or len(self._planner.trials) < self._planner.size:
@@ -60,19 +64,19 @@ class Search:
         return self._close()
 
     def _run_trials(self, stop_requested: Callable[[], bool]) -> None:
-        free = lanes(self._config, self._planner.size - len(self._results))
+        free = slot_groups(self._config, self._planner.size - len(self._results))
         done = f", of which {len(self._results):,} are done" if self._results else ""
         self._display.say(
             f"Searching by {self._config.searcher.name}: "
             f"{count(self._planner.size, 'trial')}{done}, {len(free)} at a time"
         )
-        running: dict[Future[TrialResult], Lane] = {}
+        running: dict[Future[TrialResult], SlotGroup] = {}
         with ThreadPoolExecutor(len(free), thread_name_prefix="trial") as threads:
             while True:
                 self._display.count_trials(len(self._results), self._planner.size)
                 while free and not stop_requested() and (trial := self._next_trial()):
-                    lane = free.pop(0)
-                    running[threads.submit(self._run_trial, trial, lane)] = lane
+                    group = free.pop(0)
+                    running[threads.submit(self._run_trial, trial, group)] = group
                 if not running:
                     return
                 for ended in wait(running, return_when=FIRST_COMPLETED).done:
@@ -80,10 +84,10 @@ class Search:
                     self._finish(result := ended.result())
                     self._display.trial_ended(result, self._searched(result.number))
 
-    def _next_trial(self) -> Planned | None:
+    def _next_trial(self) -> PlannedTrial | None:
         return self._unfinished.popleft() if self._unfinished else self._planner.next_trial()
 
-    def _run_trial(self, trial: Planned, lane: Lane) -> TrialResult:
+    def _run_trial(self, trial: PlannedTrial, group: SlotGroup) -> TrialResult:
         folder = self._folder_of(trial)
         try:
             config = self._planner.config(trial)
@@ -92,13 +96,13 @@ class Search:
         job = self._runner.job(config, folder.path, trial.number)
         with folder.lock():
             try:
-                return self._runner.train(job, lane.place(config), self._observer(trial, config))
+                return self._runner.train(job, group.place(config), self._observer(trial, config))
             except (HarnessError, InvalidHP):
                 if not folder.exists():
                     raise  # The storage is at fault, and would fail every trial.
                 return recorded(folder, trial.number)
 
-    def _observer(self, trial: Planned, config: Config) -> Observer:
+    def _observer(self, trial: PlannedTrial, config: Config) -> Observer:
         started: Started | None = None
 
         def observe(event: Event) -> bool:
@@ -114,7 +118,7 @@ class Search:
 
         return observe
 
-    def _take_stock(self, trial: Planned, *, retry_failed: bool) -> None:
+    def _restore_trial(self, trial: PlannedTrial, *, retry_failed: bool) -> None:
         folder = self._folder_of(trial)
         result = recorded(folder, trial.number) if folder.exists() else None
         if (
@@ -135,12 +139,11 @@ class Search:
     def _close(self) -> Result:
         searcher, display = self._config.searcher, self._display
         trials = [self._results[number] for number in sorted(self._results)]
-        scored = [each for each in trials if each.score is not None]
-        best = ranked(scored, searcher.smaller_is_better)[0] if scored else None
-        state, error = self._verdict(trials, best)
+        best = next(iter(best_first(trials, searcher.smaller_is_better)), None)
+        state, error = self._final_state(trials, best)
         self._save(state=state, error=error, best_trial=best and best.number)
         recap.show_trials(display, trials, searcher, {n: self._searched(n) for n in self._results})
-        facts = self._present(best) if best else {}
+        facts = self._write_best(best) if best else {}
         report = recap.write_report(self._folder, display)
         recap.show_facts(display, facts | {"folder": self._folder, "report": report})
         if best:
@@ -149,7 +152,7 @@ class Search:
             raise HarnessError(error)
         return Result(state, self._folder, trials, best)
 
-    def _verdict(
+    def _final_state(
         self, trials: list[TrialResult], best: TrialResult | None
     ) -> tuple[State, str | None]:
         if self._planner.gave_up:
@@ -166,7 +169,7 @@ class Search:
             )
         return "completed", None
 
-    def _present(self, best: TrialResult) -> dict[str, Any]:
+    def _write_best(self, best: TrialResult) -> dict[str, Any]:
         """Write the file that repeats the best trial, and return what to say of it."""
         assert best.folder is not None
         heading = f"# Trial {best.number} of the search in this folder: `harness run` repeats it.\n"
@@ -189,7 +192,7 @@ class Search:
     def _save(self, **fields: Any) -> None:
         write_document(self._folder / SEARCH_FILE, self._record | fields | {"updated": time.time()})
 
-    def _folder_of(self, trial: Planned) -> RunFolder:
+    def _folder_of(self, trial: PlannedTrial) -> RunFolder:
         return RunFolder(self._folder / "trials" / f"{trial.number:04}")
 
     def _searched(self, number: int) -> dict[str, Any]:
@@ -200,16 +203,16 @@ class Search:
 def _new_record(experiment: Experiment) -> dict[str, Any]:
     config, searcher = experiment.config, experiment.config.searcher
     space = {".".join(path): axis.model_dump() for path, axis in experiment.space.items()}
-    # The journal's points and verdicts mean nothing under other ranges or other rungs.
-    fixed = foundations(config) | {
+    # The journal's draws and decisions hold only for the same ranges and rungs.
+    fixed = fixed_settings(config) | {
         "hyperparameters": space,
-        "order of the ranges": list(space),
+        _STORED_ORDER: list(space),
         "searcher.name": searcher.name,
     }
     if searcher.name == "adaptive_asha":
         fixed["searcher.max_length"] = searcher.max_length.model_dump()
         fixed["searcher.divisor"] = searcher.divisor
-        fixed["the searcher's rungs"] = [bracket.rungs for bracket in asha.brackets(searcher)]
+        fixed[_STORED_RUNGS] = [bracket.rungs for bracket in asha.brackets(searcher)]
     return {
         "format": SEARCH_FORMAT,
         "name": config.name,

@@ -10,7 +10,7 @@ from harness.launch.placement import Placement, usable_cores
 
 
 @dataclass(frozen=True)
-class Lane:
+class SlotGroup:
     """A share of the machine, on which trials run one after another."""
 
     gpus: tuple[int, ...] | None = None
@@ -22,22 +22,22 @@ class Lane:
 
 
 def check_gpus(config: Config) -> None:
-    """Refuse once what the ranks of every trial would refuse."""
+    """Refuse too few GPUs before the search starts, and not once for each trial."""
     placement = Placement.from_config(config)
     if not placement.hosts and placement.device != "cpu":
         rank_info = RankInfo(size=placement.ranks, local_size=placement.ranks)
         placement.gpu_for(rank_info, _visible_gpus(config))
 
 
-def lanes(config: Config, trials: int) -> list[Lane]:
+def slot_groups(config: Config, trials: int) -> list[SlotGroup]:
     return divide(config, trials, cores=usable_cores(), gpus=_visible_gpus(config))
 
 
-def divide(config: Config, trials: int, *, cores: int, gpus: int) -> list[Lane]:
-    """As many lanes as the slots and `max_concurrent_trials` allow. A slot is a GPU, or a core."""
+def divide(config: Config, trials: int, *, cores: int, gpus: int) -> list[SlotGroup]:
+    """As many groups as the slots and `max_concurrent_trials` allow. A slot is a GPU or a core."""
     placement, resources = Placement.from_config(config), config.resources
     if placement.hosts:
-        return [Lane()]
+        return [SlotGroup()]
     if placement.device == "cpu":
         gpus = 0
     slots = resources.max_slots or gpus or cores
@@ -45,9 +45,9 @@ def divide(config: Config, trials: int, *, cores: int, gpus: int) -> list[Lane]:
         slots = min(slots, gpus)
     count = min(slots // placement.ranks, config.searcher.max_concurrent_trials or trials, trials)
     if count <= 1:
-        return [Lane()]
+        return [SlotGroup()]
     threads = max(cores // (count * placement.ranks), 1)
-    return [Lane(_gpus_of(lane, placement.ranks, gpus), threads) for lane in range(count)]
+    return [SlotGroup(_gpus_of(group, placement.ranks, gpus), threads) for group in range(count)]
 
 
 def _visible_gpus(config: Config) -> int:
@@ -60,7 +60,7 @@ def _visible_gpus(config: Config) -> int:
     return torch.cuda.device_count()
 
 
-def _gpus_of(lane: int, ranks: int, gpus: int) -> tuple[int, ...] | None:
+def _gpus_of(group: int, ranks: int, gpus: int) -> tuple[int, ...] | None:
     if not gpus:
         return None
-    return tuple((lane * ranks + rank) % gpus for rank in range(min(ranks, gpus)))
+    return tuple((group * ranks + rank) % gpus for rank in range(min(ranks, gpus)))

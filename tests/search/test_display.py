@@ -29,7 +29,7 @@ def test_a_pipe_gets_plain_and_infrequent_lines(monkeypatch, capsys):
     assert first == "Training 3,600 batches in 2 ranks over Horovod, on the CPU"
     assert second == (
         "batch 10/3,600  epoch 0  1,234 samples/s  loss 0.25  lr 0.003  "
-        "val accuracy 0.5  59:50 left"
+        "val accuracy 0.5  59 min 50 s left"
     )
     batches = [int(line.split()[1].split("/")[0].replace(",", "")) for line in rest]
     assert len(batches) < 50
@@ -44,7 +44,7 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys):
         display.observe(1, STARTED)
         display.observe(1, progress(1800))
     shown = re.sub(r"\x1b\[[?\d;]*\w", "", capsys.readouterr().out)
-    assert re.search(r"━+.*batch 1,800/3,600  \d+:\d\d left", shown)
+    assert re.search(r"━+.*batch 1,800/3,600  [\d mins]+ left", shown)
     assert "epoch 18  1,234 samples/s  loss 0.25  lr 0.003" in shown
 
 
@@ -58,7 +58,7 @@ def test_users_text_stays_text_and_a_search_repeats_nothing(capsys):
         display.trial_ended(failed, {"[b]": "[/b]"})
     assert capsys.readouterr().out.splitlines() == [
         "Each trial trains in 2 ranks over Horovod, on the CPU",
-        "mind [/this] ?[2J",
+        r"mind [/this] \x1b[2J",
         "trial 1   failed       [b] [/b]",
         "  Traceback",
         "  ValueError: :smile:",

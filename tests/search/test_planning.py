@@ -10,7 +10,7 @@ from harness.errors import UsageError
 from harness.experiment.result import TrialResult
 from harness.search import asha
 from harness.search.planner import MOST_REJECTIONS_IN_A_ROW, Planner
-from harness.search.slots import Lane, divide
+from harness.search.slots import SlotGroup, divide
 from tests.search.experiments import RATES, loaded
 
 EVERY_KIND = {
@@ -179,14 +179,14 @@ def test_a_torn_last_line_of_the_journal_is_dropped_and_a_damaged_one_is_named(t
 @pytest.mark.parametrize(
     ("resources", "at_once", "gpus", "expected"),
     [
-        ({}, 16, 0, [Lane(None, 1)] * 8),
-        ({}, 2, 0, [Lane(None, 4)] * 2),
-        ({"max_slots": 5, "slots_per_trial": 2}, 0, 0, [Lane(None, 2)] * 2),
-        ({"slots_per_trial": 2}, 16, 5, [Lane((0, 1), 2), Lane((2, 3), 2)]),
-        ({"max_slots": 4}, 16, 2, [Lane((0,), 4), Lane((1,), 4)]),
-        ({"max_slots": 3, "share_gpus": True}, 16, 2, [Lane((gpu,), 2) for gpu in (0, 1, 0)]),
-        ({"slots_per_trial": 0}, 2, 4, [Lane(None, 4)] * 2),
-        ({"slots_per_trial": 16}, 16, 0, [Lane()]),
+        ({}, 16, 0, [SlotGroup(None, 1)] * 8),
+        ({}, 2, 0, [SlotGroup(None, 4)] * 2),
+        ({"max_slots": 5, "slots_per_trial": 2}, 0, 0, [SlotGroup(None, 2)] * 2),
+        ({"slots_per_trial": 2}, 16, 5, [SlotGroup((0, 1), 2), SlotGroup((2, 3), 2)]),
+        ({"max_slots": 4}, 16, 2, [SlotGroup((0,), 4), SlotGroup((1,), 4)]),
+        ({"max_slots": 3, "share_gpus": True}, 16, 2, [SlotGroup((gpu,), 2) for gpu in (0, 1, 0)]),
+        ({"slots_per_trial": 0}, 2, 4, [SlotGroup(None, 4)] * 2),
+        ({"slots_per_trial": 16}, 16, 0, [SlotGroup()]),
     ],
 )
 def test_each_lane_has_its_own_share_of_the_machine(resources, at_once, gpus, expected):

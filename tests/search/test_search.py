@@ -13,6 +13,7 @@ import harness
 from harness.api import run_experiment
 from harness.errors import HarnessError, UsageError
 from harness.runs import RunFolder, summary
+from harness.search.search import _new_record
 from tests.search.experiments import RATES, cue, line, loaded, run, weights
 
 IN_TURN = {"max_concurrent_trials": 1}
@@ -97,6 +98,26 @@ def test_asha_stops_trials_at_their_rung_with_a_checkpoint(tmp_path, length):
     result = run(line(searcher | {"max_length": length}, {"lr": RATES}), tmp_path / "search")
     assert {(t.state, t.batches) for t in result.trials} == {("completed", 16), ("stopped", 4)}
     assert all(trial.checkpoint.endswith(f"{trial.batches:09}") for trial in result.trials)
+
+
+def test_a_search_records_what_is_fixed_under_the_keys_of_format_1():
+    searcher = {"name": "adaptive_asha", "max_trials": 4, "mode": "aggressive"}
+    fixed = _new_record(loaded(searcher, {"lr": RATES}))["fixed"]
+    optimizer = fixed.pop("optimizers")["main"]
+    assert " ".join(optimizer) == "recipe takes args groups no_decay layer_decay.layers wrappers"
+    assert fixed == {
+        "entrypoint": "tests.search.trials:Line",
+        "hyperparameters.global_batch_size": 8,
+        "reproducibility.experiment_seed": 0,
+        "searcher.metric": "loss",
+        "searcher.smaller_is_better": True,
+        "hyperparameters": {"lr": RATES | {"count": None}},
+        "order of the ranges": ["lr"],
+        "searcher.name": "adaptive_asha",
+        "searcher.max_length": {"batches": 16},
+        "searcher.divisor": 4,
+        "the searcher's rungs": [[4]],
+    }
 
 
 def test_a_killed_search_resumes_with_no_trial_lost_or_repeated(tmp_path, project):

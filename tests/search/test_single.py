@@ -5,7 +5,7 @@ import pytest
 import harness
 from harness.api import run_experiment
 from harness.errors import HarnessError, UsageError
-from harness.experiment.resume import changes, foundations, new_folder
+from harness.experiment.resume import changes, fixed_settings, new_folder
 from harness.job import Outcome
 from harness.runs import RunFolder, read_metrics
 from tests.search.experiments import RATES, cue, line, loaded, run, weights
@@ -152,5 +152,5 @@ def optimizers(**more):
     ],
 )
 def test_only_changes_that_make_the_state_unusable_are_refused(before, after, refused):
-    old, new = (foundations(loaded(**each).config) for each in (before, after))
+    old, new = (fixed_settings(loaded(**each).config) for each in (before, after))
     assert bool(changes(old, new)) == refused
