@@ -84,7 +84,7 @@ class Collectives(ABC):
             return
         target = _without_repeats(tensor.detach())
         dense = target.contiguous()
-        self._broadcast_bytes(_bytes_of(dense), root)
+        self._broadcast_bytes(as_bytes(dense), root)
         if dense is not target and self.rank != root:
             target.copy_(dense)
 
@@ -93,7 +93,7 @@ class Collectives(ABC):
         tensor = tensor.detach()
         if self.size == 1:
             return [tensor.clone()]
-        parts = self._collect(_bytes_of(tensor.contiguous()), everywhere=True)
+        parts = self._collect(as_bytes(tensor.contiguous()), everywhere=True)
         if tensor.ndim == 0:
             return [part.view(tensor.dtype).reshape(()) for part in parts]
         if 0 in tensor.shape[1:]:  # Rows of no bytes cannot be counted from what arrived.
@@ -117,7 +117,7 @@ class Collectives(ABC):
             return obj
         data = _pickled(obj if self.rank == root else None)
         length = torch.tensor([len(data)], device="cpu")
-        self._broadcast_bytes(_bytes_of(length), root)
+        self._broadcast_bytes(as_bytes(length), root)
         if self.rank != root:
             data = data.new_empty(int(length))
         self._broadcast_bytes(data, root)
@@ -136,7 +136,7 @@ class Collectives(ABC):
 
     def _collect(self, data: Tensor, *, everywhere: bool) -> list[Tensor]:
         """Every rank's bytes, however many each has: on all ranks, or on rank 0 alone."""
-        length = _bytes_of(torch.tensor([len(data)], device="cpu"))
+        length = as_bytes(torch.tensor([len(data)], device="cpu"))
         self.heartbeat.record("allgather", length.dtype, len(length))
         lengths = [int(row.view(torch.int64)) for row in self._allgather(length)]
         parts = [data.new_empty(n) for n in lengths] if everywhere or self.rank == 0 else []
@@ -173,7 +173,7 @@ class Collectives(ABC):
         """As `_allgather` on rank 0; no rows elsewhere."""
 
 
-def _bytes_of(contiguous: Tensor) -> Tensor:
+def as_bytes(contiguous: Tensor) -> Tensor:
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 

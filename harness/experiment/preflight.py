@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any
 import optimizer_registry
 from harness.config import Config, ConfigError, Experiment, Problem
 from harness.config.experiment import Values
-from harness.config.problems import KeyPath, shown
+from harness.config.problems import shown
 from harness.errors import HarnessError, InvalidHP, UsageError
 from harness.job import Job
 from harness.project import (
-    OBJECT_NAME,
     ObjectNotFound,
     enter_project,
     forgetting_imports,
     import_object,
 )
+from optimizer_registry.errors import KeyPath
+from optimizer_registry.importing import OBJECT_NAME
 
 if TYPE_CHECKING:
     from harness.training.offline import Plan
@@ -36,7 +37,7 @@ def preflight(experiment: Experiment) -> None:
     faults: list[str] = []
     with enter_project(experiment.project), forgetting_imports(experiment.project):
         checker = _Checker()
-        for values in experiment.landmarks():
+        for values in experiment.points_to_check():
             problems = checker.problems(experiment.resolve(values))
             faults += [str(experiment.error(each.path, each.message, values)) for each in problems]
     if faults:
@@ -53,7 +54,7 @@ def rehearse(
         raise experiment.error(("entrypoint",), "required: the trial, as in trial:MyTrial")
     project = experiment.project
     with enter_project(project), forgetting_imports(project), TemporaryDirectory() as scratch:
-        for values in experiment.landmarks():
+        for values in experiment.points_to_check():
             config = experiment.resolve(values)
             seed = config.reproducibility.experiment_seed
             job = Job(config, project, Path(scratch), seed, trial=trial)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 import optimizer_registry
-from harness.config.problems import nearest
 from harness.errors import HarnessError, UsageError
 from harness.job import Job
 from harness.optim.agreement import Vote
@@ -26,6 +25,7 @@ from harness.training.data.batches import to_device
 from harness.training.distributed import DistributedContext
 from harness.training.reducers import MetricReducer, Reducers
 from harness.training.schedulers import LRScheduler
+from optimizer_registry.errors import nearest
 
 Model = TypeVar("Model", bound=nn.Module)
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class TrialContext:
         ranks = self.distributed
         is_sharded = self._config.optimizations.shard_optimizer and ranks.size > 1
         with naming_recipe_errors(name):
-            setup = optimizer_registry.assemble(
+            setup = optimizer_registry.build_setup(
                 specs[name],
                 module_or_parameters,
                 shard=(ranks.rank, ranks.size) if is_sharded else None,

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_any_only, tree_map, tree_map_only
 from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.optim.replicas import to_host
-from harness.runs.checkpoints.encoding import encode
+from harness.runs.store.encoding import encode
 
 State = list[list[dict[str, tuple[Any, bool]]]]
 

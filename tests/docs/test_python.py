@@ -8,7 +8,7 @@ import pytest
 
 import harness
 from harness.cli.project import init
-from optimizer_registry import families, recipes
+from optimizer_registry import catalog, families
 from tests.docs.pages import PAGES, README, blocks, name_of
 
 
@@ -27,7 +27,7 @@ def test_the_blocks_of_a_page_run_in_order(page, project, monkeypatch):
     monkeypatch.chdir(project)
     monkeypatch.setattr(sys, "argv", ["script.py"])
     # What a page registers must not reach other tests.
-    monkeypatch.setattr(recipes, "_registered", {})
+    monkeypatch.setattr(catalog, "_registered", {})
     monkeypatch.setattr(families, "_registered", {})
     namespace = {"__name__": "__main__"}
     for block in blocks("python", pages=[page]):

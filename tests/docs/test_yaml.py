@@ -13,7 +13,7 @@ def validate(text):
     assert document.faults == []
     searcher = {"max_length": {"epochs": 1}} | document.value.get("searcher", {})
     experiment = load(document.value | {"searcher": searcher})
-    for values in experiment.landmarks():
+    for values in experiment.points_to_check():
         for spec in experiment.resolve(values).optimizers.values():
             optimizer_registry.check(spec)
 
