@@ -1,5 +1,5 @@
-from .api import evaluate as evaluate
-from .api import run as run
+from .api.evaluating import evaluate as evaluate
+from .api.running import run as run
 from .errors import HarnessError as HarnessError
 from .errors import InvalidHP as InvalidHP
 from .errors import UsageError as UsageError
