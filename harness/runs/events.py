@@ -7,8 +7,7 @@ import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 # A record is a length, its checksum, an Event and its checksum. An Event begins with its time.
 _RECORD_START = struct.Struct("<Q4xxd")
@@ -24,44 +23,35 @@ class EventLog:
 
     def __init__(self, folder: Path, keep_until: float) -> None:
         self._folder = folder
-        self._writer: Any = None
+        self._file: BinaryIO | None = None
         for path in folder.glob("events.out.tfevents.*.harness"):
             _truncate(path, keep_until)
 
     def append(self, wall_time: float, step: int, scalars: Mapping[str, float]) -> None:
         # Imported at the first row, so that the first batch does not wait for it.
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.proto.summary_pb2 import Summary
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        if self._writer is None:
-            self._writer = self._open()
-            version = Event(wall_time=wall_time, file_version="brain.Event:2")
-            self._writer.write(version.SerializeToString())
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-        event = Event(wall_time=wall_time, step=step, summary=Summary(value=values))
-        self._writer.write(event.SerializeToString())
+        events = [Event(wall_time=wall_time, step=step, summary=Summary(value=values))]
+        if self._file is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # TensorBoard reads files in the order of their names.
+            name = f"events.out.tfevents.{time.time():.6f}.harness"
+            self._file = (self._folder / name).open("ab")
+            events.insert(0, Event(wall_time=wall_time, file_version="brain.Event:2"))
+        for event in events:
+            RecordWriter(self._file).write(event.SerializeToString())
+        self._file.flush()
 
     def sync(self) -> None:
-        if self._writer:
-            self._writer.flush()
+        if self._file:
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-
-    def _open(self) -> Any:
-        from tensorboardX.record_writer import RecordWriter, register_writer_factory
-
-        self._folder.mkdir(parents=True, exist_ok=True)
-        # Unbuffered, a row shows without `flush`, which would make training wait for the disk.
-        register_writer_factory("unbuffered", SimpleNamespace(open=_open_unbuffered))
-        # TensorBoard reads files in the order of their names.
-        name = f"events.out.tfevents.{time.time():.6f}.harness"
-        return RecordWriter(f"unbuffered:{self._folder / name}")
-
-
-def _open_unbuffered(url: str) -> BinaryIO:
-    return open(url.partition(":")[2], "ab", buffering=0)
+        if self._file:
+            self._file.close()
 
 
 def _truncate(path: Path, keep_until: float) -> None:

@@ -109,7 +109,7 @@ class _Encoder:
                 raise _unstorable(path, "a dict whose keys are tensors")
             node["items"].append([self.encode(key, path), self.encode(value, (*path, key))])
         if hasattr(mapping, "_metadata"):  # A module's state dict keeps its layers' versions here.
-            node["metadata"] = self.encode(mapping._metadata, (*path, "_metadata"))
+            node["metadata"] = self.encode(mapping._metadata, (*path, "_metadata"))  # noqa: SLF001
         if factory := getattr(mapping, "default_factory", None):
             if factory not in _DEFAULT_FACTORIES.values():
                 raise _unstorable(path, f"a defaultdict of {factory!r}")
@@ -217,7 +217,7 @@ class _Decoder:
         for key, value in self.decode(node["items"]):
             mapping[key] = value
         if "metadata" in node:
-            mapping._metadata = self.decode(node["metadata"])
+            mapping._metadata = self.decode(node["metadata"])  # noqa: SLF001
         if "default" in node:
             mapping.default_factory = _DEFAULT_FACTORIES[node["default"]]
         return mapping
