@@ -13,13 +13,5 @@ class UsageError(HarnessError):
     exit_code = 2
 
 
-class SettingError(UsageError):
-    """A key of the experiment file is at fault, as is found only once the trial is built."""
-
-    def __init__(self, path: tuple[str | int, ...], message: str) -> None:
-        super().__init__(f"{'.'.join(map(str, path))}: {message}")
-        self.path, self.message = path, message
-
-
 class InvalidHP(Exception):
     """Raised by a trial to reject its hyperparameters. A search goes on without it."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import optimizer_registry
 from harness.config import Config, ConfigError, Experiment, Problem
 from harness.config.problems import shown
-from harness.errors import HarnessError, InvalidHP, SettingError
+from harness.errors import HarnessError, InvalidHP
 from harness.job import Job
 from harness.project import (
     ObjectNotFound,
@@ -63,7 +63,7 @@ def dry_run(experiment: Experiment, trial: Callable[..., Any] | None = None) -> 
                 return config, describe(job)
             except InvalidHP as error:
                 rejection = error
-            except SettingError as error:  # The trial knows no lines.
+            except Problem as error:  # The trial knows no lines.
                 raise experiment.error(error.path, error.message, values) from None
             except HarnessError:
                 raise

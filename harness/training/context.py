@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 import optimizer_registry
 from harness.collectives.agreement import Request
-from harness.errors import HarnessError, SettingError, UsageError
+from harness.config import Problem
+from harness.errors import HarnessError, UsageError
 from harness.optim import LossScaler, ManagedOptimizer
 from harness.training.compiling import compile_in_place
 from harness.training.data.batches import to_device
@@ -254,7 +255,7 @@ def naming_recipe_errors(optimizer: str) -> Iterator[None]:
     try:
         yield
     except optimizer_registry.RecipeError as error:
-        raise SettingError(("optimizers", optimizer, *error.path), error.message) from None
+        raise Problem(("optimizers", optimizer, *error.path), error.message) from None
 
 
 def _hint(name: str, known: Any) -> str:

@@ -11,7 +11,8 @@ import torch
 
 from harness import randomness
 from harness.collectives import Collectives
-from harness.errors import HarnessError, SettingError, UsageError
+from harness.config import Problem
+from harness.errors import HarnessError, UsageError
 from harness.job import Job, Observer
 from harness.optim import ManagedOptimizer
 from harness.project import enter_project, import_object
@@ -133,7 +134,7 @@ class Session:
     def _start_schedules(self, optimizer: ManagedOptimizer) -> None:
         def steps_at(unit: str, amount: int) -> int:
             if (steps := self.steps_in(optimizer, self.batches_in(unit, amount))) is None:
-                raise SettingError(
+                raise Problem(
                     ("optimizers", optimizer.name, "schedule"),
                     "the training data has no length, so an epoch's steps are unknown. Give the "
                     "length in batches or records.",
