@@ -1,7 +1,9 @@
 """Experiments on `trials.Line`, as mappings."""
 
 import harness
+from harness.api.running import run_project
 from harness.config import load
+from harness.experiment.project import Project
 from harness.runs.checkpoints import load_weights
 
 RATES = {"type": "log", "base": 10, "minval": -3, "maxval": -0.5}
@@ -30,6 +32,13 @@ def cue(folder, act, batch, trial=1):
 
 def run(experiment, output, **options):
     return harness.run(experiment, output=output, quiet=True, **options)
+
+
+def run_with(work, experiment, output):
+    """Runs `work` on the ranks in place of the training loop."""
+    project = Project(experiment)
+    project.work = work
+    return run_project(project, output=output, quiet=True)
 
 
 def weights(checkpoint):

@@ -10,11 +10,10 @@ import pytest
 import yaml
 
 import harness
-from harness.api import run_experiment
 from harness.errors import HarnessError, UsageError
 from harness.runs import RunFolder, summary
 from harness.search.search import _new_record
-from tests.search.experiments import RATES, cue, line, loaded, run, weights
+from tests.search.experiments import RATES, cue, line, loaded, run, run_with, weights
 
 IN_TURN = {"max_concurrent_trials": 1}
 
@@ -60,7 +59,7 @@ def test_trials_really_run_side_by_side(tmp_path):
         resources={"max_slots": 2, "device": "cpu"},
         distributed={"timeout": 60},
     )
-    result = run_experiment(experiment, work=meet, output=tmp_path / "search", quiet=True)
+    result = run_with(meet, experiment, tmp_path / "search")
     assert [trial.state for trial in result.trials] == ["completed", "completed"]
 
 

@@ -3,12 +3,11 @@
 import pytest
 
 import harness
-from harness.api import run_experiment
 from harness.errors import HarnessError, UsageError
 from harness.experiment.resume import changes, fixed_settings, new_folder
 from harness.job import Outcome
 from harness.runs import RunFolder, read_metrics
-from tests.search.experiments import RATES, cue, line, loaded, run, weights
+from tests.search.experiments import RATES, cue, line, loaded, run, run_with, weights
 from tests.search.trials import Line
 
 EVERY_4 = {"min_checkpoint_period": {"batches": 4}}
@@ -35,7 +34,7 @@ def test_another_layer_can_replace_the_ranks_work(tmp_path):
 
     resources = {"slots_per_trial": 2, "device": "cpu"}
     experiment = loaded(entrypoint="python3 train.py", resources=resources)
-    result = run_experiment(experiment, work=work, output=tmp_path / "run", quiet=True)
+    result = run_with(work, experiment, tmp_path / "run")
     assert result.metrics == {"ranks": [0, 1]}
 
 
