@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from optimizer_registry.errors import RecipeError, suggestion
+from optimizer_registry.errors import RecipeError, nearest, suggestion
 
 # pkgutil.resolve_name would refuse files such as my-trial.py and 01_trial.py, which import well.
 _MODULE_NAME = r"[\w-]+(\.[\w-]+)*"
@@ -24,9 +24,14 @@ def find_module(name: str, not_found: Callable[[str], Exception]) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
     *packages, last = name.removesuffix(".py").split(".")
-    hint = suggestion(last, (file.stem for file in Path(*packages).glob("*.py")), None)
-    hint = hint or f"; name a module that is installed, or in {Path.cwd()}"
-    raise not_found(f"cannot import {name!r}{hint}")
+    match = nearest(last, (file.stem for file in Path(*packages).glob("*.py")))
+    if not match:
+        hint = f"name a module that is installed, or in {Path.cwd()}"
+    elif (meant := ".".join([*packages, match])) != name:
+        hint = f"did you mean {meant!r}?"
+    else:
+        hint = "an installed package hides its folder, so add an __init__.py to the folder"
+    raise not_found(f"cannot import {name!r}; {hint}")
 
 
 def find_object(reference: str, not_found: Callable[[str], Exception]) -> Any:

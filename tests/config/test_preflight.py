@@ -74,6 +74,20 @@ def test_a_module_s_name_need_not_be_an_identifier(check, module):
     check(f"entrypoint: {module}:Mine")
 
 
+def test_a_folder_that_an_installed_package_hides_is_explained(check, tmp_path, monkeypatch):
+    for file in "site-packages/parts/__init__.py", "parts/model.py":
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).write_text("class Mine: ...")
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    with pytest.raises(ConfigError, match=r"hides its folder, so add an __init__\.py"):
+        check("entrypoint: parts.model:Mine")
+    del sys.modules["parts"]
+    Path("parts/__init__.py").touch()
+    check("entrypoint: parts.model:Mine")
+    with pytest.raises(ConfigError, match=r"did you mean 'parts\.model'"):
+        check("entrypoint: parts.modle:Mine")
+
+
 def test_a_wrong_argument_in_a_later_choice_is_found_on_its_own_line(check):
     with pytest.raises(ConfigError) as caught:
         check("""
