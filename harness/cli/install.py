@@ -14,7 +14,7 @@ from rich.text import Text
 from harness.errors import HarnessError
 
 if TYPE_CHECKING:
-    from harness.install.doctor import Finding
+    from harness.install.doctor import Diagnosis
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 _PERCENT_PER_LINE = 20
@@ -80,23 +80,23 @@ def doctor() -> None:
         raise HarnessError(f"Needs mending: {', '.join(problems)}.")
 
 
-def _report(findings: Iterable["Finding"], console: Console) -> list[str]:
-    """Prints findings as they come, and returns the subjects that have a problem."""
+def _report(diagnoses: Iterable["Diagnosis"], console: Console) -> list[str]:
+    """Prints diagnoses as they come, and returns the subjects that have a problem."""
     problems = []
     with console.status("Checking"):
-        for finding in findings:
-            verdict = Text(f"{finding.verdict:<9}", style=_STYLES[finding.verdict])
-            label = Text.assemble(verdict, f"{finding.subject:<25} ")
+        for diagnosis in diagnoses:
+            verdict = Text(f"{diagnosis.verdict:<9}", style=_STYLES[diagnosis.verdict])
+            label = Text.assemble(verdict, f"{diagnosis.subject:<25} ")
             if console.is_terminal:
                 row = Table.grid()
                 row.add_column(no_wrap=True)
                 row.add_column(overflow="fold")
-                row.add_row(label, Text(finding.detail))
+                row.add_row(label, Text(diagnosis.detail))
                 console.print(row)
             else:
-                console.print(label + finding.detail, soft_wrap=True)
-            if finding.verdict == "problem":
-                problems.append(finding.subject)
+                console.print(label + diagnosis.detail, soft_wrap=True)
+            if diagnosis.verdict == "problem":
+                problems.append(diagnosis.subject)
     return problems
 
 

@@ -6,20 +6,25 @@ import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import STDOUT
 
 from harness.errors import UsageError
-from harness.install.toolchain import output_of
+from harness.system import output_of
 
 _NCCL_LIBRARY = "lib/libnccl.so.2"
 
 
 class NcclUnavailable(UsageError):
+    """Something that a build with NCCL needs is missing."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(f"Horovod cannot be built with NCCL: {reason}.")
 
 
 @dataclass(frozen=True)
 class Cuda:
+    """The toolkit and the NCCL to build with, and the GPUs to build for."""
+
     toolkit: Path
     nccl: Path
     architectures: tuple[int, ...]
@@ -59,8 +64,8 @@ def find_cuda() -> Cuda:
     if torch.version.cuda is None:
         raise NcclUnavailable(f"torch {torch.__version__} has no CUDA; install a CUDA build of it")
     toolkit = find_toolkit(torch.version.cuda)
-    listing = output_of(str(toolkit / "bin/nvcc"), "--list-gpu-arch") or ""
-    supported = {int(number) for number in re.findall(r"compute_(\d+)", listing)}
+    listing = output_of(str(toolkit / "bin/nvcc"), "--list-gpu-arch")
+    supported = {int(number) for number in re.findall(rb"compute_(\d+)", listing)}
     return Cuda(toolkit, _find_nccl(), choose_architectures(gpu_architectures(), supported))
 
 
@@ -69,10 +74,10 @@ def find_toolkit(torch_cuda: str) -> Path:
     major = torch_cuda.partition(".")[0]
     others = []
     for nvcc in _nvcc_candidates(major):
-        release = re.search(r"release (\d+)\.\d+", output_of(nvcc, "--version") or "")
+        release = re.search(r"release (\d+)\.\d+", output_of(nvcc, "--version").decode())
         # The nvcc on the path may be a script; a dry run tells where the real one lives.
-        dry_run = output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
-        home = re.search(r"^#\$ _HERE_=(.+)$", dry_run or "", re.MULTILINE)
+        dry_run = output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull, stderr=STDOUT)
+        home = re.search(r"^#\$ _HERE_=(.+)$", os.fsdecode(dry_run), re.MULTILINE)
         if release and home:
             if release[1] == major:
                 return Path(home[1]).resolve().parent

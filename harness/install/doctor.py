@@ -14,8 +14,9 @@ from packaging.requirements import Requirement
 from harness.collectives.horovod_status import HorovodStatus, horovod_status
 from harness.errors import HarnessError
 from harness.install.cuda import NcclUnavailable, find_cuda
-from harness.install.toolchain import output_of, toolchain_problem
+from harness.install.toolchain import toolchain_problem
 from harness.launch.ranks import Placement, launch
+from harness.system import output_of
 
 if TYPE_CHECKING:
     from harness.collectives import Collectives
@@ -30,26 +31,26 @@ _ENOUGH_SHARED_MEMORY = 1024**3
 
 
 @dataclass(frozen=True)
-class Finding:
-    """A `note` is something that runs can do without; a `problem` will get in their way."""
+class Diagnosis:
+    """One line of the report. Runs can do without a `note`; a `problem` gets in their way."""
 
     verdict: Literal["ok", "note", "problem"]
     subject: str
     detail: str
 
 
-def examine() -> Iterator[Finding]:
-    """Yields each finding as soon as it is known, the quick ones first."""
-    yield Finding("ok", "Python", f"{platform.python_version()} at {sys.executable}")
+def examine() -> Iterator[Diagnosis]:
+    """Yields each diagnosis as soon as it is known, the quick ones first."""
+    yield Diagnosis("ok", "Python", f"{platform.python_version()} at {sys.executable}")
     yield from examine_packages()
     yield _examine_machine()
     try:
         import torch
     except Exception as error:  # a broken install fails in many ways
         detail = f"`import torch` fails with {type(error).__name__}: {error}. Reinstall torch."
-        yield Finding("problem", "torch", detail)
+        yield Diagnosis("problem", "torch", detail)
         return
-    yield Finding("ok", "torch", torch.__version__)
+    yield Diagnosis("ok", "torch", torch.__version__)
     yield from _examine_gpus()
     horovod = horovod_status()
     yield _examine_horovod(horovod)
@@ -58,33 +59,35 @@ def examine() -> Iterator[Finding]:
     yield from try_allreduce("torch", on_gpus=True)
 
 
-def examine_packages() -> Iterator[Finding]:
+def examine_packages() -> Iterator[Diagnosis]:
     """Whether the declared dependencies are there, and which optional ones are."""
     version = _version_of(_DISTRIBUTION)
     if version is None:
-        yield Finding("note", _DISTRIBUTION, "runs from a source tree, without being installed.")
+        yield Diagnosis("note", _DISTRIBUTION, "runs from a source tree, without being installed.")
     elif unmet := list(_unmet_requirements()):
         quoted = " ".join(f"'{requirement}'" for requirement in unmet)
         detail = f"{version} lacks what it depends on. Run `pip install {quoted}`."
-        yield Finding("problem", _DISTRIBUTION, detail)
+        yield Diagnosis("problem", _DISTRIBUTION, detail)
     else:
-        yield Finding("ok", _DISTRIBUTION, f"{version}, with fastai {_version_of('fastai')}")
+        yield Diagnosis("ok", _DISTRIBUTION, f"{version}, with fastai {_version_of('fastai')}")
     for name, purpose in _OPTIONAL.items():
         # mlflow holds all that mlflow-skinny does.
         if version := _version_of(name) or _version_of(name.removesuffix("-skinny")):
-            yield Finding("ok", name, f"{version}, for {purpose}")
+            yield Diagnosis("ok", name, f"{version}, for {purpose}")
         else:
-            yield Finding("note", name, f"not installed. For {purpose}, run `pip install {name}`.")
+            yield Diagnosis(
+                "note", name, f"not installed. For {purpose}, run `pip install {name}`."
+            )
 
 
-def try_allreduce(backend: Backend, *, on_gpus: bool) -> Iterator[Finding]:
+def try_allreduce(backend: Backend, *, on_gpus: bool) -> Iterator[Diagnosis]:
     """Starts two ranks and checks their sum: on the CPU, then on any GPUs if asked."""
     yield _try_allreduce(backend, "cpu", share_gpus=False)
     if on_gpus and (gpus := _gpu_count()):
         yield _try_allreduce(backend, "cuda", share_gpus=gpus == 1)
 
 
-def _try_allreduce(backend: Backend, device: Literal["cpu", "cuda"], share_gpus: bool) -> Finding:
+def _try_allreduce(backend: Backend, device: Literal["cpu", "cuda"], share_gpus: bool) -> Diagnosis:
     subject = f"{_BACKEND_NAMES[backend]} on {'CPU' if device == 'cpu' else 'GPU'}"
     ranks = "two ranks sharing one GPU" if share_gpus else "two ranks"
     placement = Placement(
@@ -94,11 +97,11 @@ def _try_allreduce(backend: Backend, device: Literal["cpu", "cuda"], share_gpus:
         results = launch(_sum_over_ranks, placement)
     except HarnessError as error:
         # With one GPU, only runs that ask to share it depend on this.
-        return Finding("note" if share_gpus else "problem", subject, f"{ranks} failed: {error}")
-    expected = [(backend, device, [3.0, 6.0])] * 2
+        return Diagnosis("note" if share_gpus else "problem", subject, f"{ranks} failed: {error}")
+    expected = [(backend, device, [3.0, 6.0])] * len(results)
     if results != expected:
-        return Finding("problem", subject, f"{ranks} gave {results}, not {expected}.")
-    return Finding("ok", subject, f"an allreduce over {ranks} gave the right sum")
+        return Diagnosis("problem", subject, f"{ranks} gave {results}, not {expected}.")
+    return Diagnosis("ok", subject, f"an allreduce over {ranks} gave the right sum")
 
 
 def _sum_over_ranks(collectives: "Collectives", link: object) -> tuple[str, str, list[float]]:
@@ -109,20 +112,18 @@ def _sum_over_ranks(collectives: "Collectives", link: object) -> tuple[str, str,
     return collectives.name, values.device.type, values.tolist()
 
 
-def _examine_machine() -> Finding:
+def _examine_machine() -> Diagnosis:
     memory = psutil.virtual_memory().total / 1024**3
     detail = (
         f"{platform.system()} {platform.machine()}, {psutil.cpu_count()} cores, {memory:.0f} GiB"
     )
-    if sys.platform != "linux":
-        return Finding("ok", "Machine", detail)
     try:
         shared = shutil.disk_usage("/dev/shm").total
     except OSError:
         shared = 0
     if shared >= _ENOUGH_SHARED_MEMORY:
-        return Finding("ok", "Machine", detail)
-    return Finding(
+        return Diagnosis("ok", "Machine", detail)
+    return Diagnosis(
         "note",
         "Machine",
         f"{detail}. /dev/shm holds only {shared // 1024**2} MiB, which data loaders' workers and "
@@ -130,7 +131,7 @@ def _examine_machine() -> Finding:
     )
 
 
-def _examine_gpus() -> Iterator[Finding]:
+def _examine_gpus() -> Iterator[Diagnosis]:
     import torch
 
     for index in range(_gpu_count()):
@@ -141,38 +142,40 @@ def _examine_gpus() -> Iterator[Finding]:
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
             advice = "Free it if it is in use, or install a build of torch that supports it."
-            yield Finding("problem", f"GPU {index}", f"{about} cannot compute: {reason}. {advice}")
+            yield Diagnosis(
+                "problem", f"GPU {index}", f"{about} cannot compute: {reason}. {advice}"
+            )
         else:
-            yield Finding("ok", f"GPU {index}", about)
+            yield Diagnosis("ok", f"GPU {index}", about)
     if _gpu_count():
         return
-    if "GPU 0" not in (output_of("nvidia-smi", "--list-gpus") or ""):
-        yield Finding("note", "GPUs", "none found. Ranks run on the CPU.")
+    if b"GPU 0" not in output_of("nvidia-smi", "--list-gpus"):
+        yield Diagnosis("note", "GPUs", "none found. Ranks run on the CPU.")
     elif torch.version.cuda is None:
         detail = "nvidia-smi lists some, but this torch has no CUDA. Install a CUDA build of torch."
-        yield Finding("problem", "GPUs", detail)
+        yield Diagnosis("problem", "GPUs", detail)
     else:
         detail = (
             "nvidia-smi lists some, but torch sees none. Check CUDA_VISIBLE_DEVICES, and that "
             f"the driver is recent enough for CUDA {torch.version.cuda}."
         )
-        yield Finding("problem", "GPUs", detail)
+        yield Diagnosis("problem", "GPUs", detail)
 
 
-def _examine_horovod(status: HorovodStatus) -> Finding:
+def _examine_horovod(status: HorovodStatus) -> Diagnosis:
     if not status.usable:
         meanwhile = "Until then, `backend: auto` takes torch.distributed."
         detail = " ".join(filter(None, [status.problem, toolchain_problem(), meanwhile]))
-        return Finding("problem" if status.installed else "note", "Horovod", detail)
+        return Diagnosis("problem" if status.installed else "note", "Horovod", detail)
     built = f"{_version_of('horovod')}, built for this torch with Gloo"
     if status.nccl or not _gpu_count():
-        return Finding("ok", "Horovod", f"{built} and NCCL" if status.nccl else built)
+        return Diagnosis("ok", "Horovod", f"{built} and NCCL" if status.nccl else built)
     remedy = "Run `harness install-horovod --nccl`."
     try:
         find_cuda()
     except NcclUnavailable as error:
         remedy = f"{error} Then run `harness install-horovod --nccl`."
-    return Finding("problem", "Horovod", f"{built}, but without NCCL for the GPUs. {remedy}")
+    return Diagnosis("problem", "Horovod", f"{built}, but without NCCL for the GPUs. {remedy}")
 
 
 def _gpu_count() -> int:

@@ -6,12 +6,7 @@ from pathlib import Path
 from harness.collectives.horovod_status import horovod_status, torch_version
 from harness.errors import HarnessError, UsageError
 from harness.install import source
-from harness.install.cuda import (
-    Cuda,
-    NcclUnavailable,
-    find_cuda,
-    gpu_architectures,
-)
+from harness.install.cuda import Cuda, NcclUnavailable, find_cuda, gpu_architectures
 from harness.install.toolchain import toolchain_problem
 from harness.install.wheel import OnProgress, Target, build_wheel, install_wheel
 

@@ -16,6 +16,8 @@ SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 
 class Edit(NamedTuple):
+    """Text to replace in one file of the release, where it must occur exactly once."""
+
     file: str
     old: str
     new: str

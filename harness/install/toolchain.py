@@ -4,16 +4,19 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.system import output_of
+
 _OLDEST_CMAKE = (3, 13)
 
 
 class _Tool(NamedTuple):
+    """A build tool, and the packages that hold it."""
+
     name: str
     deb: str
     rpm: str
@@ -45,27 +48,17 @@ def find_cmake() -> str | None:
     """A recent cmake, also one that pip put in an environment that is not activated."""
     for path in (sysconfig.get_path("scripts"), None):
         cmake = shutil.which("cmake", path=path)
-        version = re.search(r"(\d+)\.(\d+)", output_of(cmake, "--version") or "") if cmake else None
+        version = re.search(rb"(\d+)\.(\d+)", output_of(cmake, "--version")) if cmake else None
         if version and (int(version[1]), int(version[2])) >= _OLDEST_CMAKE:
             return cmake
     return None
-
-
-def output_of(*command: str) -> str | None:
-    """All that a command prints, or None if it is missing or fails."""
-    try:
-        return subprocess.check_output(
-            command, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, text=True, errors="replace"
-        )
-    except (OSError, subprocess.CalledProcessError):
-        return None
 
 
 def _compiles_cxx20() -> bool:
     # As cmake chooses: $CXX if set, otherwise the first of the usual names.
     usual = next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")
     compiler = shlex.split(os.environ.get("CXX", "")) or [usual]
-    return output_of(*compiler, "-std=c++20", "-fsyntax-only", "-x", "c++", os.devnull) is not None
+    return bool(output_of(*compiler, "-std=c++20", "-S", "-o", "-", "-x", "c++", os.devnull))
 
 
 def _install_command(tools: list[_Tool]) -> str:

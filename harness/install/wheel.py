@@ -19,6 +19,7 @@ from harness.install import source
 from harness.install.cuda import Cuda
 from harness.install.pip import run_pip
 from harness.install.toolchain import find_cmake
+from harness.launch.placement import usable_cores
 
 OnProgress = Callable[[str, int | None], None]
 """Told the current step, and how many percent of it are done where that is known."""
@@ -123,8 +124,7 @@ def _has_extension(wheel: Path) -> bool:
 
 
 def _affordable_jobs() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, psutil.virtual_memory().available // _MEMORY_PER_JOB))
+    return max(1, min(usable_cores(), psutil.virtual_memory().available // _MEMORY_PER_JOB))
 
 
 def _start_log(log: Path) -> Path:

@@ -44,9 +44,9 @@ def test_doctor_names_a_dependency_that_is_too_old(tmp_path, monkeypatch):
     (tmp_path / "fastai-1.0.61.dist-info").mkdir()
     (tmp_path / "fastai-1.0.61.dist-info/METADATA").write_text("Name: fastai\nVersion: 1.0.61\n")
     monkeypatch.syspath_prepend(tmp_path)
-    finding = next(doctor.examine_packages())
-    assert finding.verdict == "problem"
-    assert "pip install 'fastai>=" in finding.detail
+    diagnosis = next(doctor.examine_packages())
+    assert diagnosis.verdict == "problem"
+    assert "pip install 'fastai>=" in diagnosis.detail
 
 
 @pytest.mark.gpu
