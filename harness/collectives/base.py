@@ -4,7 +4,7 @@ import io
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,16 +27,11 @@ class CollectiveError(HarnessError):
     """The back end failed, usually because of something that happened on another rank."""
 
 
-class Pending(Protocol):
+class Pending:
+    """An operation that has been started. This base is one that needed no communication."""
+
     def wait(self) -> None:
         """Returns when the result can be used. May be called again."""
-
-
-class Done:
-    """An operation that needed no communication."""
-
-    def wait(self) -> None:
-        pass
 
 
 class Collectives(ABC):
@@ -62,7 +57,7 @@ class Collectives(ABC):
         if not tensor.is_contiguous():
             raise ValueError("allreduce works in place, so it needs a contiguous tensor")
         if self.size == 1 or tensor.numel() == 0:
-            return Done()
+            return Pending()
         tensor = tensor.detach()
         if tensor.is_complex():  # Neither Horovod nor NCCL has such a type.
             tensor = torch.view_as_real(tensor)
@@ -185,9 +180,10 @@ def _without_repeats(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class _Pickler(pickle.Pickler):
+class _TensorPickler(pickle.Pickler):
+    """Sends a GPU's tensor to the receiver's GPU. torch would rebuild it on the sender's."""
+
     def reducer_override(self, obj: object) -> Any:
-        # torch would rebuild it on the sender's GPU, and take memory there for each receiver.
         if type(obj) is Tensor and obj.is_cuda:
             return _on_own_gpu, (obj.detach().cpu(),)
         return NotImplemented
@@ -199,7 +195,7 @@ def _on_own_gpu(tensor: Tensor) -> Tensor:
 
 def _pickled(obj: object) -> Tensor:
     buffer = io.BytesIO()
-    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
+    _TensorPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
     return torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8)
 
 

@@ -7,6 +7,8 @@ from harness.errors import UsageError
 
 
 class Choice(NamedTuple):
+    """A back end, and why `auto` passed over an installed Horovod if it did."""
+
     backend: str
     notice: str | None = None
 
@@ -18,14 +20,10 @@ def choose_backend(requested: str, *, on_gpu: bool) -> Choice:
     status = horovod_status()
     if status.usable and (status.nccl or not on_gpu):
         return Choice("horovod")
-
-    if status.usable:
-        problem = (
-            "Horovod was built without NCCL, so it would copy every gradient to the host. "
-            "Run `harness install-horovod` on a machine with a GPU and nvcc."
-        )
-    else:
-        problem = status.problem or "Horovod is not installed. Run `harness install-horovod`."
+    problem = status.problem or (
+        "Horovod was built without NCCL, so it would copy every gradient to the host. "
+        "Run `harness install-horovod` on a machine with a GPU and nvcc."
+    )
     if requested == "horovod":
         raise UsageError(f"distributed.backend is horovod, which cannot be used. {problem}")
     return Choice("torch", f"Using torch.distributed. {problem}" if status.installed else None)

@@ -32,8 +32,8 @@ class Operation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A heartbeat at one moment."""
+class Snapshot:
+    """A copy of a rank's heartbeat: where it is, and which collective operations it has started."""
 
     marks: int = 0
     batch: int = 0
@@ -42,6 +42,12 @@ class Reading:
     """How many collective operations the rank has started."""
     recent: tuple[int, ...] = ()
     """The last few of them, packed, oldest first."""
+
+    @property
+    def place(self) -> str:
+        if not self.marks:
+            return "before its first batch"
+        return f"at batch {self.batch} ({self.activity})"
 
     def operation(self, index: int) -> Operation | None:
         """The rank's operation number `index`, if it has been started and is still remembered."""
@@ -52,14 +58,14 @@ class Reading:
 
 
 class Heartbeat:
-    """Written by a rank; shared with the process that it was forked from."""
+    """A rank's progress and its stop flag, in memory that it shares with its monitor."""
 
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _ACTIVITY + _ACTIVITY_LENGTH)
         self._words = memoryview(self._memory).cast("q")
 
     def mark(self, batch: int, activity: str) -> None:
-        """Says where this rank is. While any rank keeps saying so, the trial does not hang."""
+        """Records where this rank is. Each call counts as progress, so the trial is not hung."""
         self._memory[_ACTIVITY:] = activity.encode()[:_ACTIVITY_LENGTH].ljust(_ACTIVITY_LENGTH)
         self._words[_BATCH] = batch
         self._words[_MARKS] += 1
@@ -79,12 +85,12 @@ class Heartbeat:
     def request_stop(self) -> None:
         self._words[_STOP] = 1
 
-    def read(self) -> Reading:
+    def read(self) -> Snapshot:
         issued = self._words[_ISSUED]
         ring = self._words[_RING : _RING + _RING_LENGTH].tolist()
         # The rank may have overwritten the oldest entries while they were being copied.
         oldest = max(0, self._words[_ISSUED] + 1 - _RING_LENGTH)
-        return Reading(
+        return Snapshot(
             marks=self._words[_MARKS],
             batch=self._words[_BATCH],
             activity=self._memory[_ACTIVITY:].decode(errors="ignore").strip("\0 "),

@@ -30,6 +30,8 @@ _NAMES_PER_SHAPE = 16
 
 
 class HorovodCollectives(Collectives):
+    """Starts Horovod without its launcher, and names each operation as Horovod requires."""
+
     name = "horovod"
 
     def __init__(
@@ -47,7 +49,7 @@ class HorovodCollectives(Collectives):
         if not hvd.is_initialized():
             _join(rank_info, rendezvous, cycle_time)
         self._issued: Counter[str] = Counter()
-        self._in_flight: dict[str, _Handle] = {}
+        self._in_flight: dict[str, _HorovodPending] = {}
 
     def close(self) -> None:
         """Horovod crashes if it is started twice, so it runs on until its own exit handler."""
@@ -70,7 +72,7 @@ class HorovodCollectives(Collectives):
             if wire is not flat:
                 flat.copy_(wire)
 
-        handle = _Handle(_call(hvd.allreduce_async_, wire, name=name, op=hvd.Sum), finish)
+        handle = _HorovodPending(_call(hvd.allreduce_async_, wire, name=name, op=hvd.Sum), finish)
         self._in_flight[name] = handle
         return handle
 
@@ -79,7 +81,7 @@ class HorovodCollectives(Collectives):
 
     @torch.inference_mode(False)  # Horovod's thread could not resize an inference tensor.
     def _allgather(self, data: Tensor) -> Sequence[Tensor]:
-        name = "lengths" if len(data) == 8 else "bytes"  # The former hit the cache every time.
+        name = "lengths" if len(data) == 8 else "bytes"  # Lengths stay in Horovod's cache.
         gathered = _result(_call(hvd.allgather_async, data, name=f"{data.device.type}.{name}"))
         return gathered.split(len(data))
 
@@ -91,7 +93,9 @@ class HorovodCollectives(Collectives):
         return gathered.split(len(data)) if self.rank == 0 else []
 
 
-class _Handle:
+class _HorovodPending(Pending):
+    """An allreduce in flight, and what to do once when it is complete."""
+
     def __init__(self, handle: int, finish: Callable[[], None]) -> None:
         self._handle = handle
         self._finish: Callable[[], None] | None = finish
@@ -121,6 +125,8 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class _RendezvousServer(RendezvousHTTPServer):
+    """Horovod's key-value store, with room for all ranks to connect at once."""
+
     daemon_threads = True
     request_queue_size = 1024
 

@@ -18,6 +18,8 @@ _NCCL_MARK = b"ncclCommInitRank"
 
 @dataclass(frozen=True)
 class HorovodStatus:
+    """Whether Horovod is installed, fits this torch, and has NCCL."""
+
     installed: bool
     nccl: bool = False
     problem: str | None = None

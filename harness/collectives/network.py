@@ -1,9 +1,11 @@
 """The network over which the ranks meet."""
 
+import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from ipaddress import ip_address
+from functools import cached_property
+from ipaddress import IPv4Interface, ip_address
 
 import psutil
 
@@ -16,62 +18,39 @@ class Interface:
 
     name: str
     address: str
+    netmask: str
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Rank 0 serves the back end's rendezvous, and the others learn from `share` where."""
+    """How a rank finds the others: rank 0 starts a server, and `share` tells the rest where."""
 
-    interface: Interface
-    share: Callable[[str], str]
-    """Called once by every rank. Returns what rank 0 gave it."""
+    peer: str | None = None
+    """A host on the network that joins the machines. None if all ranks are on this one."""
+    share: Callable[[str], str] = str
+    """All ranks call it together, and get what rank 0 gave it."""
+
+    @cached_property
+    def interface(self) -> Interface:
+        if self.peer is None:
+            return loopback()
+        names = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("HOROVOD_GLOO_IFACE")
+        return _named(names.split(",")[0]) if names else _towards(self.peer)
 
     def locate(self, port: int | None) -> tuple[str, int]:
         """The address of rank 0's server. Rank 0 gives its port, and the others None."""
         host, _, shared_port = self.share(f"{self.interface.address}:{port}").rpartition(":")
         return host, int(shared_port)
 
-    def agreeing_on(self, setup: str) -> "Rendezvous":
-        """This rendezvous, but refusing a rank whose `setup` is not rank 0's."""
-
-        def share(text: str) -> str:
-            theirs, _, shared = self.share(f"{setup}|{text}").partition("|")
-            if theirs != setup:
-                raise UsageError(
-                    f"Rank 0 uses {theirs}, but {socket.gethostname()} would use {setup}. "
-                    "Set distributed.backend and resources.device to what all machines have."
-                )
-            return shared
-
-        return Rendezvous(self.interface, share)
-
 
 def loopback() -> Interface:
     return next(each for each in _interfaces() if ip_address(each.address).is_loopback)
 
 
-def interface_named(name: str) -> Interface:
-    interfaces = _interfaces()
-    for each in interfaces:
-        if each.name == name:
-            return each
-    raise UsageError(
-        f"{socket.gethostname()} has no network interface {name!r} with an IPv4 address. "
-        f"Set GLOO_SOCKET_IFNAME to one of: {', '.join(each.name for each in interfaces)}."
-    )
-
-
-def interface_towards(host: str) -> Interface:
-    """The interface by which other machines of `host`'s network can reach this one."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 9))  # Sends nothing: it only makes the kernel choose a route.
-        source = probe.getsockname()[0]
-    outward = [each for each in _interfaces() if not ip_address(each.address).is_loopback]
-    # A machine's own name often resolves to loopback, which says nothing of the route.
-    candidates = [each for each in outward if each.address == source] or outward
-    if not candidates:
-        raise UsageError(f"{socket.gethostname()} has no IPv4 network to reach other machines by.")
-    return candidates[0]
+def own_addresses(first: Collection[str]) -> list[IPv4Interface]:
+    """Where other machines may reach this one. Any of them that are in `first` come first."""
+    interfaces = sorted(_outward(), key=lambda each: each.address not in first)
+    return [IPv4Interface((each.address, each.netmask)) for each in interfaces]
 
 
 def is_this_machine(host: str) -> bool:
@@ -82,9 +61,40 @@ def is_this_machine(host: str) -> bool:
     return ip_address(address).is_loopback or any(each.address == address for each in _interfaces())
 
 
+def _named(name: str) -> Interface:
+    for each in _interfaces():
+        if each.name == name:
+            return each
+    raise UsageError(
+        f"{socket.gethostname()} has no network interface {name!r} with an IPv4 address. "
+        f"Set GLOO_SOCKET_IFNAME to one of: {', '.join(each.name for each in _interfaces())}."
+    )
+
+
+def _towards(host: str) -> Interface:
+    """The interface by which other machines of `host`'s network can reach this one."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((host, 9))  # Sends nothing: it only makes the kernel choose a route.
+        except OSError as error:
+            raise UsageError(
+                f"{socket.gethostname()} has no route to {host}: {error.strerror}. The machines "
+                "need an IPv4 network in common; GLOO_SOCKET_IFNAME names its interface."
+            ) from None
+        source = probe.getsockname()[0]
+    # A machine's own name often resolves to loopback, which says nothing of the route.
+    return min(_outward(), key=lambda each: each.address != source)
+
+
+def _outward() -> list[Interface]:
+    if outward := [each for each in _interfaces() if not ip_address(each.address).is_loopback]:
+        return outward
+    raise UsageError(f"{socket.gethostname()} has no IPv4 network to reach other machines by.")
+
+
 def _interfaces() -> list[Interface]:
     return [
-        Interface(name, address.address)
+        Interface(name, address.address, address.netmask or "32")
         for name, addresses in psutil.net_if_addrs().items()
         for address in addresses
         if address.family == socket.AF_INET

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class RankInfo:
-    """`local` counts the ranks of this machine, and `cross` counts the machines."""
+    """A rank's number among all ranks, on its machine (`local`), and its machine's (`cross`)."""
 
     rank: int = 0
     size: int = 1
@@ -19,7 +19,7 @@ class RankInfo:
 
     @classmethod
     def among(cls, machines: list[str], rank: int) -> "RankInfo":
-        """The rank_info of `rank`, given the machine of every rank."""
+        """The place of `rank`, given the machine of every rank."""
         here = machines[rank]
         distinct = list(dict.fromkeys(machines))
         local_rank = machines[:rank].count(here)

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from harness.collectives.base import Collectives, Done, Pending
+from harness.collectives.base import Collectives, Pending
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.rank_info import RankInfo
 
 
 class SingleProcess(Collectives):
+    """Every operation returns at once, with no back end."""
+
     name = "single"
 
     def __init__(
@@ -20,7 +22,7 @@ class SingleProcess(Collectives):
         pass
 
     def _allreduce(self, tensor: Tensor) -> Pending:
-        return Done()
+        return Pending()
 
     def _broadcast(self, data: Tensor, root: int) -> None:
         pass

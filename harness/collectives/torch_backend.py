@@ -3,6 +3,7 @@
 import os
 import socket
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,10 @@ _TIMEOUT = timedelta(seconds=BACKEND_TIMEOUT_SECONDS)
 
 
 class TorchCollectives(Collectives):
-    """Calls the process group itself: the functions in `dist` check more than they send."""
+    """Makes the default process group, or a second one where a script has made the default.
+
+    It calls the group's methods, because the checks in `dist`'s functions cost more than a message.
+    """
 
     name = "torch"
 
@@ -29,41 +33,45 @@ class TorchCollectives(Collectives):
         rendezvous: Rendezvous,
     ) -> None:
         super().__init__(rank_info, device, heartbeat)
-        os.environ["GLOO_SOCKET_IFNAME"] = rendezvous.interface.name
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-            store=_meet(rank_info, rendezvous),
-            rank=rank_info.rank,
-            world_size=rank_info.size,
-            timeout=_TIMEOUT,
-        )
-        assert dist.group.WORLD is not None
-        self._group: dist.ProcessGroup = dist.group.WORLD
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        self._group: Any
+        if dist.is_initialized() and dist.get_world_size() == self.size:
+            self._group = dist.new_group(backend=backend)
+        else:
+            os.environ["GLOO_SOCKET_IFNAME"] = rendezvous.interface.name
+            store = meet_at_store(self.rank, rendezvous)
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
+            )
+            self._group = dist.group.WORLD
         self._sum = dist.AllreduceOptions()
 
     def close(self) -> None:
-        dist.destroy_process_group()
+        if dist.is_initialized():  # A script may have destroyed all groups already.
+            dist.destroy_process_group(self._group)
 
     def _allreduce(self, tensor: Tensor) -> Pending:
-        return _Work(self._group.allreduce([tensor], self._sum))
+        return _TorchPending(self._group.allreduce([tensor], self._sum))
 
     def _broadcast(self, data: Tensor, root: int) -> None:
-        _Work(self._group.broadcast(data, root)).wait()
+        _TorchPending(self._group.broadcast(data, root)).wait()
 
     def _allgather(self, data: Tensor) -> list[Tensor]:
         rows = [torch.empty_like(data) for _ in range(self.size)]
-        _Work(self._group.allgather(rows, data)).wait()
+        _TorchPending(self._group.allgather(rows, data)).wait()
         return rows
 
     def _gather(self, data: Tensor) -> list[Tensor]:
         rows = [torch.empty_like(data) for _ in range(self.size if self.rank == 0 else 0)]
         options = dist.GatherOptions()
         options.rootRank = 0
-        _Work(self._group.gather([rows] if rows else [], [data], options)).wait()
+        _TorchPending(self._group.gather([rows] if rows else [], [data], options)).wait()
         return rows
 
 
-class _Work:
+class _TorchPending(Pending):
+    """An operation in flight, whose failure becomes a `CollectiveError`."""
+
     def __init__(self, work: dist.Work) -> None:
         self._work = work
 
@@ -88,8 +96,9 @@ def serve_store(address: str, port: int = 0) -> dist.TCPStore:
     )
 
 
-def _meet(rank_info: RankInfo, rendezvous: Rendezvous) -> dist.Store:
-    if rank_info.rank > 0:
+def meet_at_store(rank: int, rendezvous: Rendezvous) -> dist.TCPStore:
+    """A new store, which rank 0 serves and the others connect to."""
+    if rank > 0:
         return dist.TCPStore(*rendezvous.locate(None), timeout=_TIMEOUT)
     store = serve_store(rendezvous.interface.address)
     rendezvous.locate(store.port)

@@ -13,11 +13,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness.collectives import Collectives, SingleProcess
-from harness.collectives.heartbeat import Heartbeat
-from harness.collectives.network import Rendezvous
-from harness.collectives.rank_info import RankInfo
-from harness.collectives.torch_backend import TorchCollectives
 from harness.config import Config
 from harness.determined import cluster
 from harness.determined.cluster import Host
@@ -32,11 +27,9 @@ from harness.experiment.result import TrialResult
 from harness.experiment.resume import new_folder
 from harness.formatting import nearby
 from harness.job import Job, Outcome
-from harness.launch.board import Board
-from harness.launch.external import external_job
-from harness.launch.joining import join
 from harness.launch.placement import Placement
-from harness.launch.signals import graceful_stop
+from harness.launch.signals import active_request
+from harness.launch.this_process import as_rank
 from harness.runs import RunFolder
 from harness.training import randomness
 
@@ -48,7 +41,9 @@ def by_itself(
     distributed: DistributedContext | None,
 ) -> Iterator[Host]:
     with ExitStack() as stack:
-        collectives = stack.enter_context(closing(_collectives(distributed)))
+        collectives = stack.enter_context(as_rank(_placement(exp_conf, distributed)))
+        if distributed and distributed.size > collectives.size:
+            raise UsageError("distributed=: start the script with torchrun or `horovodrun --gloo`.")
         config = local_config(hparams, exp_conf, collectives.size)
         folder = collectives.broadcast_object(
             Path() if collectives.rank else new_folder(config.name)
@@ -58,6 +53,7 @@ def by_itself(
         if collectives.rank == 0:
             stack.callback(_remove_if_empty, folder)
         display = Display(config.searcher.metric, quiet=bool(collectives.rank), bars=False)
+        active_request().listeners.append(display.announce_stop)
         job, project = Job(config, Path.cwd(), folder, seed), Project(length_from="script")
         with randomness.preserved(collectives.device):
             training = Training(project, job, collectives, partial(display.observe, 1))
@@ -96,8 +92,6 @@ def _fit(training: Training, display: Display, trial: Any, fit: Fit) -> None:
     is_best = fit.checkpoint_policy == "best"
     training.configure(replace(fit, checkpoint_policy=None) if is_best else fit)
     with ExitStack() as stack:
-        stop = stack.enter_context(graceful_stop())
-        stop.listeners += [session.collectives.heartbeat.request_stop, display.announce_stop]
         if session.collectives.rank == 0:
             stack.enter_context(_recording(training, display))
         outcome = training.run(trial, fit, needs_metric=False)
@@ -133,38 +127,15 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _collectives(distributed: DistributedContext | None) -> Collectives:
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        return _BesideTheScripts(distributed or DistributedContext.from_torch_distributed())
-    if job := external_job():
-        # Never Horovod's: a script that has started it owns it.
-        placement = Placement(ranks=job.size, backend="torch")
-        board = Board(job, placement.start_timeout)
-        return join(
-            placement, board.rank_info, Heartbeat(), Rendezvous(board.interface(), board.share)
-        )
-    if distributed and distributed.size > 1:
-        raise UsageError("distributed=: start the script with torchrun or `horovodrun --gloo`.")
-    return SingleProcess(_device(0))
-
-
-def _device(local_rank: int) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
-
-
-class _BesideTheScripts(TorchCollectives):
-    """A group of our own, over the ranks that the script has joined by itself."""
-
-    def __init__(self, ranks: DistributedContext) -> None:
-        device = _device(ranks.local_rank)
-        Collectives.__init__(self, RankInfo(**asdict(ranks)), device, Heartbeat())
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        group: Any = dist.new_group(backend=backend)
-        self._group, self._sum = group, dist.AllreduceOptions()
-
-    def close(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group(self._group)
+def _placement(
+    exp_conf: dict[str, Any] | None, distributed: DistributedContext | None
+) -> Placement:
+    # A script may take any time between its collectives, unless it sets a limit.
+    timeout = ((exp_conf or {}).get("distributed") or {}).get("timeout")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    # Never Horovod: a script that has started it owns it.
+    placement = Placement(backend="torch", device=device, timeout=timeout and float(timeout))
+    if dist.is_initialized() and dist.get_world_size() > 1:  # The script has dealt out the GPUs.
+        ranks = distributed or DistributedContext.from_torch_distributed()
+        return replace(placement, gpus=(ranks.local_rank,), share_gpus=True)
+    return placement

@@ -6,13 +6,14 @@ import mmap
 import multiprocessing.util  # noqa: F401  Its exit handler must be registered before ours.
 import os
 import signal
+from collections.abc import Callable
 
 from torch.utils.data._utils import signal_handling
 
 
 @functools.cache
 def prepare_children() -> None:
-    """A child dies when terminated, rather than ask the trial to stop; a loader's worker lives on.
+    """Makes SIGTERM end a forked child, but not a loader's worker until the rank is exiting.
 
     Schedulers send SIGTERM to every process of a job. torch would fail the trial for a worker that
     dies of it, before the checkpoint that the signal asks for.
@@ -27,11 +28,18 @@ def prepare_children() -> None:
         if rank_is_exiting[0]:
             os._exit(0)
 
+    _in_every_loader_worker(lambda: signal.signal(signal.SIGTERM, on_sigterm))
+
+
+def _in_every_loader_worker(callback: Callable[[], object]) -> None:
+    """Calls it once torch has set the worker's signal handlers. This replaces a private function.
+
+    A `worker_init_fn` would miss the loaders that a trial iterates by itself.
+    """
     set_torchs_handlers = signal_handling._set_worker_signal_handlers
 
     def set_handlers() -> None:
         set_torchs_handlers()
-        signal.signal(signal.SIGTERM, on_sigterm)
+        callback()
 
-    # Unlike a `worker_init_fn`, this also reaches the loaders that a trial iterates by itself.
     signal_handling._set_worker_signal_handlers = set_handlers

@@ -8,7 +8,9 @@ from harness.errors import UsageError
 
 
 @dataclass(frozen=True)
-class ExternalJob:
+class ExternalLaunch:
+    """This process's place among the ranks that another launcher has started."""
+
     launcher: str
     rank: int
     size: int
@@ -19,41 +21,41 @@ class ExternalJob:
 
 def external_rank() -> int | None:
     """This process's rank, if another launcher has started the ranks."""
-    job = external_job()
-    return job.rank if job else None
+    launch = external_launch()
+    return launch.rank if launch else None
 
 
-def external_job() -> ExternalJob | None:
+def external_launch() -> ExternalLaunch | None:
     """A launcher that started one process alone does not count: that one may launch ranks."""
     # Innermost first, as in `srun torchrun ...`.
     if "RANK" in os.environ and _number("WORLD_SIZE") > 1:
-        return _job("torchrun", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+        return _read("torchrun", "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     if "HOROVOD_RANK" in os.environ and _number("HOROVOD_SIZE") > 1:
         server = "HOROVOD_GLOO_RENDEZVOUS"
-        return _job(
+        return _read(
             "horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE", f"{server}_ADDR", f"{server}_PORT"
         )
-    if _number("OMPI_COMM_WORLD_SIZE") <= 1 and (job := _slurm_step()):
-        return job
-    if copies := max(_number("OMPI_COMM_WORLD_SIZE"), _number("PMI_SIZE"), 1) - 1:
+    if _number("OMPI_COMM_WORLD_SIZE") <= 1 and (step := _slurm_step()):
+        return step
+    if (copies := max(_number("OMPI_COMM_WORLD_SIZE"), _number("PMI_SIZE"))) > 1:
         raise UsageError(
-            f"MPI started {copies + 1} processes, and each would train a copy of its own. "
+            f"MPI started {copies} processes, and each would train a copy of its own. "
             "Start them with `horovodrun --gloo`, torchrun or srun, or run the command by itself."
         )
     return None
 
 
-def _job(launcher: str, rank: str, size: str, host: str, port: str) -> ExternalJob:
+def _read(launcher: str, rank: str, size: str, host: str, port: str) -> ExternalLaunch:
     if missing := [name for name in (host, port) if not os.environ.get(name)]:
         raise UsageError(
             f"{rank} and {size} say that this process is one of {_number(size)} ranks, but without "
             f"{' and '.join(missing)} it cannot find the others. Start it with {launcher}, or "
             f"unset {rank}."
         )
-    return ExternalJob(launcher, _number(rank), _number(size), os.environ[host], _number(port))
+    return ExternalLaunch(launcher, _number(rank), _number(size), os.environ[host], _number(port))
 
 
-def _slurm_step() -> ExternalJob | None:
+def _slurm_step() -> ExternalLaunch | None:
     # A batch script has SLURM_PROCID and SLURM_NTASKS too. Only srun's tasks have the step's.
     tasks = _number("SLURM_STEP_NUM_TASKS")
     if tasks <= 1:
@@ -65,7 +67,8 @@ def _slurm_step() -> ExternalJob | None:
         raise UsageError("srun gave no SLURM_STEP_NODELIST. Set MASTER_ADDR to task 0's machine.")
     # Different for the steps that may share a node, and below the ports that Linux hands out.
     port = 20000 + (_number("SLURM_JOB_ID") * 31 + _number("SLURM_STEP_ID")) % 12000
-    return ExternalJob("srun", _number("SLURM_PROCID"), tasks, host, _number("MASTER_PORT") or port)
+    port = _number("MASTER_PORT") or port
+    return ExternalLaunch("srun", _number("SLURM_PROCID"), tasks, host, port)
 
 
 def first_node(nodes: str) -> str:

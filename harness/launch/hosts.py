@@ -1,163 +1,120 @@
-"""Starts keepers on `distributed.hosts`, through Horovod's launcher and ssh.
+"""Starts a monitor over ssh for each slot of `distributed.hosts`.
 
-That launcher finds a network that all hosts share, and runs this module once per slot. Each then
-calls back, and from there on the launch is the same as on one machine.
+The launcher talks to each through ssh's stdin and stdout, so from there on the launch is the same
+as on one machine. When either end is lost, the other finds its input closed.
 """
 
-import json
 import os
-import secrets
-import select
-import socket
-import struct
+import re
+import shlex
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from ipaddress import IPv4Interface
+from multiprocessing.connection import wait
 from pathlib import Path
 
-from harness.collectives.network import interface_named
+from harness.collectives.network import is_this_machine, own_addresses
 from harness.errors import HarnessError
-from harness.launch.keeper import keep
+from harness.launch.monitor import monitor_rank
 from harness.launch.placement import Placement
+from harness.launch.processes import ConnectedProcess, connect_to_launcher, python_command
 from harness.launch.signals import active_request
-from harness.launch.supervisor import Crew
-from harness.launch.template import absolute_path
+from harness.launch.supervisor import WorkerGroup
 
-# Horovod puts its environment on each ssh command line, where any user can read it. So it gets
-# only what Python and ssh need, and the rest reaches the ranks with their assignments.
-_NEEDED_TO_START = ("PATH", "HOME", "LD_", "PYTHON", "SSH_AUTH_SOCK", "KRB5", "HOROVOD_START_")
-_HANDSHAKE_SECONDS = 10
+_SSH_OPTIONS = ("BatchMode=yes", "StrictHostKeyChecking=accept-new", "ServerAliveInterval=30")
+# Any user can read a command line, so it carries only what Python needs to start. The rest of the
+# environment reaches the ranks with their assignments.
+_NEEDED_TO_START = ("LD_", "PYTHON")
+# A monitor's first output, after whatever the login shell has printed.
+_GREETING = re.compile(rb"harness monitor at ([ ./0-9]*)\n")
 
 
 @contextmanager
-def remote_crew(
+def remote_group(
     placement: Placement, environment: Mapping[str, str], shared_folder: Path
-) -> Iterator[Crew]:
-    key = secrets.token_bytes(32)
+) -> Iterator[WorkerGroup]:
+    needed = [f"{k}={v}" for k, v in environment.items() if k.startswith(_NEEDED_TO_START)]
+    command = ["env", *needed, *python_command(_serve, os.path.abspath(shared_folder))]
+    ssh = [
+        "env",
+        "ssh",
+        "-T",
+        *(f"-o{option}" for option in _SSH_OPTIONS),
+    ]  # env names it if absent.
+    hosts = [host for host, slots in placement.slots_by_host().items() for _ in range(slots)]
     with ExitStack() as stack:
-        output = stack.enter_context(tempfile.TemporaryFile())
-
-        def read_output() -> str:
-            return os.pread(output.fileno(), 1 << 20, 0).decode(errors="replace")
-
-        shared_folder.mkdir(parents=True, exist_ok=True)
-        with (
-            socket.create_server(("", 0), backlog=socket.SOMAXCONN) as listener,
-            tempfile.NamedTemporaryFile(dir=shared_folder, prefix=".key-", buffering=0) as key_file,
-        ):
-            key_file.write(key)
-            os.fsync(key_file.fileno())
-            arguments = [str(listener.getsockname()[1]), os.path.abspath(key_file.name)]
-            horovodrun = _start_horovodrun(placement, environment, arguments, output.fileno())
-            stack.callback(_end, horovodrun)
-            arrivals = {}
-            for connection in _callers(listener, key, horovodrun, placement, read_output):
-                stack.enter_context(connection)
-                rank, machine = json.loads(connection.recv_bytes())
-                arrivals[rank] = connection, machine
-                if len(arrivals) == placement.ranks:
-                    break
-        keepers, machines = zip(*(arrivals[rank] for rank in sorted(arrivals)), strict=True)
-        yield Crew(list(keepers), list(machines), read_output)
+        sessions = []
+        for host in hosts:
+            start = command if is_this_machine(host) else [*ssh, host, shlex.join(command)]
+            sessions.append(ConnectedProcess(start, environment))
+            stack.callback(_end, sessions[-1])
+        addresses = dict(zip(hosts, _greetings(sessions, hosts, placement), strict=True))
+        remote_first = [addresses[host] for host in sorted(addresses, key=is_this_machine)]
+        peer = common_address(remote_first) if len(addresses) > 1 else None
+        yield WorkerGroup([each.connection for each in sessions], sessions, hosts, peer)
 
 
-def _start_horovodrun(
-    placement: Placement, environment: Mapping[str, str], arguments: list[str], output: int
-) -> subprocess.Popen[bytes]:
-    hosts = ",".join(f"{host}:{slots}" for host, slots in placement.slots_by_host().items())
-    options = ["--gloo", "--disable-cache", "-np", str(placement.ranks), "-H", hosts]
-    if interfaces := environment.get("GLOO_SOCKET_IFNAME"):
-        options += ["--network-interface", interfaces.split(",")[0]]
-    needed = {name: text for name, text in environment.items() if name.startswith(_NEEDED_TO_START)}
-    path = [*absolute_path(), str(Path(__file__).parents[2])]
-    python = [sys.executable, "-m"]
-    return subprocess.Popen(
-        [*python, "horovod.runner.launch", *options, *python, __name__, *arguments],
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        env={**needed, "PYTHONPATH": os.pathsep.join(path)},
-        cwd="/",  # Horovod pastes its working directory into a shell command, unquoted.
-        start_new_session=True,
-    )
+def common_address(machines: list[list[IPv4Interface]]) -> str:
+    """The first machine's first address on a subnet that all are on, or else its very first.
+
+    An address that another machine has too, as with Docker's bridge, joins no machines.
+    """
+    first, *others = machines
+    for ours in first:
+        if all(any(x.network == ours.network and x != ours for x in each) for each in others):
+            return str(ours.ip)
+    return str(first[0].ip)
 
 
-def _callers(
-    listener: socket.socket,
-    key: bytes,
-    horovodrun: subprocess.Popen[bytes],
-    placement: Placement,
-    read_output: Callable[[], str],
-) -> Iterator[Connection]:
-    """Connections from processes that know the key."""
-    stop, deadline = active_request(), time.monotonic() + placement.start_timeout
-    while horovodrun.poll() is None and time.monotonic() < deadline:
-        if stop.forced:
+def _greetings(
+    sessions: list[ConnectedProcess], hosts: list[str], placement: Placement
+) -> list[list[IPv4Interface]]:
+    """Waits until every monitor runs, and returns the addresses of each one's machine."""
+    output, greetings = [b""] * len(sessions), {}
+    deadline = time.monotonic() + placement.start_timeout
+    while waiting := {
+        s.connection: rank for rank, s in enumerate(sessions) if rank not in greetings
+    }:
+        if active_request().forced:
             raise KeyboardInterrupt
-        if select.select([listener], [], [], 0.1)[0]:
-            with listener.accept()[0] as caller:
-                connection = _authenticate(caller, key, deliver_challenge, answer_challenge)
-            if connection:
-                yield connection
-    # What is not indented in Horovod's output is its messages; the rest is its own tracebacks.
-    said = [line for line in read_output().splitlines() if line[:1].strip()]
-    said = [line for line in dict.fromkeys(said) if not line.startswith("Traceback")]
-    raise HarnessError(
-        "\n  ".join(
-            [
-                "Could not start ranks on distributed.hosts. Each host needs ssh without a "
-                f"password, and the project, the run's folder and {sys.executable} at the same "
-                "paths as here. Horovod's launcher said:",
-                *(said[-12:] or ["nothing"]),
-            ]
-        )
+        ready = wait(list(waiting), 0.1)
+        for connection, rank in waiting.items():
+            data = os.read(connection.fileno(), 1 << 16) if connection in ready else None
+            if data == b"" or time.monotonic() > deadline:
+                raise _cannot_start(hosts[rank], sessions[rank])
+            output[rank] += data or b""
+            if found := _GREETING.search(output[rank]):
+                greetings[rank] = list(map(IPv4Interface, found[1].decode().split()))
+    return [greetings[rank] for rank in range(len(sessions))]
+
+
+def _cannot_start(host: str, session: ConnectedProcess) -> HarnessError:
+    _end(session)  # Its last errors may still be on their way.
+    advice = (
+        "Could not start ranks on distributed.hosts. Each host needs ssh without a password, and "
+        f"the project, the run's folder and {sys.executable} at the same paths as here. "
+        f"Starting one on {host} gave:"
     )
+    return HarnessError("\n  ".join([advice, *(session.errors() or ["no answer"])]))
 
 
-def _authenticate(
-    peer: socket.socket, key: bytes, *steps: Callable[[Connection, bytes], None]
-) -> Connection | None:
-    """Nothing is unpickled until both sides have shown that they hold the key."""
-    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _HANDSHAKE_SECONDS, 0))
-    connection = Connection(os.dup(peer.fileno()))
-    try:
-        for step in steps:
-            step(connection, key)
-    except (AuthenticationError, AssertionError, EOFError, OSError):
-        connection.close()
-        return None
-    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
-    return connection
-
-
-def _end(horovodrun: subprocess.Popen[bytes]) -> None:
-    """It exits when its keepers have. If it is killed, its own children end the ssh sessions."""
+def _end(session: ConnectedProcess) -> None:
+    session.connection.close()
     with suppress(subprocess.TimeoutExpired):
-        horovodrun.wait(3)
-    horovodrun.kill()
-    horovodrun.wait()
+        session.process.wait(1)
+    session.process.kill()
+    session.process.wait()
 
 
-def _call_back(port: str, key_file: str) -> None:
+def _serve(shared_folder: str) -> None:
     """What runs in each slot."""
-    host = os.environ["HOROVOD_HOSTNAME"]
-    try:
-        key = Path(key_file).read_bytes()
-    except OSError as error:
-        sys.exit(f"{host} cannot read {Path(key_file).parent}: {error.strerror}.")
-    with socket.create_connection((os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"], int(port))) as peer:
-        launcher = _authenticate(peer, key, answer_challenge, deliver_challenge)
-    if launcher is None:
-        sys.exit(f"{host} was not accepted by the launcher.")
-    launcher.send_bytes(json.dumps([int(os.environ["HOROVOD_RANK"]), host]).encode())
-    keep(launcher, interface_named(os.environ["HOROVOD_GLOO_IFACE"]))
-
-
-if __name__ == "__main__":
-    _call_back(*sys.argv[1:])
+    if not os.path.isdir(shared_folder):
+        sys.exit(f"This machine has no folder {shared_folder}.")
+    orders, reports = connect_to_launcher()
+    reached_at = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    addresses = own_addresses(first=reached_at)
+    os.write(reports.fileno(), f"harness monitor at {' '.join(map(str, addresses))}\n".encode())
+    monitor_rank(orders, reports)

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-import sys
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
@@ -14,7 +14,7 @@ from harness.collectives.choice import choose_backend
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
-from harness.errors import HarnessError
+from harness.errors import HarnessError, UsageError
 from harness.launch.children import prepare_children
 from harness.launch.placement import Placement
 
@@ -22,22 +22,32 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def join(
-    placement: Placement, rank_info: RankInfo, heartbeat: Heartbeat, rendezvous: Rendezvous
+    placement: Placement,
+    rank_info: RankInfo,
+    heartbeat: Heartbeat,
+    rendezvous: Rendezvous,
+    tune: bool = True,
 ) -> Collectives:
+    """Without `tune`, the settings of threads, malloc and NCCL stay as a script has made them."""
     prepare_children()
-    _take_threads(placement.threads_for(rank_info))
     device = _take_device(placement, rank_info)
-    if device.type == "cpu":
-        _keep_freed_memory()
+    if tune:
+        _take_threads(placement.threads_for(rank_info))
+        if device.type == "cpu":
+            _keep_freed_memory()
+        elif rank_info.size > 1:
+            _configure_nccl(placement, rank_info, rendezvous)
     if rank_info.size == 1:
         return SingleProcess(device, heartbeat)
 
-    if device.type == "cuda":
-        _configure_nccl(placement, rank_info, rendezvous)
     backend, notice = choose_backend(placement.backend, on_gpu=device.type == "cuda")
     # Machines can differ, and two back ends would wait for each other until the timeout.
-    rendezvous = rendezvous.agreeing_on(f"{backend} on {device.type}")
-    with _unhurried_threads() if device.type == "cpu" else nullcontext():
+    if (theirs := rendezvous.share(ours := f"{backend} on {device.type}")) != ours:
+        raise UsageError(
+            f"Rank 0 uses {theirs}, but {socket.gethostname()} would use {ours}. "
+            "Set distributed.backend and resources.device to what all machines have."
+        )
+    with _batch_scheduling() if device.type == "cpu" else nullcontext():
         collectives: Collectives
         if backend == "horovod":
             from harness.collectives.horovod_backend import HorovodCollectives
@@ -62,13 +72,13 @@ def _keep_freed_memory() -> None:
 
 
 @contextmanager
-def _unhurried_threads() -> Iterator[None]:
+def _batch_scheduling() -> Iterator[None]:
     """Threads started inside keep their share of the CPU, but do not preempt others on waking.
 
     Gloo's socket thread spins until it gets a lock. When training fills the cores, it tends to
     preempt the very thread that holds that lock, and then spins for a whole time slice.
     """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+    if os.sched_getscheduler(0) != os.SCHED_OTHER:
         yield
         return
     _set_policy(os.SCHED_BATCH)  # Of this thread alone, and inherited.

@@ -1,12 +1,13 @@
-"""What the launcher, a rank's keeper and the rank say to each other.
+"""What the launcher, a rank's monitor and the rank say to each other.
 
-The caller's own objects travel as pickled bytes, so that a keeper passes them on unopened.
+Beside these, a rank sends its `RankFailure`, and a monitor the rank's `Snapshot` and, as bytes,
+its output. The caller's own objects travel pickled, so that a monitor passes them on unopened.
 """
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from harness.collectives.heartbeat import Reading
+from harness.collectives.heartbeat import Snapshot
 from harness.collectives.rank_info import RankInfo
 from harness.launch.placement import Placement
 
@@ -15,8 +16,9 @@ from harness.launch.placement import Placement
 class Assignment:
     """The launcher's first message."""
 
-    work: bytes
+    function: bytes
     rank_info: RankInfo
+    peer: str | None
     placement: Placement
     environment: dict[str, str]
     path: list[str]
@@ -28,71 +30,50 @@ class Order(Enum):
 
     STOP = auto()
     """Checkpoint and return."""
-    REPORT = auto()
-    """Send a `Report`."""
+    DUMP_STACK = auto()
     RELEASE = auto()
     """All ranks have finished, so closing the connections to them harms none."""
     KILL = auto()
 
 
 @dataclass(frozen=True)
-class Event:
+class RankEvent:
+    """For the launch's `on_event`. A reply comes back as pickled bytes."""
+
     payload: bytes
     wants_reply: bool
 
 
 @dataclass(frozen=True)
-class Reply:
-    payload: bytes
-
-
-@dataclass(frozen=True)
-class Address:
-    """Where the ranks meet: from rank 0, through the launcher, to the others."""
+class Shared:
+    """For `Rendezvous.share`: from rank 0, through the launcher, to the others."""
 
     text: str
 
 
-@dataclass(frozen=True)
 class Joined:
     """The rank is connected to the others, and starts its work."""
 
 
 @dataclass(frozen=True)
 class Finished:
+    """The rank's function has returned."""
+
     result: bytes
-    reading: Reading
+    snapshot: Snapshot
 
 
 @dataclass(frozen=True)
-class Raised:
-    reading: Reading
+class StackDump:
+    """Where the rank is, or where it crashed, as faulthandler prints it."""
+
     text: str
-    cause_type: str
-    exit_code: int
-    explained: bool
-    """The text is a HarnessError's message, not a traceback."""
-    secondary: bool
-    """A collective failed, so the cause is probably on another rank."""
-
-
-@dataclass(frozen=True)
-class Output:
-    data: bytes
-
-
-@dataclass(frozen=True)
-class Report:
-    reading: Reading
-    stack: str
-    """As faulthandler prints it."""
 
 
 @dataclass(frozen=True)
 class Exited:
-    """A keeper's last message: the rank and all that it started are gone."""
+    """A monitor's last message: the rank and all that it started are gone."""
 
     code: int
     """Minus the signal's number, if one ended the rank."""
-    report: Report
     out_of_memory: bool

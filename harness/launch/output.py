@@ -1,19 +1,17 @@
 """What a rank prints."""
 
-import codecs
+import os
+import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from harness.errors import HarnessError
+from harness.launch.processes import python_command, set_title
 
 _TAIL_BYTES, _TAIL_LINES = 2000, 8
 _LONGEST_LINE = 1 << 16
-
-
-def log_path(log_dir: Path, rank: int) -> Path:
-    log_dir.mkdir(parents=True, exist_ok=True)
-    return log_dir / f"rank-{rank}.log"
 
 
 class RankOutput:
@@ -21,11 +19,12 @@ class RankOutput:
 
     def __init__(self, rank: int, log_dir: Path | None) -> None:
         self._shown = rank == 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._unfinished_line = ""
-        self._tail = b""
+        self._unfinished_line = self._tail = b""
+        self._log = None
         try:
-            self._log = log_path(log_dir, rank).open("ab", buffering=0) if log_dir else None
+            if log_dir:
+                log_dir.mkdir(parents=True, exist_ok=True)
+                self._log = (log_dir / f"rank-{rank}.log").open("ab", buffering=0)
         except OSError as error:
             raise HarnessError(f"Cannot write logs in {log_dir}: {error.strerror}.") from None
 
@@ -34,10 +33,10 @@ class RankOutput:
         self.log(data)
         if self._shown:
             # Only whole lines can be printed above a progress bar.
-            text = self._unfinished_line + self._decoder.decode(data)
-            end = len(text) if len(text) > _LONGEST_LINE else text.rfind("\n") + 1
-            self._unfinished_line = text[end:]
-            _show(text[:end])
+            data = self._unfinished_line + data
+            end = len(data) if len(data) > _LONGEST_LINE else data.rfind(b"\n") + 1
+            self._unfinished_line = data[end:]
+            _show(data[:end])
 
     def log(self, data: bytes) -> None:
         if self._log:
@@ -49,13 +48,50 @@ class RankOutput:
 
     def close(self) -> None:
         if self._unfinished_line:
-            _show(self._unfinished_line + "\n")
+            _show(self._unfinished_line + b"\n")
         if self._log:
             self._log.close()
 
 
-def _show(text: str) -> None:
-    if text:
+@contextmanager
+def redirect_output(rank: int, log_dir: Path) -> Iterator[None]:
+    """Sends all that this process prints to a `RankOutput`."""
+    flush_output()
+    with suppress(AttributeError):  # Not every stream is a file.
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    # A process, not a thread, so that a crash loses nothing that was printed before it.
+    logger = subprocess.Popen(python_command(_log_stdin, rank, str(log_dir)), stdin=subprocess.PIPE)
+    assert logger.stdin is not None
+    with logger.stdin:
+        for descriptor in originals:
+            os.dup2(logger.stdin.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        flush_output()
+        for descriptor, original in originals.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+        with suppress(subprocess.TimeoutExpired):  # A loader's worker may still hold the pipe.
+            logger.wait(1)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):  # The trial closed or replaced it.
+            stream.flush()
+
+
+def _log_stdin(rank: int, log_dir: str) -> None:
+    set_title(f"logger of rank {rank}")
+    with closing(RankOutput(rank, Path(log_dir))) as output:
+        while data := os.read(0, _LONGEST_LINE):
+            output.write(data)
+
+
+def _show(lines: bytes) -> None:
+    if lines:
         with suppress(OSError, ValueError):  # Training outlives a closed pipe; the log has it all.
-            sys.stdout.write(text)
+            sys.stdout.write(lines.decode(errors="replace"))
             sys.stdout.flush()

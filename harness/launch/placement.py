@@ -17,9 +17,13 @@ if TYPE_CHECKING:
     from harness.collectives.rank_info import RankInfo
     from harness.config import Config
 
+_TIMEOUT = 1800.0
+
 
 @dataclass(frozen=True)
 class Placement:
+    """The ranks to start for one launch, and the devices, threads and back end that they get."""
+
     ranks: int = 1
     backend: str = "auto"
     device: str = "auto"
@@ -28,8 +32,8 @@ class Placement:
     """Indices among the visible GPUs. None is all of them."""
     threads: int | None = None
     """CPU threads per rank. None is OMP_NUM_THREADS, or else an equal share of the machine."""
-    timeout: float = 1800.0
-    """Seconds without progress on any rank that make a hang."""
+    timeout: float | None = _TIMEOUT
+    """Seconds without progress on any rank that make a hang. None is no limit."""
     hosts: tuple[str, ...] = ()
     """`host:slots` entries, filled in order. Empty for this machine alone."""
     cycle_time: float | None = None
@@ -51,13 +55,13 @@ class Placement:
     @property
     def start_timeout(self) -> float:
         """Seconds for the ranks to import their code and find each other."""
-        return max(self.timeout, 600.0)
+        return max(self.timeout or _TIMEOUT, 600.0)
 
     def slots_by_host(self) -> dict[str, int]:
         """How many ranks go to each host that gets any."""
         slots: dict[str, int] = {}
         for entry in self.hosts:
-            # Horovod's launcher pastes the name into a shell command.
+            # ssh would take a name that starts with a dash for an option.
             if not (found := re.fullmatch(r"(\w[\w.-]*):([1-9][0-9]*)", entry, re.ASCII)):
                 raise UsageError(f"distributed.hosts: {entry!r} should look like node1:4.")
             if taken := min(int(found[2]), self.ranks - sum(slots.values())):
@@ -102,8 +106,8 @@ class Placement:
 
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # No such file, or a quota of "max".
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores or 1, math.ceil(int(quota) / int(period)))
-    return cores or 1
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores

@@ -1,4 +1,4 @@
-"""The life of a rank that we started, from the fork to its exit."""
+"""The life of a rank that the harness has launched, from the fork to its exit."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, Protocol
 
 import cloudpickle
 
 from harness.collectives.heartbeat import Heartbeat
-from harness.collectives.network import Interface, Rendezvous
-from harness.launch.messages import Address, Assignment, Event, Finished, Joined
-from harness.launch.tracebacks import describe_exception
+from harness.collectives.network import Rendezvous
+from harness.launch.failure import raised
+from harness.launch.messages import Assignment, Finished, Joined, RankEvent, Shared
+from harness.launch.output import flush_output
+from harness.launch.processes import set_title
 
 if TYPE_CHECKING:
     from harness.collectives import Collectives
@@ -36,62 +37,63 @@ class Link(Protocol):
         """Waits for what `on_event` returns."""
 
 
-Work = Callable[["Collectives", Link], Any]
+RankFunction = Callable[["Collectives", Link], Any]
 
 
-class _RemoteLink:
-    def __init__(self, keeper: Connection) -> None:
-        self._keeper = keeper
+class _MonitorLink:
+    """A `Link` to the launcher, through the rank's monitor."""
+
+    def __init__(self, monitor: Connection) -> None:
+        self._monitor = monitor
         self._lock = threading.RLock()  # A checkpoint's writer has a thread of its own.
 
     def send(self, event: Any) -> None:
-        self.tell(Event(cloudpickle.dumps(event), wants_reply=False))
+        self.tell(RankEvent(cloudpickle.dumps(event), wants_reply=False))
 
     def ask(self, event: Any) -> Any:
         with self._lock:
-            self.tell(Event(cloudpickle.dumps(event), wants_reply=True))
-            return pickle.loads(self._keeper.recv().payload)
+            self.tell(RankEvent(cloudpickle.dumps(event), wants_reply=True))
+            return pickle.loads(self._monitor.recv())
 
     def tell(self, message: object) -> None:
         flush_output()  # What was printed before an event is shown before it.
         with self._lock:
-            self._keeper.send(message)
+            self._monitor.send(message)
 
 
-def run_rank(
-    assignment: Assignment, interface: Interface, heartbeat: Heartbeat, keeper: Connection
-) -> None:
-    link = _RemoteLink(keeper)
+def run_rank(assignment: Assignment, heartbeat: Heartbeat, monitor: Connection) -> None:
+    link, rank_info = _MonitorLink(monitor), assignment.rank_info
+    set_title(title := f"rank {rank_info.rank} of {rank_info.size}")
+    os.register_at_fork(after_in_child=lambda: set_title(f"child of {title}"))
 
     def share(text: str) -> str:
-        if assignment.rank_info.rank > 0:
-            return keeper.recv().text
-        link.tell(Address(text))
+        if rank_info.rank > 0:
+            return monitor.recv().text
+        link.tell(Shared(text))
         return text
 
     try:
         _adopt_surroundings(assignment)
         from harness.launch.joining import join  # Imports torch, so after the environment is set.
 
-        collectives = join(
-            assignment.placement, assignment.rank_info, heartbeat, Rendezvous(interface, share)
-        )
-        work: Work = pickle.loads(assignment.work)
+        rendezvous = Rendezvous(assignment.peer, share)
+        collectives = join(assignment.placement, rank_info, heartbeat, rendezvous)
+        function: RankFunction = pickle.loads(assignment.function)
         link.tell(Joined())
-        link.tell(Finished(cloudpickle.dumps(work(collectives, link)), heartbeat.read()))
+        link.tell(Finished(cloudpickle.dumps(function(collectives, link)), heartbeat.read()))
     except BaseException as error:
-        link.tell(describe_exception(error, heartbeat.read()))
+        link.tell(raised(error, rank_info, heartbeat.read()))
         # Exiting would break the other ranks' connections, and bury this cause under their errors.
         while True:
             time.sleep(60)
-    keeper.recv()  # Order.RELEASE
+    monitor.recv()  # Order.RELEASE
     collectives.close()
-    del work
+    del function
     _finalize()
 
 
 def _adopt_surroundings(assignment: Assignment) -> None:
-    """Replaces what the template started with by what the caller has now."""
+    """Replaces what the fork server started with by what the caller has now."""
     os.environ.clear()
     os.environ.update(assignment.environment)
     os.chdir(assignment.cwd)
@@ -107,9 +109,3 @@ def _finalize() -> None:
     atexit._run_exitfuncs()
     gc.collect()  # Flushes files that the trial left open.
     flush_output()
-
-
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):  # The trial closed or replaced it.
-            stream.flush()

@@ -6,31 +6,33 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 
 from harness.collectives.choice import choose_backend
-from harness.collectives.horovod_status import horovod_status
 from harness.collectives.network import is_this_machine
 from harness.collectives.rank_info import RankInfo
 from harness.errors import UsageError
-from harness.launch.external import external_job
+from harness.launch.external import external_launch
 from harness.launch.failure import RankFailure
-from harness.launch.hosts import remote_crew
+from harness.launch.fork_server import request_monitors
+from harness.launch.hosts import remote_group
+from harness.launch.judge import Judge
 from harness.launch.messages import Assignment
 from harness.launch.output import RankOutput
 from harness.launch.placement import Placement
-from harness.launch.rank import Link, Work
-from harness.launch.supervisor import Crew, RankState, Supervisor
-from harness.launch.template import absolute_path, request_keepers
+from harness.launch.processes import absolute_path
+from harness.launch.rank import Link, RankFunction
+from harness.launch.supervisor import Supervisor, WorkerGroup
+from harness.system import temporary_environment
 
-__all__ = ["Link", "Placement", "RankFailure", "check_placement", "launch", "warm_up"]
+__all__ = ["Link", "Placement", "RankFailure", "check_placement", "launch"]
 
 
 def launch(
-    work: Work,
+    work: RankFunction,
     placement: Placement,
     *,
     log_dir: Path | None = None,
@@ -45,87 +47,82 @@ def launch(
     in this thread; several threads may launch at once. `preload` names installed modules to import
     once for this and all later launches. The first failure ends all ranks and raises `RankFailure`.
 
-    If horovodrun, torchrun or srun started this process, it is itself one of the ranks.
+    Under an external launch this process is itself a rank, and the list holds its result alone.
     """
     check_placement(placement)
-    if job := external_job():
-        from harness.launch.guest import run_as_guest  # Imports torch.
-
-        return run_as_guest(job, work, placement, log_dir, on_event, env, cwd)
-
-    pickled, path, directory = _pickled(work), absolute_path(), os.path.abspath(cwd or os.curdir)
-    environment = dict(os.environ)
-    if remote := _is_remote(placement):
-        environment.pop("CUDA_VISIBLE_DEVICES", None)  # It speaks of this machine alone.
-    environment.update(env)
+    directory, log_dir = os.path.abspath(cwd or os.curdir), log_dir and log_dir.absolute()
     with ExitStack() as stack:
-        outputs = [
-            stack.enter_context(closing(RankOutput(rank, log_dir)))
-            for rank in range(placement.ranks)
-        ]
-        crew = stack.enter_context(
-            remote_crew(placement, environment, log_dir or Path(directory))
+        if external_launch():
+            from harness.launch.this_process import as_rank  # Imports torch.
+
+            stack.enter_context(temporary_environment(env))
+            stack.callback(os.chdir, os.getcwd())
+            os.chdir(directory)
+            call = on_event or (lambda event: None)
+            with as_rank(placement, log_dir=log_dir, wrap_errors=True) as collectives:
+                return [work(collectives, SimpleNamespace(send=call, ask=call))]
+
+        pickled, path, environment = _pickled(work), absolute_path(), dict(os.environ)
+        if remote := not all(map(is_this_machine, placement.slots_by_host())):
+            environment.pop("CUDA_VISIBLE_DEVICES", None)  # It names this machine's GPUs.
+        environment.update(env)
+        ranks = range(placement.ranks)
+        outputs = [stack.enter_context(closing(RankOutput(rank, log_dir))) for rank in ranks]
+        group = stack.enter_context(
+            remote_group(placement, environment, log_dir or Path(directory))
             if remote
-            else _local_crew(placement, environment, preload)
+            else _local_group(placement, environment, preload)
         )
-        ranks = [RankState(rank, crew.keepers[rank], output) for rank, output in enumerate(outputs)]
-        for state in ranks:
-            rank_info = RankInfo.among(crew.machines, state.rank)
-            state.tell(Assignment(pickled, rank_info, placement, environment, path, directory))
-        return Supervisor(ranks, placement, on_event, crew.output).run()
+        assignments = [
+            Assignment(pickled, info, group.peer, placement, environment, path, directory)
+            for info in (RankInfo.among(group.machines, rank) for rank in ranks)
+        ]
+        return Supervisor(group, outputs, on_event).run(assignments, Judge(placement))
 
 
 def check_placement(placement: Placement) -> None:
     """Raises UsageError for what can be known to fail before any rank starts."""
     if placement.backend == "horovod":
         choose_backend("horovod", on_gpu=False)
-    if job := external_job():
-        if placement.ranks not in (1, job.size):
-            raise UsageError(
-                f"{job.launcher} started {job.size} ranks, but resources.slots_per_trial is "
-                f"{placement.ranks}. Start one process per slot, or pass "
-                f"--set resources.slots_per_trial={job.size}."
-            )
-    elif _is_remote(placement) and (problem := horovod_status().problem):
-        raise UsageError(f"distributed.hosts needs Horovod's launcher. {problem}")
-
-
-def warm_up(preload: Sequence[str] = (), env: Mapping[str, str] = {}) -> None:
-    """Starts in the background the imports that the first launch would wait for."""
-    if external_job() is None:
-        request_keepers(0, {**os.environ, **env}, preload)
-
-
-def _is_remote(placement: Placement) -> bool:
-    return not all(map(is_this_machine, placement.slots_by_host()))
+    if (external := external_launch()) is None:
+        placement.slots_by_host()
+    elif placement.ranks not in (1, external.size):
+        raise UsageError(
+            f"{external.launcher} started {external.size} ranks, but resources.slots_per_trial is "
+            f"{placement.ranks}. Start one process per slot, or pass "
+            f"--set resources.slots_per_trial={external.size}."
+        )
 
 
 @contextmanager
-def _local_crew(
+def _local_group(
     placement: Placement, environment: Mapping[str, str], preload: Sequence[str]
-) -> Iterator[Crew]:
+) -> Iterator[WorkerGroup]:
     if placement.ranks > 1:
         backend = choose_backend(placement.backend, on_gpu=False).backend
         preload = [f"harness.collectives.{backend}_backend", *preload]
-    template, keepers = request_keepers(placement.ranks, environment, preload)
+    count = placement.ranks
+    server, monitors = request_monitors(count, environment, preload)
     try:
-        yield Crew(keepers, ["localhost"] * placement.ranks, template.output)
+        yield WorkerGroup(monitors, [server] * count, ["localhost"] * count)
     finally:
-        for keeper in keepers:
-            keeper.close()
+        for monitor in monitors:
+            monitor.close()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _CodePickler(cloudpickle.Pickler):
+    """Keeps the file names in code objects, which cloudpickle drops and tracebacks need."""
+
     def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks need.
+        if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
 
 
-def _pickled(work: Work) -> bytes:
+def _pickled(work: RankFunction) -> bytes:
     buffer = io.BytesIO()
     try:
-        _Pickler(buffer).dump(work)
+        _CodePickler(buffer).dump(work)
     except Exception as error:
         raise UsageError(
             f"The trial cannot be sent to its ranks: {error}. Create such objects inside the "

@@ -11,6 +11,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 @dataclass
 class StopRequest:
+    """Whether a signal has asked the run to checkpoint and exit."""
+
     requested: bool = False
     forced: bool = False
     """Ctrl-C was pressed on top of a request: nobody waits for a checkpoint."""

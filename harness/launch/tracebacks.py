@@ -1,37 +1,34 @@
 """Exceptions and stacks as a user wants to read them: their own frames, not ours."""
 
+import contextlib
+import importlib
+import pkgutil
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from traceback import FrameSummary, StackSummary, TracebackException
 
-from harness.collectives.heartbeat import Reading
-from harness.errors import HarnessError
-from harness.launch.messages import Raised
-
 _ROOT = Path(__file__).parents[2]
 _OURS = tuple(f"{_ROOT / package}/" for package in ("harness", "optimizer_registry"))
-_PLUMBING = ("<frozen importlib", "<frozen runpy", "<string>")
+_PLUMBING = (
+    *("<frozen importlib", "<frozen runpy", "<string>"),
+    *(str(module.__file__) for module in (contextlib, importlib, pkgutil)),
+)
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
-def describe_exception(error: BaseException, reading: Reading) -> Raised:
-    kind = type(error)
-    return Raised(
-        reading=reading,
-        text=str(error) if isinstance(error, HarnessError) else _user_traceback(error),
-        cause_type=qualified_name(kind),
-        exit_code=error.exit_code if isinstance(error, HarnessError) else 1,
-        explained=isinstance(error, HarnessError),
-        # By name, because the class lives beside torch, which may be what failed to import.
-        secondary=any(type(link).__name__ == "CollectiveError" for link in _chain(error)),
-    )
-
-
-def qualified_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+def user_traceback(error: BaseException) -> str:
+    whole = TracebackException.from_exception(error)
+    remaining = [whole]
+    while remaining:
+        part = remaining.pop()
+        # An exception that our own code raised unawares is our bug, and needs our frames.
+        if part.stack and not part.stack[-1].filename.startswith(_OURS):
+            part.stack = StackSummary.from_list(_users(part.stack))
+        remaining += filter(None, [part.__cause__, part.__context__])
+    return "".join(whole.format()).rstrip()
 
 
 def dumped_stack(dump: str) -> str:
@@ -53,25 +50,5 @@ def _formatted(frames: list[FrameSummary]) -> str:
     return "".join(traceback.format_list(_users(frames) or frames)).rstrip()
 
 
-def _user_traceback(error: BaseException) -> str:
-    whole = TracebackException.from_exception(error)
-    remaining = [whole]
-    while remaining:
-        part = remaining.pop()
-        # An exception that our own code raised unawares is our bug, and needs our frames.
-        if part.stack and not part.stack[-1].filename.startswith(_OURS):
-            part.stack = StackSummary.from_list(_users(part.stack))
-        remaining += filter(None, [part.__cause__, part.__context__])
-    return "".join(whole.format()).rstrip()
-
-
 def _users(frames: Iterable[FrameSummary]) -> list[FrameSummary]:
     return [frame for frame in frames if not frame.filename.startswith(_OURS + _PLUMBING)]
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 from harness.config import Config
 from harness.errors import HarnessError, InvalidHP, UsageError
 from harness.job import Event, Job, Notice, Observer, Outcome, Started, Validated
-from harness.launch import ranks
 from harness.launch.external import external_rank
-from harness.launch.ranks import Link, Placement, RankFailure
+from harness.launch.failure import RankFailure, qualified_name
+from harness.launch.fork_server import request_monitors
+from harness.launch.rank import Link, RankFunction
+from harness.launch.ranks import Placement, launch
 from harness.launch.signals import active_request
-from harness.launch.tracebacks import qualified_name
 from harness.runs import RunFolder
 
 if TYPE_CHECKING:
@@ -44,52 +46,63 @@ def run_trial(job: Job, placement: Placement, observer: Observer, work: Work = t
     more than `max_restarts` allows.
     """
     folder = RunFolder(job.folder)
+    with recording(folder) as finish:
+        outcome = _with_restarts(job, placement, partial(_record, folder, observer), work)
+        finish(outcome)
+    return outcome
+
+
+@contextmanager
+def recording(folder: RunFolder) -> Iterator[Callable[[Outcome], None]]:
+    """Marks a run as running, then as ended: by the block's exception, or by the yielded call."""
+
+    def finish(outcome: Outcome) -> None:
+        folder.update(**{key: value for key, value in asdict(outcome).items() if value is not None})
+
     folder.update(state="running", error=None)
     try:
-        outcome = _with_restarts(job, placement, partial(_record, folder, observer), work)
+        yield finish
     except BaseException as error:
         with suppress(HarnessError):  # A full disk must not hide the first cause.
             folder.update(state=_state_after(error), error=str(error) or None)
         raise
-    folder.update(**{key: value for key, value in asdict(outcome).items() if value is not None})
-    return outcome
 
 
 def evaluate_checkpoint(job: Job, checkpoint: str, placement: Placement) -> dict[str, Any]:
     """The validation metrics of the checkpoint at a location."""
-    return _launch(job, placement, partial(_evaluate, job, checkpoint))
+    return launch_job(job, placement, partial(_evaluate, job, checkpoint))[0]
 
 
 def launch_job(
-    job: Job, placement: Placement, work: ranks.Work, module: str = _LOOP, **options: Any
+    job: Job, placement: Placement, work: RankFunction, module: str = _LOOP, **options: Any
 ) -> list[Any]:
-    """`ranks.launch`, in the job's project and environment. `module` is what `work` imports."""
+    """`launch`, in the job's project and environment. `module` is what `work` imports."""
     preload = [module, *filter(sys.modules.__contains__, _WORTH_PRELOADING)]
     env = job.config.environment.by_name
-    return ranks.launch(work, placement, env=env, cwd=job.project, preload=preload, **options)
+    return launch(work, placement, env=env, cwd=job.project, preload=preload, **options)
 
 
 def warm_up(config: Config) -> None:
     """Start the ranks' imports now, while the caller is still checking the experiment."""
     if external_rank() is None:
-        ranks.warm_up([_LOOP], config.environment.by_name)
+        request_monitors(0, {**os.environ, **config.environment.by_name}, [_LOOP])
 
 
 def follow_trial(
     job: Job, placement: Placement, log_dir: Path | None, work: Work = train
 ) -> tuple[Path, Outcome]:
-    """Under an external launcher, train as a rank other than 0, in the folder that rank 0 names."""
-    folder, outcome = _launch(job, placement, partial(_on_rank, job, work), log_dir=log_dir)
+    """Under an external launch, train as a rank other than 0, in the folder that rank 0 names."""
+    folder, outcome = launch_job(job, placement, partial(_on_rank, job, work), log_dir=log_dir)[0]
     if isinstance(outcome, HarnessError):
         raise outcome
     return folder, outcome
 
 
 def dismiss_followers(job: Job, placement: Placement, reason: Outcome | HarnessError) -> None:
-    """Under an external launcher, tell the other ranks, which are waiting, that none will train."""
+    """Under an external launch, tell the other ranks, which are waiting, that none will train."""
     if external_rank() is not None:
         message = (job.folder, reason)
-        _launch(job, placement, lambda collectives, _: collectives.broadcast_object(message))
+        launch_job(job, placement, lambda collectives, _: collectives.broadcast_object(message))
 
 
 def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Work) -> Outcome:
@@ -100,7 +113,8 @@ def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Wor
     while True:
         try:
             on_rank = partial(_on_rank, job, work)
-            return _launch(job, placement, on_rank, log_dir=folder.log_dir, on_event=observer)[1]
+            results = launch_job(job, placement, on_rank, log_dir=folder.log_dir, on_event=observer)
+            return results[0][1]
         except RankFailure as failure:
             if failure.cause_type == qualified_name(_Rejected):
                 raise InvalidHP(str(failure)) from None
@@ -112,11 +126,6 @@ def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Wor
             observer(Notice(f"{failure}\nRestarting ({restarts} of {allowed})."))
 
 
-def _launch(job: Job, placement: Placement, work: ranks.Work, **options: Any) -> Any:
-    """This process's rank's result, or else rank 0's."""
-    return launch_job(job, placement, work, **options)[external_rank() or 0]
-
-
 class _Rejected(HarnessError):
     """Carries InvalidHP, or any subclass of it, out of a rank without a traceback."""
 
@@ -124,7 +133,7 @@ class _Rejected(HarnessError):
 def _on_rank(
     job: Job, work: Work, collectives: Collectives, link: Link
 ) -> tuple[Path, Outcome | HarnessError]:
-    # Under an external launcher, only rank 0 knows the folder, and whether there is work to do.
+    # Under an external launch, only rank 0 knows the folder, and whether there is work to do.
     folder, dismissal = collectives.broadcast_object((job.folder, None))
     if dismissal is not None:
         return folder, dismissal

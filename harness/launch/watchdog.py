@@ -1,126 +1,120 @@
-"""Finds hangs, disagreements and failed peers from inside a rank that has no keeper."""
+"""Stands in for the supervisor, inside ranks that the harness has not launched."""
 
+import atexit
 import json
+import math
 import os
-import sys
 import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import NoReturn
 
 import torch.distributed as dist
+from pydantic import TypeAdapter
 
-from harness.collectives.heartbeat import Heartbeat, Reading
-from harness.launch import failure
-from harness.launch.board import Board
+from harness.collectives.heartbeat import Heartbeat
 from harness.launch.failure import RankFailure
+from harness.launch.judge import CAUSE_TIMEOUT, Judge, RankStatus
+from harness.launch.output import flush_output
+from harness.launch.store import POLL_INTERVAL, RendezvousStore
 from harness.launch.tracebacks import thread_stack
-from harness.launch.watch import IdleClock, first_difference
 
 _TICK = 0.5
-_GRACE = 4.0  # Seconds for the working thread to meet a peer's failure, and unwind by itself.
+_PATIENCE = CAUSE_TIMEOUT + 2  # Seconds to wait for a rank that may be dead or stuck.
+# Posts are JSON, not pickles: a launcher's store may be open to the network.
+_STATUS, _FAILURE = TypeAdapter(RankStatus), TypeAdapter(RankFailure)
 
 
 class Watchdog:
-    """Every rank posts its heartbeat. Rank 0 judges them all, and posts the verdict.
+    """A thread that posts its rank's status. Rank 0's shows them all to the `Judge`.
 
-    A thread that is stuck in a collective cannot be interrupted, so a verdict ends the process.
+    One rank reports the verdict: the one whose exception it is, or else rank 0. A launcher ends
+    the job at the first exit, so the others stop only when that rank has had its say.
     """
 
-    def __init__(self, board: Board, heartbeat: Heartbeat, timeout: float) -> None:
-        self._board, self._pulse = board, heartbeat
-        self.timeout = timeout
-        self._rank = board.rank_info.rank
+    def __init__(self, store: RendezvousStore, heartbeat: Heartbeat, judge: Judge) -> None:
+        self.status = RankStatus()
+        self._store, self._heartbeat, self._judge = store, heartbeat, judge
+        self._rank, self._ranks = store.rank_info.rank, range(store.rank_info.size)
         self._worker = threading.get_ident()
         self._stderr = os.dup(2)  # The real one, before the rank's output goes to its log.
-        self._last = Reading()
-        self._final: Reading | None = None
-        self._clock = IdleClock(longest_tick=4 * _TICK)
-        self._closed = threading.Event()
+        self._ended = threading.Event()
+        self._deadline = math.inf
+        self._verdict: RankFailure | None = None
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        self._post()
         self._thread.start()
 
-    def wait_for_all(self) -> None:
-        """Called when the work is done. Not a collective, which a straggler's could pair with."""
-        self._final = self._pulse.read()
-        self._board.add("finished", 1)
-        while self._board.add("finished", 0) < self._board.rank_info.size:
-            time.sleep(0.02)
-
-    def first_cause(self, error: RankFailure, *, secondary: bool) -> RankFailure:
-        """`error` if it is the first of all ranks', and otherwise one line about the first."""
-        self.close()
-        if self._rank > 0:
-            time.sleep(_TICK)  # If all ranks fail alike, rank 0 is the one to say so.
-        with suppress(dist.DistError):  # Rank 0, and the store with it, may be gone.
-            verdict = self._board.claimed("verdict") if secondary else self._claim(error)
-            if verdict and json.loads(verdict)["by"] != self._rank:
-                time.sleep(4 * _TICK)  # The first exit may end the job, so the cause goes first.
-                return self._echo(verdict)
-            if self._rank == 0:
-                time.sleep(2 * _TICK)  # Lets the others read it.
-        return error
-
-    def close(self) -> None:
-        if not self._closed.is_set():
-            self._closed.set()
-            self._thread.join()
-            os.close(self._stderr)
+    def end(self, failure: RankFailure | None) -> RankFailure | None:
+        """Says how this rank's work ended, and returns what to raise once the launch is judged."""
+        self.status = RankStatus(self._heartbeat.read(), True, not failure, failure=failure)
+        if failure:
+            self._deadline = time.monotonic() + _PATIENCE
+        self._ended.set()
+        self._thread.join()
+        os.close(self._stderr)
+        return self._verdict
 
     def _watch(self) -> None:
+        reporter = None
         try:
-            while not self._closed.wait(_TICK):
-                self._post()
-                if verdict := self._board.claimed("verdict"):
-                    self._exit_unless_closed(str(self._echo(verdict)))
-                elif self._rank == 0 and (error := self._judge()):
-                    self._claim(error)
-                    time.sleep(2 * _TICK)
-                    self._exit(str(error))
-        except dist.DistError:
-            self._exit_unless_closed(f"Rank {self._rank} stopped: it lost contact with rank 0.")
+            reporter, self._verdict = self._await_verdict()
+        except (dist.DistError, TimeoutError):
+            lost = RankFailure(f"Rank {self._rank} stopped: it lost contact with rank 0.")
+            self._verdict = self.status.failure or lost
+        else:
+            if reporter == self._rank:
+                atexit.register(self._sign_off)  # By then the exception has been printed.
+            else:
+                self._sign_off(after=reporter)
+        # A thread that is stuck in a collective cannot be interrupted, so the process must end.
+        # When another rank has failed, its exit usually frees this one to unwind by itself.
+        if self._verdict and not self._ended.wait(0 if reporter == self._rank else _PATIENCE):
+            flush_output()
+            with suppress(OSError):
+                os.write(self._stderr, f"{self._verdict}\n".encode(errors="replace"))
+            if reporter == self._rank:
+                self._sign_off()
+            os._exit(1)
 
-    def _post(self) -> None:
-        reading = self._final or self._pulse.read()
-        stuck = reading == self._last and not self._final
-        self._last = reading
-        post = {
-            "reading": asdict(reading),
-            "finished": reading is self._final,
-            "stack": thread_stack(self._worker) if stuck else "",
-        }
-        self._board.post("heartbeat", json.dumps(post))
+    def _await_verdict(self) -> tuple[int | None, RankFailure | None]:
+        """The rank that reports, and what this one is to say. Both are None if all went well."""
+        self._post_status()
+        while not self._store.posted("verdict", [0]):
+            if time.monotonic() > self._deadline:
+                raise TimeoutError
+            if self._ended.wait(_TICK):
+                time.sleep(POLL_INTERVAL)
+            self._post_status()
+            if self._rank == 0:
+                self._judge_all()
+        reporter, fields = json.loads(self._store.read("verdict", [0])[0])
+        verdict = fields and _FAILURE.validate_python(fields)
+        if verdict and reporter != self._rank:
+            kind = verdict.cause_type.rpartition(".")[2]
+            message = f"Rank {self._rank} stopped: see the {kind} that rank {reporter} reports."
+            verdict = replace(verdict, message=message)
+        return reporter, verdict
 
-    def _judge(self) -> RankFailure | None:
-        posts = [json.loads(text) for text in self._board.read_all("heartbeat")]
-        readings = [Reading(**post["reading"]) for post in posts]
-        readings = [replace(each, recent=tuple(each.recent)) for each in readings]
-        finished = {rank for rank, post in enumerate(posts) if post["finished"]}
-        stacks = {rank: post["stack"] for rank, post in enumerate(posts)}
-        if (index := first_difference(readings, finished)) is not None:
-            return failure.disagreement(readings, finished, index, stacks)
-        if len(finished) < len(posts) and self._clock.tick(readings) > self.timeout:
-            return failure.hang(readings, finished, self.timeout, stacks)
-        return None
+    def _post_status(self) -> None:
+        status = self.status
+        if not (status.finished or status.failure):
+            previous, status.snapshot = status.snapshot, self._heartbeat.read()
+            status.stack = thread_stack(self._worker) if status.snapshot == previous else None
+        self._store.post("status", json.dumps(asdict(status)))
 
-    def _claim(self, error: RankFailure) -> str:
-        cause = {"rank": error.rank, "cause_type": error.cause_type, "exit_code": error.exit_code}
-        return self._board.claim("verdict", json.dumps({"by": self._rank, "cause": cause}))
+    def _judge_all(self) -> None:
+        posts = self._store.read("status", self._ranks)
+        ranks = [_STATUS.validate_python(json.loads(post)) for post in posts]
+        if verdict := self._judge.verdict(ranks):
+            reporter = verdict.rank if type(verdict) is RankFailure else 0
+            self._store.post("verdict", json.dumps([reporter, asdict(verdict)]))
+        elif all(each.finished for each in ranks):
+            self._store.post("verdict", json.dumps([None, None]))
 
-    def _echo(self, text: str) -> RankFailure:
-        verdict = json.loads(text)
-        kind = verdict["cause"]["cause_type"].rpartition(".")[2]
-        message = f"Rank {self._rank} stopped: see the {kind} that rank {verdict['by']} reports."
-        return RankFailure(message, **verdict["cause"])
-
-    def _exit_unless_closed(self, message: str) -> None:
-        if not self._closed.wait(_GRACE):
-            self._exit(message)
-
-    def _exit(self, message: str) -> NoReturn:
-        with suppress(OSError, ValueError):
-            sys.stdout.flush()
-            os.write(self._stderr, f"{message}\n".encode(errors="replace"))
-        os._exit(1)
+    def _sign_off(self, after: int | None = None) -> None:
+        with suppress(dist.DistError):  # Rank 0, and the store with it, may be gone.
+            if after is not None:
+                self._store.posted("done", [after], within=_PATIENCE)
+            self._store.post("done")
+            if self._rank == 0:  # It may be serving the store, which the others still need.
+                self._store.posted("done", self._ranks, within=_PATIENCE)

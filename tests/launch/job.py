@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import signal
+import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from harness.launch.ranks import Placement, launch
 
 def meet(c, link):
     print(f"output of rank {c.rank}")
-    return {
+    found = {
         "backend": c.name,
         "ranks": c.allgather_object(c.rank),
         "machines": c.cross_size,
@@ -24,11 +26,18 @@ def meet(c, link):
         "answer": link.ask(20),
         "env": os.environ["GIVEN"],
     }
+    return c.allgather_object(found)
+
+
+def wait(c, link):
+    """Meets, says what it found and which processes the ranks are, and waits to be ended."""
+    print(json.dumps([meet(c, link), c.allgather_object(os.getpid())]))
+    time.sleep(600)
 
 
 def addresses(c, link):
     c.barrier()
-    return sorted({each.laddr.ip for each in psutil.Process().net_connections()})
+    return c.allgather_object([each.laddr.ip for each in psutil.Process().net_connections()])
 
 
 def stop(c, link):
@@ -51,12 +60,25 @@ def hang(c, link):
     c.barrier()
 
 
+def uninstall_horovod(folder):
+    """Replaces site-packages, here and so in the ranks, by links to all of it but Horovod."""
+    installed = sysconfig.get_path("platlib")
+    folder.mkdir()
+    for entry in Path(installed).iterdir():
+        if not entry.name.startswith("horovod"):
+            (folder / entry.name).symlink_to(entry)
+    sys.path[sys.path.index(installed)] = str(folder)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("acts", nargs="+")
     parser.add_argument("--hosts", nargs="+", default=[])
+    parser.add_argument("--no-horovod", action="store_true")
     args = parser.parse_args()
+    if args.no_horovod:
+        uninstall_horovod(args.folder / "packages")
     for act in args.acts:
         name, _, backend = act.partition(":")
         timeout = 2 if name == "hang" else 100
@@ -68,7 +90,7 @@ def main():
             env={"GIVEN": "it's $HOME"},
         )
         if not external_rank():
-            (args.folder / f"{act}.json").write_text(json.dumps(results))
+            (args.folder / f"{act}.json").write_text(json.dumps(results[0]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Two machines: network namespaces joined by a cable, and cut off from everything else."""
+"""Two machines: network namespaces joined by a cable, and cut off from everything else.
+
+Each one's first interface leads nowhere, and has the same address on both, as Docker's bridge does.
+"""
 
 import getpass
 import os
@@ -39,6 +42,9 @@ def two_machines():
 
         first = Machine("10.77.0.1", hold("unshare", *([] if ROOT else ["--map-root-user"])))
         second = Machine("10.77.0.2", hold(*first.command("unshare")))
+        for each in first, second:
+            each.shell("ip link add bridge0 type veth peer name bridge1")
+            each.shell("ip addr add 172.17.0.1/16 dev bridge0; ip link set bridge0 up")
         first.shell(f"ip link add cable type veth peer name cable netns {second.holder}")
         for each in first, second:
             each.shell(f"ip addr add {each.address}/24 dev cable")
@@ -60,6 +66,7 @@ def ssh_server(machine, folder):
     (folder / "sshd_config").write_text(
         f"ListenAddress {machine.address}:2222\nHostKey {key}\nAuthorizedKeysFile {key}.pub\n"
         "PasswordAuthentication no\nStrictModes no\nPidFile none\n"
+        'ForceCommand echo Welcome; printf "no newline"; eval "$SSH_ORIGINAL_COMMAND"\n'
     )
     sshd = shutil.which("sshd", path=TOOLS["PATH"])
     assert sshd, "this test needs OpenSSH's server"

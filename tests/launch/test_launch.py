@@ -7,11 +7,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
+from pathlib import Path
 
 import psutil
 import pytest
 
 from harness.errors import UsageError
+from harness.launch.output import RankOutput
 from harness.launch.placement import usable_cores
 from harness.launch.ranks import Placement, launch
 from tests.launch.support import both_backends, survivors
@@ -57,14 +59,56 @@ def test_each_launch_gets_the_callers_present_surroundings(tmp_path, monkeypatch
     assert results == [(200, None, "yes", str(tmp_path))]
 
 
-def test_ranks_are_forked_from_one_template_that_has_no_threads():
+def test_ranks_are_forked_from_one_server_that_has_no_threads():
     def work(c, _):
-        template = psutil.Process().parent().parent()
-        return template.pid, template.num_threads(), {"torch._dynamo", "wave"} <= set(sys.modules)
+        server = psutil.Process().parent().parent()
+        return server.pid, server.num_threads(), {"torch._dynamo", "wave"} <= set(sys.modules)
 
     [first] = launch(work, Placement(), preload=["wave", "no_such_module"])
     assert first[1:] == (1, True)
     assert launch(work, Placement()) == [first]
+
+
+def test_preloaded_modules_see_no_gpu_but_ranks_do(tmp_path, monkeypatch):
+    (tmp_path / "probe.py").write_text("import os; SEEN = os.environ['CUDA_VISIBLE_DEVICES']")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def work(c, _):
+        return sys.modules["probe"].SEEN, os.environ["CUDA_VISIBLE_DEVICES"]
+
+    env = {"CUDA_VISIBLE_DEVICES": "3", "PYTHON_NEW_SERVER": "which has the new path"}
+    assert launch(work, Placement(device="cpu"), env=env, preload=["probe"]) == [("", "3")]
+
+
+def test_ps_shows_what_each_process_is_and_its_environment_stays_whole():
+    def work(c, _):
+        from torch.utils.data import DataLoader
+
+        batches = iter(DataLoader(range(9), num_workers=1))
+        next(batches)
+        rank = psutil.Process()
+        family = [*rank.children(), rank, *rank.parents()[:2]]
+        titles = [" ".join(each.cmdline()).strip() for each in family]
+        return titles, Path("/proc/self/environ").read_bytes(), "SPT_NOENV" in os.environ
+
+    titles, environment, has_leaked = launch(work, TWO)[1]
+    assert titles == [
+        "harness child of rank 1 of 2",
+        "harness rank 1 of 2",
+        "harness monitor of rank 1",
+        "harness fork server",
+    ]
+    assert all(b"=" in entry for entry in environment[:-1].split(b"\0"))
+    assert not has_leaked
+
+
+def test_a_character_that_is_written_in_two_parts_is_shown_whole(capsys):
+    output = RankOutput(0, None)
+    for byte in "né\n損".encode():
+        output.write(bytes([byte]))
+    assert capsys.readouterr().out == "né\n"
+    output.close()
+    assert capsys.readouterr().out == "損\n"
 
 
 def test_cpu_threads_are_shared_out(monkeypatch):
@@ -137,7 +181,7 @@ def test_a_run_on_one_machine_listens_on_loopback_only(backend):
         rank = psutil.Process()
         return [
             connection.laddr.ip
-            for process in (rank, *rank.parents()[:3])  # Its keeper, the template, the launcher.
+            for process in (rank, *rank.parents()[:3])  # Monitor, fork server, launcher.
             for connection in process.net_connections()
             if connection.status == psutil.CONN_LISTEN
         ]

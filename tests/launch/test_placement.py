@@ -6,8 +6,8 @@ from harness.launch.ranks import Placement, RankFailure, launch
 
 
 def gpus_taken(placement, visible):
-    seats = [RankInfo.among(["here"] * placement.ranks, rank) for rank in range(placement.ranks)]
-    return [placement.gpu_for(rank_info, visible) for rank_info in seats]
+    places = [RankInfo.among(["here"] * placement.ranks, rank) for rank in range(placement.ranks)]
+    return [placement.gpu_for(rank_info, visible) for rank_info in places]
 
 
 @pytest.mark.parametrize(

@@ -5,17 +5,22 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from ipaddress import IPv4Interface
 from pathlib import Path
 
+import psutil
 import pytest
 
 from harness.errors import UsageError
-from harness.launch.external import external_job, external_rank, first_node
+from harness.launch.external import external_launch, external_rank, first_node
+from harness.launch.hosts import common_address
 from harness.launch.ranks import Placement, launch
 from tests.launch.machines import ssh_server, two_machines
+from tests.launch.support import survivors
 
 JOB = Path(__file__).with_name("job.py")
+TCP_TABLES = ("tcp", "tcp6")
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +91,7 @@ def test_tasks_of_srun_form_one_job_and_report_a_failure_once(machines, tmp_path
     assert second[1].endswith("ValueError: bad label\n")
     assert_one_job(tmp_path, "torch", machines=2)
     assert_one_job(tmp_path, "horovod", machines=2)
-    assert json.loads((tmp_path / "stop:torch.json").read_text()) == [[False, True]] * 2
+    assert json.loads((tmp_path / "stop:torch.json").read_text()) == [False, True]
 
 
 def test_horovod_under_torchrun_is_one_job_and_a_hang_in_it_ends(machines, tmp_path):
@@ -116,6 +121,64 @@ def test_hosts_are_reached_over_ssh(machines, tmp_path):
     with ssh_server(second, tmp_path) as env:
         assert run_together((command, env)) == [(0, "output of rank 0\n")]
     assert_one_job(tmp_path / "a run", "horovod", machines=2)
+
+
+@contextmanager
+def waiting_on_hosts(machines, folder):
+    """Yields a launcher that has no Horovod, and its ranks: the first remote, the second local."""
+    first, second = machines
+    options = ["--no-horovod", "--hosts", f"{second.address}:1", f"{first.address}:1"]
+    command = first.command(sys.executable, JOB, folder, "wait", *options)
+    variables = {"TOKEN": "a-secret", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with (
+        ssh_server(second, folder) as env,
+        subprocess.Popen(command, env=env | variables, **output) as launcher,
+    ):
+        try:
+            assert (line := launcher.stdout.readline()) == "output of rank 0\n", line
+            found, pids = json.loads(launcher.stdout.readline())
+            assert [(each["backend"], each["machines"]) for each in found] == [("torch", 2)] * 2
+            yield launcher, [psutil.Process(pid) for pid in pids]
+        finally:
+            launcher.kill()
+
+
+def test_hosts_need_no_horovod_and_no_port_and_end_with_the_launcher(machines, tmp_path):
+    with waiting_on_hosts(machines, tmp_path) as (launcher, ranks):
+        ssh, _ = sorted(psutil.Process(launcher.pid).children(), key=lambda x: x.name() != "ssh")
+        assert "a-secret" not in " ".join(ssh.cmdline())
+        ours = [psutil.Process(launcher.pid), *(rank.parent() for rank in ranks)]
+        for process in ours:  # /proc/PID/net shows the sockets of that process's machine.
+            tables = "".join(Path(f"/proc/{process.pid}/net/{t}").read_text() for t in TCP_TABLES)
+            inodes = {f"socket:[{line.split()[9]}]" for line in tables.splitlines()}
+            assert len(inodes) > 2
+            assert inodes.isdisjoint(map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir()))
+        launcher.kill()
+        assert not survivors([process.pid for process in (ssh, *ours, *ranks)])
+
+
+def test_a_lost_host_is_named_and_ends_all_ranks(machines, tmp_path):
+    with waiting_on_hosts(machines, tmp_path) as (launcher, ranks):
+        next(each for each in ranks[0].parents() if each.name().startswith("sshd")).kill()
+        output = launcher.communicate()[0]
+    assert output.startswith(f"The launcher lost contact with rank 0 on {machines[1].address} ")
+    assert launcher.returncode == 1
+    assert not survivors([rank.pid for rank in ranks])
+
+
+@pytest.mark.parametrize(
+    ("machines", "expected"),
+    [
+        (["10.0.0.1/24 10.1.0.1/24", "10.1.0.2/24 10.0.0.2/24"], "10.0.0.1"),
+        (["10.8.0.1/24 172.17.0.1/16 10.1.0.1/24", "172.17.0.1/16 10.1.0.2/24"], "10.1.0.1"),
+        (["10.0.0.1/24 10.1.0.1/24", "10.0.0.2/24 10.1.0.2/24", "10.1.0.3/24"], "10.1.0.1"),
+        (["10.0.0.1/32 172.17.0.1/16", "10.5.0.1/32 172.17.0.1/16"], "10.0.0.1"),
+    ],
+    ids=["ssh's network", "not ssh's, nor Docker's", "shared by all three", "routed"],
+)
+def test_hosts_meet_on_a_network_that_all_are_on(machines, expected):
+    assert common_address([list(map(IPv4Interface, each.split())) for each in machines]) == expected
 
 
 def test_one_machine_keeps_to_loopback_though_its_name_resolves_outwards(machines, tmp_path):
@@ -161,7 +224,7 @@ def test_a_process_that_was_started_alone_launches_its_own_ranks(started_with, v
 
 def test_the_innermost_launcher_counts(started_with):
     started_with(SLURM_PROCID=1, SLURM_STEP_NUM_TASKS=2, SLURM_STEP_NODELIST="n[1-2]")
-    assert (external_job().host, external_rank()) == ("n1", 1)
+    assert (external_launch().host, external_rank()) == ("n1", 1)
     started_with(RANK=5, WORLD_SIZE=8, MASTER_ADDR="n1", MASTER_PORT=1)
     assert external_rank() == 5
 

@@ -40,7 +40,7 @@ def test_a_signal_to_the_launcher_asks_the_ranks_to_stop(number):
 def test_a_scheduler_may_signal_every_process():
     def signal_all(pid):
         rank = psutil.Process(pid)
-        for process in (rank, *rank.parents()[:2]):  # With its keeper and the template.
+        for process in (rank, *rank.parents()[:2]):  # With its monitor and the fork server.
             process.terminate()
 
     assert launch(until_stopped(), TWO, on_event=signal_all) == ["stopped"] * 2
@@ -111,5 +111,5 @@ def test_killing_the_launcher_leaves_no_process_behind(tmp_path):
             family = [child.pid for child in psutil.Process(run.pid).children(recursive=True)]
         finally:
             run.kill()
-    assert len(family) == 7  # The template, and for each rank: a keeper, itself and a worker.
+    assert len(family) == 7  # The fork server, and for each rank: a monitor, itself and a worker.
     assert not survivors(family)

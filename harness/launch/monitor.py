@@ -21,31 +21,34 @@ from typing import Any, NoReturn
 import psutil
 
 from harness.collectives.heartbeat import Heartbeat
-from harness.collectives.network import Interface
-from harness.launch.messages import Assignment, Exited, Order, Output, Report
+from harness.launch.messages import Assignment, Exited, Order, StackDump
+from harness.launch.processes import set_title
 from harness.launch.rank import run_rank
 from harness.launch.signals import STOP_SIGNALS
 
-_READING_INTERVAL = 0.25
+_SNAPSHOT_INTERVAL = 0.25
 _DUMP_SIGNAL = signal.SIGUSR2
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def keep(launcher: Connection, interface: Interface) -> None:
+def monitor_rank(orders: Connection, reports: Connection) -> None:
     """Runs the rank that the launcher assigns, until it ends or the launcher does."""
-    with suppress(EOFError, ConnectionError, TimeoutError):
-        keeper = _Keeper(launcher, launcher.recv(), interface)
+    with suppress(EOFError, ConnectionError):
+        monitor = _RankMonitor(orders, reports, orders.recv())
         try:
-            keeper.relay()
+            monitor.relay()
         finally:
-            code = keeper.kill_all()
-        keeper.report_exit(code)
+            code = monitor.kill_all()
+        monitor.report_exit(code)
 
 
-class _Keeper:
-    def __init__(self, launcher: Connection, assignment: Assignment, interface: Interface) -> None:
-        self._launcher = launcher
-        self._pulse = Heartbeat()
+class _RankMonitor:
+    """Forks the rank, and relays its messages, output and heartbeat to the launcher."""
+
+    def __init__(self, orders: Connection, reports: Connection, assignment: Assignment) -> None:
+        set_title(f"monitor of rank {assignment.rank_info.rank}")
+        self._orders, self._reports = orders, reports
+        self._heartbeat = Heartbeat()
         self._dumps = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._dumped = 0
         self._oom_kills = _oom_kills()
@@ -55,25 +58,23 @@ class _Keeper:
 
         # Schedulers signal every process of a job. The rank inherits these handlers.
         for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: self._pulse.request_stop())
+            signal.signal(number, lambda *_: self._heartbeat.request_stop())
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(_DUMP_SIGNAL, signal.SIG_IGN)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # The rank's orphans become ours, and can be found.
 
         self._pid = os.fork()
         if self._pid == 0:
-            self._become_rank(assignment, interface, rank_end, output_end)
+            self._become_rank(assignment, rank_end, output_end)
         rank_end.close()
         os.close(output_end)
 
-    def _become_rank(
-        self, assignment: Assignment, interface: Interface, keeper: Connection, output: int
-    ) -> NoReturn:
+    def _become_rank(self, assignment: Assignment, monitor: Connection, output: int) -> NoReturn:
         try:
             os.setpgid(0, 0)
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            self._launcher.close()
-            self._rank.close()
+            for connection in self._orders, self._reports, self._rank:
+                connection.close()
             os.close(self._output)
             os.dup2(output, 1)
             os.dup2(output, 2)
@@ -81,7 +82,7 @@ class _Keeper:
             sys.stdout = os.fdopen(1, "w", buffering=1, encoding="utf-8", closefd=False)
             faulthandler.enable(self._dumps)
             faulthandler.register(_DUMP_SIGNAL, self._dumps)
-            run_rank(assignment, interface, self._pulse, keeper)
+            run_rank(assignment, self._heartbeat, monitor)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -89,16 +90,16 @@ class _Keeper:
 
     def relay(self) -> None:
         """Passes messages both ways until the rank exits or is to be killed."""
-        sources: list[Any] = [self._output, self._rank, self._launcher]
-        next_reading = 0.0
+        sources: list[Any] = [self._output, self._rank, self._orders]
+        next_snapshot = 0.0
         while not self._has_exited():
-            if time.monotonic() >= next_reading:
-                self._launcher.send(self._pulse.read())
-                next_reading = time.monotonic() + _READING_INTERVAL
+            if time.monotonic() >= next_snapshot:
+                self._reports.send(self._heartbeat.read())
+                next_snapshot = time.monotonic() + _SNAPSHOT_INTERVAL
             exiting = self._rank not in sources
-            for source in wait(sources, 0.002 if exiting else _READING_INTERVAL):
-                if source is self._launcher:
-                    if (message := self._launcher.recv()) is Order.KILL:
+            for source in wait(sources, 0.002 if exiting else _SNAPSHOT_INTERVAL):
+                if source is self._orders:
+                    if (message := self._orders.recv()) is Order.KILL:
                         return
                     self._obey(message)
                 elif not (self._pass_message() if source is self._rank else self._pass_output()):
@@ -106,9 +107,9 @@ class _Keeper:
 
     def _obey(self, message: object) -> None:
         if message is Order.STOP:
-            self._pulse.request_stop()
-        elif message is Order.REPORT:
-            self._launcher.send(self._report(self._dump_stack()))
+            self._heartbeat.request_stop()
+        elif message is Order.DUMP_STACK:
+            self._reports.send(StackDump(self._dump_stack()))
         else:
             with suppress(ConnectionError):  # The rank has died, as the next turn will find.
                 self._rank.send(message)
@@ -118,12 +119,12 @@ class _Keeper:
             data = self._rank.recv_bytes()
         except (EOFError, OSError):
             return False
-        self._launcher.send_bytes(data)
+        self._reports.send_bytes(data)
         return True
 
     def _pass_output(self) -> bool:
         if data := os.read(self._output, 1 << 16):
-            self._launcher.send(Output(data))
+            self._reports.send(data)
         return bool(data)
 
     def _has_exited(self) -> bool:
@@ -154,10 +155,9 @@ class _Keeper:
         while self._rank.poll() and self._pass_message():
             pass
         out_of_memory = code == -signal.SIGKILL and _oom_kills() > self._oom_kills
-        self._launcher.send(Exited(code, self._report(self._new_dump()), out_of_memory))
-
-    def _report(self, stack: str) -> Report:
-        return Report(self._pulse.read(), stack)
+        for message in self._heartbeat.read(), StackDump(self._new_dump()):
+            self._reports.send(message)
+        self._reports.send(Exited(code, out_of_memory))
 
     def _dump_stack(self) -> str:
         """faulthandler writes from the signal handler, so this works even if the GIL is held."""
@@ -178,8 +178,7 @@ class _Keeper:
 
 
 def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
 def _oom_kills() -> int:

@@ -1,0 +1,79 @@
+"""Makes the running process a rank, where the harness has not launched it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import torch.distributed as dist
+
+from harness.collectives import Collectives
+from harness.collectives.heartbeat import Heartbeat
+from harness.collectives.network import Rendezvous
+from harness.collectives.rank_info import RankInfo
+from harness.launch.external import external_launch
+from harness.launch.failure import raised
+from harness.launch.joining import join
+from harness.launch.judge import Judge
+from harness.launch.output import RankOutput, redirect_output
+from harness.launch.placement import Placement
+from harness.launch.signals import graceful_stop
+from harness.launch.store import store_of_group, store_of_launch
+from harness.launch.watchdog import Watchdog
+
+
+@contextmanager
+def as_rank(
+    placement: Placement, *, log_dir: Path | None = None, wrap_errors: bool = False
+) -> Iterator[Collectives]:
+    """Joins the ranks of the script's own torch.distributed group, or else of an external launch.
+
+    With neither, the process is a rank alone. `placement.ranks` and `hosts` are not read. Inside
+    the block, a stop signal sets `heartbeat.stop_requested`.
+
+    Of several ranks, each keeps its output in `log_dir`, and leaves the block when all are through.
+    A failure elsewhere raises `RankFailure`, or ends the process if it is stuck. The block's own
+    exception passes unchanged, unless `wrap_errors` makes it a `RankFailure` too.
+    """
+    heartbeat = Heartbeat()
+    with ExitStack() as stack:
+        stop = stack.enter_context(graceful_stop())
+        stop.listeners.append(heartbeat.request_stop)
+        if stop.requested:
+            heartbeat.request_stop()
+
+        if has_group := dist.is_initialized() and dist.get_world_size() > 1:
+            store = store_of_group(placement.start_timeout)
+        elif launch := external_launch():
+            store = store_of_launch(launch, placement.start_timeout)
+        else:
+            yield join(placement, RankInfo(), heartbeat, Rendezvous(), tune=False)
+            return
+
+        rank_info = store.rank_info
+        output = stack.enter_context(closing(RankOutput(rank_info.rank, log_dir)))
+        watchdog = Watchdog(store, heartbeat, Judge(placement))
+        if log_dir:
+            stack.enter_context(redirect_output(rank_info.rank, log_dir))
+        try:
+            collectives = join(placement, rank_info, heartbeat, store.rendezvous, not has_group)
+            watchdog.status.joined = True
+            yield collectives
+        except BaseException as error:
+            # A script may leave by sys.exit, as it does when a signal has stopped it.
+            is_exit = isinstance(error, SystemExit) and (not error.code or stop.requested)
+            if is_exit and not wrap_errors:
+                _finish(watchdog, collectives)
+                raise
+            failure = raised(error, rank_info, heartbeat.read())
+            output.log(f"{failure}\n".encode(errors="replace"))
+            verdict = watchdog.end(failure) or failure
+            if failure.secondary or (wrap_errors and not isinstance(error, KeyboardInterrupt)):
+                raise verdict from None
+            raise
+        _finish(watchdog, collectives)
+
+
+def _finish(watchdog: Watchdog, collectives: Collectives) -> None:
+    if verdict := watchdog.end(None):
+        raise verdict
+    collectives.close()
