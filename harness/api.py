@@ -25,7 +25,7 @@ from harness.job import Job
 from harness.launch.external import external_rank
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.signals import graceful_stop
-from harness.launch.trial import Work, dismiss_followers, evaluate_checkpoint, train, warm_up
+from harness.launch.trial import Work, dismiss_external_ranks, evaluate_checkpoint, train, warm_up
 from harness.runs.lock import LOCK_FILE, lock_folder
 from harness.runs.summary import project_of
 from harness.search.slots import check_gpus
@@ -164,7 +164,7 @@ def _telling_followers(runner: Runner, refusal: type[HarnessError]) -> Iterator[
         yield
     except refusal as error:
         config = runner.experiment.config
-        dismiss_followers(runner.job(config, Path()), Placement.from_config(config), error)
+        dismiss_external_ranks(runner.job(config, Path()), Placement.from_config(config), error)
         raise
 
 

@@ -16,7 +16,7 @@ from harness.experiment.runner import Runner, has_more_to_do, recorded
 from harness.formatting import nearby
 from harness.job import Outcome
 from harness.launch.ranks import Placement
-from harness.launch.trial import dismiss_followers, follow_trial
+from harness.launch.trial import dismiss_external_ranks, run_external_rank
 from harness.runs import RunFolder
 
 
@@ -27,7 +27,7 @@ def run_single(runner: Runner, config: Config, path: Path, *, resuming: bool, ke
     if resuming and not _prepare_to_resume(runner, folder, config):
         trial = recorded(folder)
         state: Any = trial.state
-        dismiss_followers(job, placement, Outcome(state, trial.batches, trial.metrics))
+        dismiss_external_ranks(job, placement, Outcome(state, trial.batches, trial.metrics))
     else:
         try:
             with display.live():
@@ -49,7 +49,7 @@ def follow_single(runner: Runner, config: Config, output: Path | None) -> Result
     """Be a rank other than 0 under an external launcher: rank 0 has the folder, and the talking."""
     job = runner.job(config, Path())
     log_dir = RunFolder(output).log_dir if output else None
-    folder, outcome = follow_trial(job, Placement.from_config(config), log_dir, runner.work)
+    folder, outcome = run_external_rank(job, Placement.from_config(config), log_dir, runner.work)
     trial = TrialResult(1, hyperparameters=config.hyperparameters, folder=folder, **asdict(outcome))
     return Result(trial.state, folder, [trial], trial)
 

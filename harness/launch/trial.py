@@ -88,7 +88,7 @@ def warm_up(config: Config) -> None:
         request_monitors(0, {**os.environ, **config.environment.by_name}, [_LOOP])
 
 
-def follow_trial(
+def run_external_rank(
     job: Job, placement: Placement, log_dir: Path | None, work: Work = train
 ) -> tuple[Path, Outcome]:
     """Under an external launch, train as a rank other than 0, in the folder that rank 0 names."""
@@ -98,7 +98,7 @@ def follow_trial(
     return folder, outcome
 
 
-def dismiss_followers(job: Job, placement: Placement, reason: Outcome | HarnessError) -> None:
+def dismiss_external_ranks(job: Job, placement: Placement, reason: Outcome | HarnessError) -> None:
     """Under an external launch, tell the other ranks, which are waiting, that none will train."""
     if external_rank() is not None:
         message = (job.folder, reason)
