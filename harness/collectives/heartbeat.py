@@ -32,7 +32,7 @@ class Operation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HeartbeatSnapshot:
     """A copy of a rank's heartbeat: where it is, and which collective operations it has started."""
 
     marks: int = 0
@@ -85,12 +85,12 @@ class Heartbeat:
     def request_stop(self) -> None:
         self._words[_STOP] = 1
 
-    def read(self) -> Snapshot:
+    def read(self) -> HeartbeatSnapshot:
         issued = self._words[_ISSUED]
         ring = self._words[_RING : _RING + _RING_LENGTH].tolist()
         # The rank may have overwritten the oldest entries while they were being copied.
         oldest = max(0, self._words[_ISSUED] + 1 - _RING_LENGTH)
-        return Snapshot(
+        return HeartbeatSnapshot(
             marks=self._words[_MARKS],
             batch=self._words[_BATCH],
             activity=self._memory[_ACTIVITY:].decode(errors="ignore").strip("\0 "),

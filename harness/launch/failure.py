@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from textwrap import indent
 
-from harness.collectives.heartbeat import Snapshot
+from harness.collectives.heartbeat import HeartbeatSnapshot
 from harness.collectives.rank_info import RankInfo
 from harness.errors import HarnessError
 from harness.launch.messages import Exited
@@ -41,7 +41,7 @@ class Hang(RankFailure):
     """No rank made progress for `distributed.timeout` seconds."""
 
 
-def raised(error: BaseException, rank_info: RankInfo, snapshot: Snapshot) -> RankFailure:
+def raised(error: BaseException, rank_info: RankInfo, snapshot: HeartbeatSnapshot) -> RankFailure:
     who = f"Rank {rank_info.rank}" if rank_info.size > 1 else "The trial"
     message = str(error) if isinstance(error, HarnessError) else user_traceback(error)
     # By name, because the class lives beside torch, which may be what failed to import.

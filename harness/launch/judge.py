@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from harness.collectives.heartbeat import Snapshot
+from harness.collectives.heartbeat import HeartbeatSnapshot
 from harness.launch.failure import Disagreement, Hang, RankDied, RankFailure
 from harness.launch.placement import Placement
 
@@ -17,7 +17,7 @@ _LONGEST_STEP = 2.0  # After a longer gap it is the judge that was suspended, an
 class RankStatus:
     """The latest news of one rank."""
 
-    snapshot: Snapshot = field(default_factory=Snapshot)
+    snapshot: HeartbeatSnapshot = field(default_factory=HeartbeatSnapshot)
     joined: bool = False
     finished: bool = False
     stack: str | None = None

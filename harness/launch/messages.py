@@ -1,13 +1,13 @@
 """What the launcher, a rank's monitor and the rank say to each other.
 
-Beside these, a rank sends its `RankFailure`, and a monitor the rank's `Snapshot` and, as bytes,
-its output. The caller's own objects travel pickled, so that a monitor passes them on unopened.
+Beside these, a rank sends its `RankFailure`, and a monitor the rank's heartbeat and, as bytes, its
+output. The caller's own objects travel pickled, so that a monitor passes them on unopened.
 """
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from harness.collectives.heartbeat import Snapshot
+from harness.collectives.heartbeat import HeartbeatSnapshot
 from harness.collectives.rank_info import RankInfo
 from harness.launch.placement import Placement
 
@@ -60,7 +60,7 @@ class Finished:
     """The rank's function has returned."""
 
     result: bytes
-    snapshot: Snapshot
+    snapshot: HeartbeatSnapshot
 
 
 @dataclass(frozen=True)

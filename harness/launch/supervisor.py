@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from harness.collectives.heartbeat import Snapshot
+from harness.collectives.heartbeat import HeartbeatSnapshot
 from harness.launch.failure import Disagreement, Hang, RankDied, RankFailure, died
 from harness.launch.judge import Judge, RankStatus
 from harness.launch.messages import Exited, Finished, Joined, Order, RankEvent, Shared, StackDump
@@ -117,7 +117,7 @@ class Supervisor:
         self._heard.add(rank)
         status, output = self._statuses[rank], self._outputs[rank]
         match message:
-            case Snapshot() if not status.finished:
+            case HeartbeatSnapshot() if not status.finished:
                 status.snapshot = message
             case bytes():
                 output.write(message)
