@@ -66,4 +66,4 @@ def connect_to_launcher() -> tuple[Connection, Connection]:
 
 def set_title(title: str) -> None:
     with temporary_environment({"SPT_NOENV": "1"}):  # Else it overwrites /proc/PID/environ.
-        setproctitle(f"harness {title}")
+        setproctitle(f"harness: {title}")

@@ -93,10 +93,10 @@ def test_ps_shows_what_each_process_is_and_its_environment_stays_whole():
 
     titles, environment, has_leaked = launch(work, TWO)[1]
     assert titles == [
-        "harness child of rank 1 of 2",
-        "harness rank 1 of 2",
-        "harness monitor of rank 1",
-        "harness fork server",
+        "harness: child of rank 1 of 2",
+        "harness: rank 1 of 2",
+        "harness: monitor of rank 1",
+        "harness: fork server",
     ]
     assert all(b"=" in entry for entry in environment[:-1].split(b"\0"))
     assert not has_leaked
