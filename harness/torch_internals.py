@@ -38,6 +38,7 @@ try:
     from torch.utils._pytree import tree_leaves as tree_leaves
     from torch.utils._pytree import tree_map as tree_map
     from torch.utils._pytree import tree_map_only as tree_map_only
+    from torch.utils.data._utils import signal_handling
 
     _GRAD: Any = inspect.getattr_static(torch._C.TensorBase, "grad")
 except (ImportError, AttributeError) as error:
@@ -66,6 +67,20 @@ def storage_references(storage: torch.UntypedStorage) -> int:
 def schema(operator: Any) -> Any:
     """The signature of an operator that a `TorchDispatchMode` was given."""
     return operator._schema
+
+
+def in_every_loader_worker(callback: Callable[[], object]) -> None:
+    """Calls it once torch has set the worker's signal handlers.
+
+    A `worker_init_fn` would miss the loaders that a trial iterates by itself.
+    """
+    set_torchs_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_handlers() -> None:
+        set_torchs_handlers()
+        callback()
+
+    signal_handling._set_worker_signal_handlers = set_handlers
 
 
 # What torch asks of an optimizer: a `GradScaler` just before it steps one, and a scheduler to learn

@@ -100,7 +100,7 @@ def _run(
     runner = Runner(experiment, display, work or train, trial, test, profile)
     if rank:
         return follow_single(runner, _single_config(runner), output)
-    with _telling_followers(runner, HarnessError):
+    with _telling_external_ranks(runner, HarnessError):
         warm_up(config)
         check_placement(Placement.from_config(config))
         if output is not None and not Path(output, LOCK_FILE).exists():
@@ -109,7 +109,7 @@ def _run(
         preflight(experiment)
         if is_search:
             check_gpus(config)
-    with _telling_followers(runner, UsageError), _folder(config.name, output, test) as folder:
+    with _telling_external_ranks(runner, UsageError), _folder(config.name, output, test) as folder:
         try:
             return _run_in(folder, runner, is_search, resume, keep=output is not None or not test)
         except KeyboardInterrupt:
@@ -117,7 +117,7 @@ def _run(
 
 
 @contextmanager
-def _telling_followers(runner: Runner, refusal: type[HarnessError]) -> Iterator[None]:
+def _telling_external_ranks(runner: Runner, refusal: type[HarnessError]) -> Iterator[None]:
     """Under an external launcher, the other ranks wait for rank 0 even if it refuses to start."""
     try:
         yield

@@ -40,6 +40,7 @@ def run(
     from harness.experiment.result import Aborted, Result
     from harness.formatting import nearby
     from harness.launch.external import external_rank
+    from harness.launch.failure import RankFailure
 
     overrides = overrides or []
     try:
@@ -50,9 +51,9 @@ def run(
     except Aborted as aborted:
         result = Result("interrupted", aborted.folder, trials=[], best=None)
     except HarnessError as error:
-        if not (rank := external_rank()):
+        if not (rank := external_rank()) or isinstance(error, RankFailure):
             raise
-        # Rank 0 tells it in full, unless the launcher ends rank 0 first.
+        # All ranks have this error. Rank 0 tells it in full, unless the launcher ends it first.
         print(f"rank {rank}: {str(error).splitlines()[-1]}", file=sys.stderr)
         raise typer.Exit(error.exit_code) from None
     if result.state == "interrupted":

@@ -31,6 +31,7 @@ from harness.job import Job, Outcome
 from harness.launch.placement import Placement
 from harness.launch.signals import active_request
 from harness.launch.this_process import as_rank
+from harness.launch.trial import recording
 from harness.runs import RunFolder
 
 
@@ -108,16 +109,12 @@ def _recording(training: Training, display: Display) -> Iterator[None]:
         folder.create(run.config, job.project, job.seed)
         folder.update(backend=ranks.name, ranks=ranks.size, device=ranks.device.type)
         display.say(f"Starting {run.config.name} in {nearby(folder.path)}", "bold")
-        try:
+        with recording(folder) as finish:
             yield
-        except Exception as error:
-            folder.update(state="failed", error=str(error) or None)
-            raise
-        assert isinstance(training.outcome, Outcome)
-        outcome = asdict(training.outcome)
-        folder.update(**{key: value for key, value in outcome.items() if value is not None})
+            assert isinstance(training.outcome, Outcome)
+            finish(training.outcome)
     hparams = run.config.hyperparameters
-    result = TrialResult(1, hyperparameters=hparams, folder=folder.path, **outcome)
+    result = TrialResult(1, hyperparameters=hparams, folder=folder.path, **asdict(training.outcome))
     report = recap.write_report(folder.path, display)
     recap.show_trial(display, result, run.config.searcher.metric, report)
 

@@ -19,6 +19,8 @@ from harness.errors import UsageError
 # Ignored keys that trials read back from `get_experiment_config()`. Others may hold credentials.
 _READABLE = re.compile(r"bind_mounts|debug|project|records_per_epoch|workspace|(res|opt)\w+\..*")
 
+from harness.system import temporary_environment
+
 
 @dataclass
 class Translation:
@@ -34,17 +36,11 @@ class Translation:
     @contextmanager
     def surroundings(self) -> Iterator[None]:
         """The imports and the variables that the project expects. Ranks inherit both."""
-        before = dict(os.environ)
-        for name, _, value in (entry.partition("=") for entry in self.variables):
-            unset = dict.fromkeys(re.findall(r"\$\{?(\w+)", value), "")
-            os.environ[name] = Template(value).safe_substitute(unset | dict(os.environ))
-        try:
-            with standing_in():
-                yield
-        finally:
-            for name in os.environ.keys() - before.keys():
-                del os.environ[name]
-            os.environ.update(before)
+        with temporary_environment(), standing_in():
+            for name, _, value in (entry.partition("=") for entry in self.variables):
+                unset = dict.fromkeys(re.findall(r"\$\{?(\w+)", value), "")
+                os.environ[name] = Template(value).safe_substitute(unset | dict(os.environ))
+            yield
 
 
 def translate(raw: dict[str, Any], home: Path, overrides: Sequence[str]) -> Translation:

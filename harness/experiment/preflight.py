@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +12,7 @@ from harness.config import Config, ConfigError, Experiment, Problem
 from harness.config.problems import KeyPath, shown
 from harness.errors import HarnessError, InvalidHP, SettingError
 from harness.job import Job
+from harness.launch.tracebacks import user_traceback
 from harness.project import (
     OBJECT_NAME,
     ObjectNotFound,
@@ -135,16 +135,4 @@ def _check_optimizer(name: str, spec: optimizer_registry.OptimizerSpec) -> Probl
 
 
 def _user_failure(what: str, error: BaseException) -> HarnessError:
-    """An error that shows the user's traceback, from the first frame that is not ours."""
-    frames = error.__traceback__
-    while frames and _is_machinery(frames.tb_frame.f_globals):
-        frames = frames.tb_next
-    if frames is None and not isinstance(error, SyntaxError):
-        frames = error.__traceback__  # Nothing of the user's was running: hide nothing.
-    lines = traceback.format_exception(type(error), error, frames)
-    return HarnessError(f"{what}:\n{''.join(lines).rstrip()}")
-
-
-def _is_machinery(module_globals: dict[str, Any]) -> bool:
-    package = module_globals.get("__name__", "").partition(".")[0]
-    return package in ("harness", "optimizer_registry", "contextlib") or "importlib" in package
+    return HarnessError(f"{what}:\n{user_traceback(error)}")

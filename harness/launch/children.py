@@ -6,9 +6,8 @@ import mmap
 import multiprocessing.util  # noqa: F401  Its exit handler must be registered before ours.
 import os
 import signal
-from collections.abc import Callable
 
-from torch.utils.data._utils import signal_handling
+from harness.torch_internals import in_every_loader_worker
 
 
 @functools.cache
@@ -28,18 +27,4 @@ def prepare_children() -> None:
         if rank_is_exiting[0]:
             os._exit(0)
 
-    _in_every_loader_worker(lambda: signal.signal(signal.SIGTERM, on_sigterm))
-
-
-def _in_every_loader_worker(callback: Callable[[], object]) -> None:
-    """Calls it once torch has set the worker's signal handlers. This replaces a private function.
-
-    A `worker_init_fn` would miss the loaders that a trial iterates by itself.
-    """
-    set_torchs_handlers = signal_handling._set_worker_signal_handlers
-
-    def set_handlers() -> None:
-        set_torchs_handlers()
-        callback()
-
-    signal_handling._set_worker_signal_handlers = set_handlers
+    in_every_loader_worker(lambda: signal.signal(signal.SIGTERM, on_sigterm))
