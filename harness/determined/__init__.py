@@ -5,8 +5,6 @@ The names here are those of `import determined as det`, which leads here while a
 
 import lazy_loader
 
-from harness.determined.cluster import ClusterInfo, TrialInfo, get_cluster_info
-from harness.determined.imports import import_from_path
 from harness.errors import InvalidHP
 
 __all__ = [
@@ -23,5 +21,5 @@ __version__ = "0.38.1"
 
 LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
 
-
-__getattr__, _, _ = lazy_loader.attach(__name__, ["core", "errors", "pytorch"])
+# The names in __init__.pyi load on first use: a native project needs none of them.
+__getattr__, _, _ = lazy_loader.attach_stub(__name__, __file__)

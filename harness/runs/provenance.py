@@ -8,7 +8,6 @@ from __future__ import annotations
 import hashlib
 import os
 import platform
-import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
@@ -18,6 +17,8 @@ from typing import Any
 
 import psutil
 from packaging.utils import canonicalize_name
+
+from harness.system import output_of
 
 MAX_DIFF_BYTES = 5_000_000
 MAX_UNTRACKED_FILES = 100
@@ -61,7 +62,8 @@ def _git_state(project: Path) -> dict[str, Any] | None:
 
 @cache
 def _hardware() -> dict[str, Any]:
-    gpus = _output("nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv")
+    query = "--query-gpu=name,memory.total,driver_version"
+    gpus = output_of("nvidia-smi", query, "--format=csv", timeout=20)
     return {
         "host": platform.node(),
         "system": f"{platform.system()} {platform.release()}",
@@ -89,17 +91,7 @@ def _packages() -> dict[str, str]:
 
 
 def _git(project: Path, *arguments: str) -> bytes:
-    return _output("git", "--no-optional-locks", "-C", str(project), *arguments)
-
-
-def _output(*command: str) -> bytes:
-    """What a command prints, or nothing if it is missing or fails."""
-    try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=20, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return b""
+    return output_of("git", "--no-optional-locks", "-C", str(project), *arguments, timeout=20)
 
 
 def _lines(output: bytes) -> list[str]:
