@@ -15,11 +15,10 @@ from harness.determined import entrypoint, keys
 from harness.determined.imports import standing_in
 from harness.determined.origin import Origin, Use, locate
 from harness.errors import UsageError
+from harness.system import temporary_environment
 
 # Ignored keys that trials read back from `get_experiment_config()`. Others may hold credentials.
 _READABLE = re.compile(r"bind_mounts|debug|project|records_per_epoch|workspace|(res|opt)\w+\..*")
-
-from harness.system import temporary_environment
 
 
 @dataclass

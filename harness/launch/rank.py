@@ -105,7 +105,7 @@ def _adopt_surroundings(assignment: Assignment) -> None:
 
 def _finalize() -> None:
     """The part of the interpreter's shutdown that a trial may rely on. Unloading torch is slow."""
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
+    threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
+    atexit._run_exitfuncs()  # noqa: SLF001
     gc.collect()  # Flushes files that the trial left open.
     flush_output()

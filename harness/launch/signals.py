@@ -19,7 +19,7 @@ class StopRequest:
     listeners: list[Callable[[], None]] = field(default_factory=list)
     """Called from the signal handler, on the first request."""
 
-    def _handle(self, number: int, _frame: object) -> None:
+    def handle(self, number: int, _frame: object) -> None:
         if not self.requested:
             self.requested = True
             for listener in self.listeners:
@@ -49,7 +49,7 @@ def graceful_stop() -> Iterator[StopRequest]:
         yield active_request()
         return
     request = _active = StopRequest()
-    previous = {number: signal.signal(number, request._handle) for number in STOP_SIGNALS}
+    previous = {number: signal.signal(number, request.handle) for number in STOP_SIGNALS}
     try:
         yield request
     finally:
