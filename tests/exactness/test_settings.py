@@ -388,10 +388,14 @@ def test_compression_sends_fewer_bytes_and_stays_close(results, setup, k):
     assert results["compressed"][0].bytes_reduced <= results["plain"][0].bytes_reduced / 2
 
 
-def test_a_late_use_of_grad_is_announced_with_its_setting(results, setup, k):
+def test_a_late_use_of_grad_is_announced_with_its_setting_and_nothing_else_is(results, setup, k):
     was_deferred = k > 1 and setup[0] > 1
-    notices = results["clips late"][0].notices
-    assert any("optimizations.reduce: every_backward" in text for text in notices) == was_deferred
+    announced = [
+        name
+        for name, (first, *_) in results.items()
+        if "optimizations.reduce: every_backward" in " ".join(getattr(first, "notices", ()))
+    ]
+    assert announced == (["clips late"] if was_deferred else [])
 
 
 @pytest.mark.parametrize("backend", ["torch", "horovod"])
