@@ -11,13 +11,15 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 @dataclass
 class StopRequest:
+    """Whether a signal has asked the run to checkpoint and exit."""
+
     requested: bool = False
     forced: bool = False
     """Ctrl-C was pressed on top of a request: nobody waits for a checkpoint."""
     listeners: list[Callable[[], None]] = field(default_factory=list)
     """Called from the signal handler, on the first request."""
 
-    def _handle(self, number: int, _frame: object) -> None:
+    def handle(self, number: int, _frame: object) -> None:
         if not self.requested:
             self.requested = True
             for listener in self.listeners:
@@ -47,7 +49,7 @@ def graceful_stop() -> Iterator[StopRequest]:
         yield active_request()
         return
     request = _active = StopRequest()
-    previous = {number: signal.signal(number, request._handle) for number in STOP_SIGNALS}
+    previous = {number: signal.signal(number, request.handle) for number in STOP_SIGNALS}
     try:
         yield request
     finally:
