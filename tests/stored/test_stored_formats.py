@@ -172,7 +172,8 @@ class RefusesToStartOver(Lookahead):
 def test_one_rank_resumes_what_two_stored_in_the_middle_of_a_window(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "run")
     jobs = {"": (*job(RefusesToStartOver, 3), folder)}
-    assert_same_weights(run_jobs(jobs, 1, "torch")[""], serial.train(Lookahead, 3))
+    # Its first weights were drawn in float32, whose last bit differs from processor to processor.
+    assert_same_weights(run_jobs(jobs, 1, "torch")[""], serial.train(Lookahead, 3), 1e-6)
 
 
 # Through the command
