@@ -77,6 +77,8 @@ def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 class _Aliases(MetaPathFinder, Loader):
+    """Makes each module of `determined` that a project imports, from ours or as a refusal."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "determined":
             return None

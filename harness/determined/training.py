@@ -83,9 +83,11 @@ class Training:
         run.amend_job(config=config, test=run.job.test or fit.test_mode)
 
     def run(self, trial: Any, fit: Fit, needs_metric: bool = True) -> Outcome:
-        session = _Session(self.run_state, self.context, adapted := adapt(trial, self.context))
+        session = _DeterminedSession(
+            self.run_state, self.context, adapted := adapt(trial, self.context)
+        )
         self._state.batches_per_epoch = session.training_feed.batches_per_epoch
-        loop = Loop(session) if adapted is trial else _Loop(session, fit, needs_metric)
+        loop = Loop(session) if adapted is trial else _DeterminedLoop(session, fit, needs_metric)
         self.outcome = loop.run()
         for model in self.context.models:
             model.eval()  # as the last validation leaves them under Determined
@@ -122,7 +124,7 @@ def _inspect(location: str, use: Use) -> tuple[Origin, int | None]:
     return Origin(checkpoint.location, use), None
 
 
-class _Session(Session):
+class _DeterminedSession(Session):
     """Starts from the trial's origin, where it has one."""
 
     context: PyTorchTrialContext
@@ -134,7 +136,7 @@ class _Session(Session):
             super().load_initial_weights()
 
 
-class _Period:
+class _ScriptPeriod:
     """A period that a script has given to `fit`."""
 
     def __init__(self, progress: TrainState, unit: TrainUnit) -> None:
@@ -146,7 +148,7 @@ class _Period:
         return self._unit.should_stop(self._progress.batches)
 
 
-class _Validation(Validation):
+class _DeterminedValidation(Validation):
     """Callbacks may add to the metrics before they are recorded."""
 
     def run(self, switch_weights: bool = True) -> dict[str, Any]:
@@ -157,7 +159,7 @@ class _Validation(Validation):
         return {name: plain(value) for name, value in metrics.items()}
 
 
-class _Loop(Loop):
+class _DeterminedLoop(Loop):
     """A workload is the batches up to a report. Each begins with `train()` on every model."""
 
     validations: Any
@@ -165,12 +167,12 @@ class _Loop(Loop):
 
     def __init__(self, session: Session, fit: Fit, needs_metric: bool) -> None:
         super().__init__(session)
-        self.validation = _Validation(session)
+        self.validation = _DeterminedValidation(session)
         if fit.validation_period:
-            self.validations = _Period(self.progress, fit.validation_period)
+            self.validations = _ScriptPeriod(self.progress, fit.validation_period)
         if fit.checkpoint_period:
-            self.checkpoints = _Period(self.progress, fit.checkpoint_period)
-        self._reports = fit.reporting_period and _Period(self.progress, fit.reporting_period)
+            self.checkpoints = _ScriptPeriod(self.progress, fit.checkpoint_period)
+        self._reports = fit.reporting_period and _ScriptPeriod(self.progress, fit.reporting_period)
         self._needs_metric = needs_metric
         self._rows_before_workload = -1
 
