@@ -24,7 +24,7 @@ from harness.formatting import nearby, pairs
 from harness.launch.external import external_rank
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.signals import graceful_stop
-from harness.launch.trial import Work, dismiss_followers, train, warm_up
+from harness.launch.trial import Work, dismiss_external_ranks, train, warm_up
 from harness.runs.lock import LOCK_FILE, lock_folder
 from harness.search.slots import check_gpus
 
@@ -100,7 +100,7 @@ def _run(
     runner = Runner(experiment, display, work or train, trial, test, profile)
     if rank:
         return follow_single(runner, _single_config(runner), output)
-    with _telling_followers(runner, HarnessError):
+    with _telling_external_ranks(runner, HarnessError):
         warm_up(config)
         check_placement(Placement.from_config(config))
         if output is not None and not Path(output, LOCK_FILE).exists():
@@ -109,7 +109,7 @@ def _run(
         preflight(experiment)
         if is_search:
             check_gpus(config)
-    with _telling_followers(runner, UsageError), _folder(config.name, output, test) as folder:
+    with _telling_external_ranks(runner, UsageError), _folder(config.name, output, test) as folder:
         try:
             return _run_in(folder, runner, is_search, resume, keep=output is not None or not test)
         except KeyboardInterrupt:
@@ -117,13 +117,13 @@ def _run(
 
 
 @contextmanager
-def _telling_followers(runner: Runner, refusal: type[HarnessError]) -> Iterator[None]:
+def _telling_external_ranks(runner: Runner, refusal: type[HarnessError]) -> Iterator[None]:
     """Under an external launcher, the other ranks wait for rank 0 even if it refuses to start."""
     try:
         yield
     except refusal as error:
         config = runner.experiment.config
-        dismiss_followers(runner.job(config, Path()), Placement.from_config(config), error)
+        dismiss_external_ranks(runner.job(config, Path()), Placement.from_config(config), error)
         raise
 
 

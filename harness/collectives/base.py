@@ -4,7 +4,7 @@ import io
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,16 +27,11 @@ class CollectiveError(HarnessError):
     """The back end failed, usually because of something that happened on another rank."""
 
 
-class Pending(Protocol):
+class Pending:
+    """An operation that has been started. This base is one that needed no communication."""
+
     def wait(self) -> None:
         """Returns when the result can be used. May be called again."""
-
-
-class Done:
-    """An operation that needed no communication."""
-
-    def wait(self) -> None:
-        pass
 
 
 class Collectives(ABC):
@@ -62,7 +57,7 @@ class Collectives(ABC):
         if not tensor.is_contiguous():
             raise ValueError("allreduce works in place, so it needs a contiguous tensor")
         if self.size == 1 or tensor.numel() == 0:
-            return Done()
+            return Pending()
         tensor = tensor.detach()
         if tensor.is_complex():  # Neither Horovod nor NCCL has such a type.
             tensor = torch.view_as_real(tensor)
@@ -84,7 +79,7 @@ class Collectives(ABC):
             return
         target = _without_repeats(tensor.detach())
         dense = target.contiguous()
-        self._broadcast_bytes(_bytes_of(dense), root)
+        self._broadcast_bytes(as_bytes(dense), root)
         if dense is not target and self.rank != root:
             target.copy_(dense)
 
@@ -93,7 +88,7 @@ class Collectives(ABC):
         tensor = tensor.detach()
         if self.size == 1:
             return [tensor.clone()]
-        parts = self._collect(_bytes_of(tensor.contiguous()), everywhere=True)
+        parts = self._collect(as_bytes(tensor.contiguous()), everywhere=True)
         if tensor.ndim == 0:
             return [part.view(tensor.dtype).reshape(()) for part in parts]
         if 0 in tensor.shape[1:]:  # Rows of no bytes cannot be counted from what arrived.
@@ -117,7 +112,7 @@ class Collectives(ABC):
             return obj
         data = _pickled(obj if self.rank == root else None)
         length = torch.tensor([len(data)], device="cpu")
-        self._broadcast_bytes(_bytes_of(length), root)
+        self._broadcast_bytes(as_bytes(length), root)
         if self.rank != root:
             data = data.new_empty(int(length))
         self._broadcast_bytes(data, root)
@@ -136,7 +131,7 @@ class Collectives(ABC):
 
     def _collect(self, data: Tensor, *, everywhere: bool) -> list[Tensor]:
         """Every rank's bytes, however many each has: on all ranks, or on rank 0 alone."""
-        length = _bytes_of(torch.tensor([len(data)], device="cpu"))
+        length = as_bytes(torch.tensor([len(data)], device="cpu"))
         self.heartbeat.record("allgather", length.dtype, len(length))
         lengths = [int(row.view(torch.int64)) for row in self._allgather(length)]
         parts = [data.new_empty(n) for n in lengths] if everywhere or self.rank == 0 else []
@@ -173,7 +168,7 @@ class Collectives(ABC):
         """As `_allgather` on rank 0; no rows elsewhere."""
 
 
-def _bytes_of(contiguous: Tensor) -> Tensor:
+def as_bytes(contiguous: Tensor) -> Tensor:
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
@@ -185,9 +180,10 @@ def _without_repeats(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class _Pickler(pickle.Pickler):
+class _TensorPickler(pickle.Pickler):
+    """Sends a GPU's tensor to the receiver's GPU. torch would rebuild it on the sender's."""
+
     def reducer_override(self, obj: object) -> Any:
-        # torch would rebuild it on the sender's GPU, and take memory there for each receiver.
         if type(obj) is Tensor and obj.is_cuda:
             return _on_own_gpu, (obj.detach().cpu(),)
         return NotImplemented
@@ -199,7 +195,7 @@ def _on_own_gpu(tensor: Tensor) -> Tensor:
 
 def _pickled(obj: object) -> Tensor:
     buffer = io.BytesIO()
-    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
+    _TensorPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
     return torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8)
 
 

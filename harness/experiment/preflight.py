@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import optimizer_registry
 from harness.config import Config, ConfigError, Experiment, Problem
-from harness.config.problems import KeyPath, shown
-from harness.errors import HarnessError, InvalidHP, SettingError
+from harness.config.problems import shown
+from harness.errors import HarnessError, InvalidHP
 from harness.job import Job
+from harness.launch.tracebacks import user_traceback
 from harness.project import (
-    OBJECT_NAME,
     ObjectNotFound,
     enter_project,
     forgetting_imports,
     import_object,
 )
+from optimizer_registry.errors import KeyPath
+from optimizer_registry.importing import OBJECT_NAME
 
 if TYPE_CHECKING:
     from harness.training.offline import Plan
@@ -34,7 +35,7 @@ def preflight(experiment: Experiment) -> None:
     faults: list[str] = []
     with enter_project(experiment.project), forgetting_imports(experiment.project):
         checker = _Checker()
-        for values in experiment.landmarks():
+        for values in experiment.points_to_check():
             problems = checker.problems(experiment.resolve(values))
             faults += [str(experiment.error(each.path, each.message, values)) for each in problems]
     if faults:
@@ -54,7 +55,7 @@ def dry_run(experiment: Experiment, trial: Callable[..., Any] | None = None) -> 
         require_entrypoint(experiment)
     project = experiment.project
     with enter_project(project), forgetting_imports(project), TemporaryDirectory() as scratch:
-        for values in experiment.landmarks():
+        for values in experiment.points_to_check():
             config = experiment.resolve(values)
             seed = config.reproducibility.experiment_seed
             job = Job(config, project, Path(scratch), seed, trial=trial)
@@ -62,7 +63,7 @@ def dry_run(experiment: Experiment, trial: Callable[..., Any] | None = None) -> 
                 return config, describe(job)
             except InvalidHP as error:
                 rejection = error
-            except SettingError as error:  # The trial knows no lines.
+            except Problem as error:  # The trial knows no lines.
                 raise experiment.error(error.path, error.message, values) from None
             except HarnessError:
                 raise
@@ -135,16 +136,4 @@ def _check_optimizer(name: str, spec: optimizer_registry.OptimizerSpec) -> Probl
 
 
 def _user_failure(what: str, error: BaseException) -> HarnessError:
-    """An error that shows the user's traceback, from the first frame that is not ours."""
-    frames = error.__traceback__
-    while frames and _is_machinery(frames.tb_frame.f_globals):
-        frames = frames.tb_next
-    if frames is None and not isinstance(error, SyntaxError):
-        frames = error.__traceback__  # Nothing of the user's was running: hide nothing.
-    lines = traceback.format_exception(type(error), error, frames)
-    return HarnessError(f"{what}:\n{''.join(lines).rstrip()}")
-
-
-def _is_machinery(module_globals: dict[str, Any]) -> bool:
-    package = module_globals.get("__name__", "").partition(".")[0]
-    return package in ("harness", "optimizer_registry", "contextlib") or "importlib" in package
+    return HarnessError(f"{what}:\n{user_traceback(error)}")

@@ -13,10 +13,8 @@ from harness.collectives.agreement import Agreement
 from harness.config.models import Optimizations
 from harness.errors import HarnessError
 from harness.optim import gather, gradients, state
-from harness.optim.checks.audit import Audit, NamedModules
-from harness.optim.checks.linearity import LinearityCheck
-from harness.optim.checks.means import MeanCheck
-from harness.optim.checks.optimizers import OptimizerCheck
+from harness.optim.checks.audit import NamedModules
+from harness.optim.checks.suite import Checks
 from harness.optim.closures import Closure
 from harness.optim.gradients import Grads, get_grads, set_grads
 from harness.optim.interface import BatchInfo, EngineObserver, ManagedOptimizer, Phase
@@ -28,7 +26,7 @@ from harness.optim.sync import GradientSync
 from harness.optim.update import ClipGrads, restore
 from harness.optim.window import AccumulationSchedule
 from harness.optim.wrapper import WrappedOptimizer
-from harness.torch_internals import STEPPED_FLAG, BackwardCall, GradCall
+from harness.torch_internals import STEPPED_FLAG, BackwardCall
 from optimizer_registry import OptimizerSpec, Setup
 
 _NOTHING = nullcontext()
@@ -77,10 +75,7 @@ class Engine:
         self._steppers: list[Stepper] = []
         self._request = _BackwardRequest()
         self._is_prepared = False
-        self._means = MeanCheck(agreement)
-        self._linearity = LinearityCheck(self._sync.index, agreement, self._phases)
-        self._optimizer_check = OptimizerCheck(self._steppers, self._sync, self._phases)
-        self._audit = Audit(self._sync.index, agreement, collectives.device)
+        self._checks = Checks(self._steppers, self._sync, self._phases)
         self.weight = 1.0
         """What this rank's batch counts for: its samples, or the last `weight` that was given."""
         self.loss_weight: float | None = None
@@ -114,7 +109,7 @@ class Engine:
         own_frequency = self._forced_frequency or frequency or (spec and spec.aggregation_frequency)
         schedule = AccumulationSchedule(own_frequency or settings.aggregation_frequency)
         averages = settings.average_aggregated_gradients if averages is None else averages
-        shared = self._sync, self._precision, self._phases, self._optimizer_check
+        shared = self._sync, self._precision, self._phases, self._checks.optimizers
         stepper = Stepper(name, optimizer, spec, setup, schedule, averages, *shared)
         if self._is_prepared:
             self._join_midway(stepper)
@@ -136,7 +131,7 @@ class Engine:
 
     def audit_too(self, modules: NamedModules) -> None:
         """Watch these, which no optimizer trains, for weights that move inside a window."""
-        self._audit.other_modules = modules
+        self._checks.audit.other_modules = modules
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -144,9 +139,9 @@ class Engine:
         torch_internals.self_test()
         with ExitStack() as stack:
             stack.enter_context(
-                torch_internals.intercept_backward(self._on_backward, self._on_grad)
+                torch_internals.intercept_backward(self._on_backward, self._checks.on_grad)
             )
-            stack.enter_context(self._optimizer_check.watching())
+            stack.enter_context(self._checks.optimizers.watching())
             stack.callback(lambda: self._sync.reducer.layout.close())
             if self._collectives.size > 1 or any(stepper.tasks for stepper in self._steppers):
                 stack.enter_context(self._sync.watching())
@@ -166,7 +161,7 @@ class Engine:
             self._equalize_again()
         self.weight, self.loss_weight = batch.samples, None
         with self._phases.enter(Phase.BATCH):
-            checking = self._checking(batch) if self._sync.is_averaging else _NOTHING
+            checking = self._checks.around(batch) if self._sync.is_averaging else _NOTHING
             with checking, self._precision.autocast():
                 yield
             self._phases.raise_swallowed()
@@ -249,7 +244,7 @@ class Engine:
         """Every rank's rows. Gradients flow back to their owners."""
         rows = gather.all_gather(tensor, self._sync)
         if of_samples:
-            self._means.note_gathered(len(rows))
+            self._checks.means.note_gathered(len(rows))
         return rows
 
     # Between batches
@@ -280,7 +275,7 @@ class Engine:
     def check(self, batches: int) -> None:
         """Fail if a loss was not finite, or if the ranks' weights differ after `batches`."""
         self._precision.losses.drain()
-        self._audit.report()
+        self._checks.audit.report()
         self._sync.agreement.poll()  # A claim may know the cause of what the check would find.
         self.track_parameters()
         self._sync.index.check_equal(batches)
@@ -359,35 +354,11 @@ class Engine:
         if weight is None and sync.is_averaging:
             # Tasks' losses may reach other optimizers too, which get them all at one weight.
             may_count = not self._request.keep_local or all(s.tasks for s in self._steppers)
-            weight = self._means.weigh(call, sync.weighed, sync.backward_calls + 1, may_count)
+            weight = self._checks.means.weigh(
+                call, sync.weighed, sync.backward_calls + 1, may_count
+            )
             self.loss_weight = None if sync.backward_calls else weight
         return weight
-
-    @torch.compiler.disable
-    def _on_grad(self, call: GradCall) -> None:
-        sync, phase = self._sync, self._phases.current
-        if phase is Phase.IDLE or not (sync.is_averaging and sync.index.has_any(call.inputs)):
-            return
-        if phase is not Phase.STEP:
-            return self._linearity.on_grad(call)
-        inputs = set(map(id, call.inputs))
-        for stepper in self._steppers:
-            if inputs.intersection(map(id, stepper.parameters)):
-                self._optimizer_check.on_grad_in_step(stepper)
-
-    @contextmanager
-    def _checking(self, batch: BatchInfo) -> Iterator[None]:
-        windows, ranks = [stepper.position for stepper in self._steppers], self._collectives.size
-        may_step = any(window.end == batch.index + 1 for window in windows)
-        self._means.begin_batch(all(window.start < batch.index for window in windows))
-        self._audit.begin_batch(batch, may_step, any(window.length == 1 for window in windows))
-        if self._audit.is_auditing or self._linearity.is_due():
-            part = "one rank's own gradient" if ranks > 1 else "one batch's part of the window"
-            with self._linearity.tracing(batch.samples, part):
-                yield
-        else:
-            yield
-        self._audit.end_batch(batch, may_step, ranks)
 
     def _join_midway(self, stepper: Stepper) -> None:
         stepper.refresh()
@@ -401,7 +372,7 @@ class Engine:
 
     def _equalize_again(self) -> None:
         """After a window that was announced as not exact, go on from rank 0's state."""
-        self._optimizer_check.forget_settings()
+        self._checks.optimizers.forget_settings()
         equalize(self._collectives, list(self.named_parameters().items()))
         for stepper in self._steppers:
             state.equalize_optimizer(stepper, self._collectives, always=True)

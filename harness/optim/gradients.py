@@ -31,6 +31,13 @@ def add(first: Tensor | None, second: Tensor) -> Tensor:
     return second + first if first.is_sparse else first + second  # torch has no sparse + dense
 
 
+def add_scaled(grads: Grads | None, others: Grads | None, factor: float) -> Grads | None:
+    if others is None:
+        return grads
+    pairs = zip(grads or [None] * len(others), others, strict=True)
+    return [grad if other is None else add(grad, other * factor) for grad, other in pairs]
+
+
 def values_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Dense tensors through which these parameters' gradients can be measured and changed."""
     values = []

@@ -13,7 +13,7 @@ from harness.errors import HarnessError
 from harness.optim.gradients import Grads, add
 from harness.optim.sync import GradientSync
 from harness.optim.window import GradSum
-from harness.project import import_object
+from optimizer_registry.checks import aggregator
 
 Aggregator = Callable[[Tensor], Tensor]
 """From a matrix with one row for each task to one vector, as TorchJD's are."""
@@ -24,7 +24,7 @@ class TaskGradients:
 
     def __init__(self, name: str, how: str, sync: GradientSync) -> None:
         self._name, self._sync = name, sync
-        self._how: str | Aggregator = _aggregator(how) if ":" in how else how
+        self._how: str | Aggregator = aggregator(how) if ":" in how else how
         self._sums: list[GradSum] = []
         self.waiting: list[list[tuple[Grads, float]]] = []
         """By backward call and task: this rank's gradient and its weight, until a step."""
@@ -101,12 +101,7 @@ def combine(
     return combined, _mean_cosine(dots)
 
 
-def _aggregator(reference: str) -> Aggregator:
-    found = import_object(reference)
-    return found() if isinstance(found, type) else found
-
-
-def _aggregate(tasks: Sequence[Grads], aggregator: Aggregator, seed: int) -> Grads:
+def _aggregate(tasks: Sequence[Grads], rule: Aggregator, seed: int) -> Grads:
     """A parameter that no task has a gradient for has no columns, and gets none."""
     by_parameter = list(zip(*tasks, strict=True))
     like = [next((grad for grad in grads if grad is not None), None) for grads in by_parameter]
@@ -119,7 +114,7 @@ def _aggregate(tasks: Sequence[Grads], aggregator: Aggregator, seed: int) -> Gra
     # Some draw random numbers, which must be the same on all ranks.
     with randomness.preserved(matrix.device), torch.autocast(matrix.device.type, enabled=False):
         randomness.seed_all(seed)
-        vector = aggregator(matrix)
+        vector = rule(matrix)
     if getattr(vector, "shape", None) != matrix.shape[1:]:
         raise HarnessError(
             f"`combine` must turn the {list(matrix.shape)} matrix of the tasks' gradients into a "

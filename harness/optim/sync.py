@@ -13,21 +13,26 @@ from harness.collectives import Collectives
 from harness.collectives.agreement import Agreement
 from harness.config.models import Optimizations
 from harness.optim.bucket import Bucket
-from harness.optim.gradients import Grads, add, clone, get_grads, on_graph_of, scale, set_grads
+from harness.optim.gradients import (
+    Grads,
+    add_scaled,
+    clone,
+    get_grads,
+    on_graph_of,
+    scale,
+    set_grads,
+)
 from harness.optim.interface import BatchInfo
 from harness.optim.ledger import GradLedger
 from harness.optim.phases import Phases
 from harness.optim.policy import GradUsage, ReducePolicy
 from harness.optim.reducer import GradReducer, Reduction
 from harness.optim.replicas import ParameterIndex, equalize
-from harness.optim.split import MOST_CALLS, CallSplit
+from harness.optim.split import HAS_LATER_CALLS, SPLITS, CallSplit
 from harness.optim.window import GradSum
 from harness.torch_internals import BackwardCall, get_grad, set_grad, version
 
 _REMEMBERED_CALLS = 32  # a line search may call backward without limit; later calls share a plan
-
-# Votes: that the trial's backward calls have weights of their own, and that a window has such sums.
-_SPLITS, _HAS_LATER_CALLS = 128, 256
 
 _LATE_USE = (
     "in or shortly before batch {batch} {who} began to use `.grad`, or to carry it from batch to "
@@ -41,11 +46,6 @@ _LOCAL_USE = (
 _LATE_EDIT = (
     "At {who} the trial has begun to change `.grad` through `.data`, which could not be foreseen. "
     "Set `optimizations.reduce: every_backward`."
-)
-_UNSPLIT = (
-    "in batch {batch}, backward calls with different weights were added up before they could be "
-    "kept apart, so that window is not exact. Pass `weight=` to every backward call of every "
-    f"batch, and make at most {MOST_CALLS} of them in one."
 )
 
 
@@ -75,9 +75,9 @@ class GradientSync:
         self.backward_calls = 0
         self.weight = self.total_weight = self._call_total = 1.0
         """The last backward call's, on this rank and on all."""
-        self._stepped = self._has_own_weights = False
+        self._stepped = False
         self._weight_between = 1.0
-        self._split = CallSplit(self.index.parameters)
+        self._split = CallSplit(self.index.parameters, agreement)
         self._unfinished: Reduction | None = None
 
     @property
@@ -117,7 +117,7 @@ class GradientSync:
         """Weigh what follows by this batch's samples."""
         self.weighed, self.weight = batch, batch.samples
         self.total_weight = self._call_total = batch.total_samples
-        self.backward_calls, self._stepped, self._has_own_weights = 0, True, False
+        self.backward_calls, self._stepped = 0, True
         self._split.clear()
 
     def weigh_between_batches(self, weight: float | None) -> None:
@@ -145,11 +145,12 @@ class GradientSync:
         if self._policy.setting != "at_step":
             self.agreement.record(self.batch.index, "backward")
         self.backward_calls += 1
-        self._has_own_weights |= weight is not None
-        samples = self.weighed.samples
+        samples, is_own = self.weighed.samples, weight is not None
         weight = samples if weight is None or not samples else weight
-        if may_split and self.backward_calls > 1 and (self.accumulating or self.deferring):
-            self._close_previous_call(weight)
+        if may_split and (self.accumulating or self.deferring):
+            previous = self.weight if self.deferring else self._call_total / self.collectives.size
+            is_global = not (self.deferring or self._alone)
+            self._split.begin_call(self.backward_calls, is_own, previous, is_global)
         self.weight = weight
         if self._stepped:
             self.total_weight, self._stepped = 0.0, False
@@ -158,9 +159,7 @@ class GradientSync:
         else:
             self._follow_resizing()
         yield
-        if not (self.deferring or self.agreement.decided(_SPLITS)):
-            self._split.clear()
-        self._split.remember()
+        self._split.end_call(self.deferring)
 
     def backward(self, call: BackwardCall) -> None:
         """Run it, and leave the global gradient in `.grad`."""
@@ -259,10 +258,12 @@ class GradientSync:
         """
         local = local or sums.is_local or self.deferring
         if local and sums.later:
-            self.agreement.vote(_HAS_LATER_CALLS)
+            self.agreement.vote(HAS_LATER_CALLS)
         mean = begun() if begun else self.mean_of_call(sums, key, indices, local)
-        if self.agreement.take(_HAS_LATER_CALLS) if local else sums.later:
-            return self._add_later_calls(mean, sums, key, indices, local)
+        if self.agreement.take(HAS_LATER_CALLS) if local else sums.later:
+            for number, later, share in self._split.later_calls(sums, local):
+                term = self.mean_of_call(later, f"{key} call {number}", indices, local)
+                mean = add_scaled(mean, term, share)
         return mean
 
     def mean_of_call(
@@ -340,7 +341,7 @@ class GradientSync:
             "on_probation": policy.observes_until is not None,
             "habits": int(policy.usage),
             "carried": self._ledger.unzeroed(),
-            "splits": bool(self.agreement.decided(_SPLITS)),
+            "splits": bool(self.agreement.decided(SPLITS)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -351,43 +352,11 @@ class GradientSync:
         self._ledger.carry(state["carried"])
         self.reducer.load_state_dict(state)
         if state.get("splits"):
-            self.agreement.vote(_SPLITS)
+            self.agreement.vote(SPLITS)
         self.agreement.poll()
 
     def _note_total(self, total: float) -> None:
         self._call_total, self.total_weight = total, total or self.total_weight
-
-    def _close_previous_call(self, next_weight: float) -> None:
-        """A call that is reduced at once is closed in case, as other ranks' votes come with it."""
-        self._split.forget_changed()
-        if self._has_own_weights:
-            self.agreement.vote(_SPLITS)
-        is_undecided = not (self.deferring or self._alone)
-        if len(self._split) + 1 >= MOST_CALLS:
-            if next_weight != self.weight:
-                self.agreement.tell("unsplit", _UNSPLIT.format(batch=self.batch.index))
-        elif self._has_own_weights or is_undecided or self.agreement.decided(_SPLITS):
-            weight = self.weight if self.deferring else self._call_total / self.collectives.size
-            self._split.close_call(weight, self.backward_calls)
-
-    def _add_later_calls(
-        self, mean: Grads | None, sums: GradSum, key: str, indices: Sequence[int], local: bool
-    ) -> Grads | None:
-        """A batch that lacks a call counts as zeros for it, as it does in a plain mean."""
-        samples = {number: later.samples for number, later in sums.later.items()}
-        is_uneven = any(each.weight != each.samples for each in sums.later.values())
-        own = {1: sums.samples} | samples, is_uneven, sums.has_merged_calls
-        found = self.collectives.allgather_object(own) if local else [own]
-        by_rank, uneven, merged = zip(*found, strict=True)
-        if any(uneven) and any(merged):
-            self.agreement.tell("unsplit", _UNSPLIT.format(batch=self.batch.index))
-        for number in sorted(set().union(*by_rank) - {1}):
-            later = sums.later.get(number) or GradSum()
-            if term := self.mean_of_call(later, f"{key} call {number}", indices, local):
-                share = sum(each.get(number, 0) for each in by_rank) / sum(e[1] for e in by_rank)
-                pairs = zip(mean or [None] * len(term), term, strict=True)
-                mean = [a if b is None else add(a, b * share) for a, b in pairs]
-        return mean
 
     def _follow_resizing(self) -> None:
         if resized := self.reducer.layout.outgrown():

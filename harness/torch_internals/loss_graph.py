@@ -48,25 +48,21 @@ def loss_terms(loss: Tensor, reads_device: bool) -> list[LossTerm]:
             return [LossTerm(1)]
         if kind == "Add" and (smoothed := _smoothed_cross_entropy(inputs)):
             return terms(smoothed)
-        is_scalars = kind in ("Mean", "Sum") and _is_of_scalars(node)
-        if kind not in ("Add", "Sub", "Mul", "Div", *_KEEPS_VALUE) and not is_scalars:
+        is_of_scalars = kind in ("Mean", "Sum") and _is_of_scalars(node)
+        if not (is_of_scalars or kind in ("Add", "Sub", "Mul", "Div", *_KEEPS_VALUE)):
             return [_reduction(node, kind)]
         found = [term for each in filter(None, inputs) for term in terms(each)]
-        if kind in ("Mul", "Div") and (
-            all(inputs[1:]) and inputs[1:] and (inputs[0] or kind == "Div")
-        ):
+        left_varies, right_varies = inputs[0] is not None, any(inputs[1:])
+        if right_varies and (kind == "Div" or (kind == "Mul" and left_varies)):
             return [term._replace(is_cross_entropy=False) for term in found]
-        if kind == "Mul":
-            by = factor(node, "other" if inputs[0] else "self")
-            return [term._replace(multiplier=term.multiplier * by) for term in found]
-        by = (
-            factor(node, "other")
-            if kind == "Div"
-            else _input_shape(node).numel()
-            if kind == "Mean"
-            else 1
-        )
-        return [term._replace(divisor=term.divisor * by) for term in found]
+        multiplier = factor(node, "other" if left_varies else "self") if kind == "Mul" else 1
+        divisor = factor(node, "other") if kind == "Div" else 1
+        if kind == "Mean":
+            divisor = _input_shape(node).numel()
+        return [
+            term._replace(multiplier=term.multiplier * multiplier, divisor=term.divisor * divisor)
+            for term in found
+        ]
 
     return terms(loss.grad_fn) if loss.grad_fn else [LossTerm(1)]
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from harness import randomness
 from harness.collectives import Collectives
-from harness.errors import HarnessError, SettingError, UsageError
+from harness.config import Problem
+from harness.errors import HarnessError, UsageError
 from harness.job import Job, Observer
 from harness.optim import Engine, EngineObserver, ManagedOptimizer
 from harness.project import enter_project, import_object
@@ -165,7 +166,7 @@ class Session:
     def _start_schedules(self, optimizer: ManagedOptimizer, start: int = 0) -> None:
         def steps_at(unit: str, amount: int) -> int:
             if (batches := self.batches_in(unit, amount)) is None:
-                raise SettingError(
+                raise Problem(
                     ("optimizers", optimizer.name, "schedule"),
                     "the training data has no length, so an epoch's steps are unknown. Give the "
                     "length in batches or records.",

@@ -169,19 +169,28 @@ class StepTakesTheMeanLoss(StepTakesTheLoss):
     shared = SkipsOnTheMeanLoss.shared
 
 
+class ClipsEachSample(torch.optim.SGD):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.grad = p.grad_sample.clamp(-0.1, 0.1).mean(0)
+        super().step()
+
+
 class PerSampleGradients(Plain):
-    """Real Opacus, without its noise."""
-
-    def make_model(self):
-        from opacus import GradSampleModule
-
-        return GradSampleModule(mlp())
+    """As Opacus and BackPACK leave them on each parameter."""
 
     def make_optimizer(self):
-        from opacus.optimizers import DPOptimizer
+        return ClipsEachSample(self.model.parameters(), 0.1)
 
-        options = {"noise_multiplier": 0, "max_grad_norm": 0.1, "expected_batch_size": 7}
-        return DPOptimizer(sgd(self.model.parameters()), **options)
+    def train(self, x, y, index):
+        def loss(weights, a, b):
+            return F.mse_loss(torch.func.functional_call(self.model, weights, a), b)
+
+        weights = {name: p.detach() for name, p in self.model.named_parameters()}
+        grads = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, x, y)
+        for name, p in self.model.named_parameters():
+            p.grad_sample = grads[name]
+        super().train(x, y, index)
 
 
 class SecondDerivatives(Plain):
