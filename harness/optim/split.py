@@ -27,7 +27,7 @@ _UNSPLIT = (
 )
 
 
-class _Call(NamedTuple):
+class _ClosedCall(NamedTuple):
     """A finished backward call: its weight, and what `.grad` held after it, by parameter."""
 
     number: int
@@ -40,7 +40,7 @@ class CallSplit:
 
     def __init__(self, parameters: list[Tensor], agreement: Agreement) -> None:
         self._parameters, self._agreement = parameters, agreement
-        self._calls: list[_Call] = []
+        self._calls: list[_ClosedCall] = []
         self._seen: list[GradSnapshot] = []
         self._latest = 1
         self._has_own_weights = False
@@ -128,7 +128,9 @@ class CallSplit:
         grads = {i: grad for i, grad in enumerate(get_grads(self._parameters)) if grad is not None}
         for grad in () if weight else grads.values():
             grad.nan_to_num_(0, 0, 0)  # A mean over nothing must not spoil the later calls.
-        self._calls.append(_Call(self._latest, weight, {i: g.clone() for i, g in grads.items()}))
+        self._calls.append(
+            _ClosedCall(self._latest, weight, {i: g.clone() for i, g in grads.items()})
+        )
 
     def _tell(self) -> None:
         self._agreement.tell("unsplit", _UNSPLIT.format(line=user_line()))

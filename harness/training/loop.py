@@ -50,7 +50,7 @@ class Loop:
         self.max_epochs = searcher.max_length.value if in_epochs else math.inf
         self.total_batches = 1 if self.state.job.test else session.total_batches
         self.max_batches = math.inf if in_epochs else self.total_batches or 0
-        self.owes_validation = self.owes_checkpoint = False
+        self.owes_validation = self.owes_checkpoint = self._owes_stop = False
 
     def run(self) -> Outcome:
         session = self.session
@@ -125,6 +125,9 @@ class Loop:
     def after_batch(self, ended_epoch: bool) -> Ending | None:
         if self.has_run_its_length():
             return "completed"
+        self._owes_stop |= (
+            self.state.stop_requested
+        )  # Too late to withdraw: one rank would stop now.
         self.owes_validation |= self.validations.is_due(ended_epoch)
         self.owes_checkpoint |= self.checkpoints.is_due(ended_epoch)
         if self.progress.batches % self.config.scheduling_unit == 0:
@@ -142,7 +145,7 @@ class Loop:
         if self.owes_validation:
             self.reporter.report()
             self._validate()
-        if self.state.stop_requested:
+        if self._owes_stop or self.state.stop_requested:
             self.agreement.vote(Request.STOP)
         self._vote_on_signal()
         self.agreement.poll()  # so that no request is left out of the checkpoint, and lost

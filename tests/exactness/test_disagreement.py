@@ -84,7 +84,7 @@ def ended(backend):
     ("name", "words"),
     [
         ("early", "batch 7: rank 0 called backward, but rank 1 called neither"),
-        ("early in a window", "batch 7: rank 0 called backward, step, but rank 1 called neither"),
+        ("early in a window", "batch 7: rank 0 called backward, step of 'optimizer_0', but rank 1"),
         ("other model", "rank 1 has model_0.4.weight ([3, 6], torch.float64)"),
         ("edits late", "Set `optimizations.reduce: every_backward`"),
         ("drifts", "model_0.2.bias differs between rank 0 and rank 1"),

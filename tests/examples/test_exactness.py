@@ -127,6 +127,7 @@ def test_gives_the_serial_weights(trained, ranks, backend, file, frequency):
     results = weights(trained(ranks, backend)[file, frequency])
     assert results[0].found[0].dtype == torch.float64
     assert_same_weights(results, reference(file, frequency))
+    assert results[0].notices == []
 
 
 @pytest.mark.parametrize(("ranks", "backend"), SETUPS)

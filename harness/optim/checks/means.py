@@ -39,7 +39,7 @@ _UNFORESEEN = (
 )
 
 
-class _Share(NamedTuple):
+class _Measures(NamedTuple):
     """Three measures of one term. It is exact if any is the same in all the parts of a step."""
 
     per_element: float
@@ -60,8 +60,8 @@ class MeanCheck:
         self._waits = self._has_counted = self._distrusts_factors = self._has_told = False
         self._assumed: deque[tuple[Readback, str, int]] = deque()
         self._penalties: set[tuple[object, int]] = set()
-        self._shares: dict[int, list[_Share]] = {}
-        self._earlier: dict[int, list[_Share]] = {}
+        self._shares: dict[int, list[_Measures]] = {}
+        self._earlier: dict[int, list[_Measures]] = {}
         self._gathered_rows: set[int] = set()
 
     def begin_batch(self, continues_window: bool) -> None:
@@ -131,7 +131,7 @@ class MeanCheck:
                 self._agreement.tell("sum", _SUMMED.format(line=user_line()))
             unscaled = 1 / (count * term.divisor) if count * term.divisor else math.inf
             coefficient = unscaled * term.multiplier
-            shares.append(_Share(coefficient * weight, coefficient, unscaled * weight))
+            shares.append(_Measures(coefficient * weight, coefficient, unscaled * weight))
         earlier = [] if self._gathered_rows else self._earlier.get(number, [])
         if _are_uneven([shares, earlier], measures=3):
             self._tell(user_line(), "the batches of a window", batch)
@@ -158,7 +158,7 @@ class MeanCheck:
         self._agreement.tell(_TOPIC, _UNEVEN.format(line=line, parts=parts, batch=batch))
 
 
-def _are_uneven(parts: Sequence[list[_Share]], measures: int) -> bool:
+def _are_uneven(parts: Sequence[list[_Measures]], measures: int) -> bool:
     """Losses that are built otherwise in some part cannot be compared term by term."""
     if len(set(map(len, parts))) > 1:
         return False
@@ -166,7 +166,7 @@ def _are_uneven(parts: Sequence[list[_Share]], measures: int) -> bool:
     return any(all(_differs(column, measure) for measure in range(measures)) for column in columns)
 
 
-def _differs(column: tuple[_Share, ...], measure: int) -> bool:
+def _differs(column: tuple[_Measures, ...], measure: int) -> bool:
     first, *others = (share[measure] for share in column)
     return not all(math.isclose(first, other, rel_tol=1e-5) for other in others)
 
