@@ -68,7 +68,8 @@ class Keypoints(harness.Trial):
         images, targets = batch
         losses = self.model(images, targets)
         loss = sum(losses.values())
-        self.context.backward(loss)
+        # Its terms are means over boxes. As is usual in detection, each image counts the same.
+        self.context.backward(loss, weight=len(images))
         self.context.step_optimizer(self.optimizer)
         return {"loss": loss, **losses}
 

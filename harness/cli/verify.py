@@ -26,22 +26,27 @@ def verify(
         bool,
         typer.Option("--own-precision", help="Do not widen to float64: less memory, less keen."),
     ] = False,
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Neither validate nor try a checkpoint.")
+    ] = False,
 ) -> None:
-    """Check that ranks and accumulation leave the weights unchanged.
+    """Check that ranks, accumulation and resuming leave the result unchanged.
 
-    Trains a few steps on 1 rank and on N, and exits with 1 if the weights differ. Then compares
-    accumulated batches with one large batch, which is only reported. Nothing is kept.
+    Trains a few steps on 1 rank and on N, and exits with 1 if the weights or the validation
+    metrics differ, or if a resumed run does. Accumulated batches are compared with one large
+    batch too, which is only reported. Nothing is kept.
     """
     from harness.api.projects import open_project
 
     project = open_project(file, overrides or ())
     options = {"ranks": ranks, "steps": steps, "float64": not own_precision}
+    options["weights_only"] = weights_only
     with project.entered():
-        if not _ranks_agree(project.to_verify(), trial=project.make_trial, **options):
+        if not _passes(project.to_verify(), trial=project.make_trial, **options):
             raise typer.Exit(1)
 
 
-def _ranks_agree(experiment: "Experiment", **options: Any) -> bool:
+def _passes(experiment: "Experiment", **options: Any) -> bool:
     """Prints each finding as it comes. `options` are those of `verification.verify`."""
     from rich.console import Console
 
@@ -59,4 +64,6 @@ def _ranks_agree(experiment: "Experiment", **options: Any) -> bool:
             findings.append(finding)
             console.print()
             console.print(report.render(finding, min(console.width, 100)))
-    return isinstance(findings[0], verification.Finding) and findings[0].comparison.agrees
+    outcomes = [each.agrees for each in findings if isinstance(each, verification.OutcomeFinding)]
+    ranks_agree = isinstance(findings[0], verification.Finding) and findings[0].comparison.agrees
+    return ranks_agree and False not in outcomes

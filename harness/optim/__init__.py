@@ -6,7 +6,7 @@ Other packages use only the names below. Start reading at `engine.py`.
 from harness.optim.engine import Engine
 from harness.optim.interface import BatchInfo, EngineObserver, ManagedOptimizer, Phase
 from harness.optim.precision import LossScaler
-from harness.optim.replicas import ReplicasDiffer, to_host
+from harness.optim.replicas import ReplicasDiffer, fingerprint, to_host
 from harness.optim.wrapper import WrappedOptimizer
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "Phase",
     "ReplicasDiffer",
     "WrappedOptimizer",
+    "fingerprint",
     "to_host",
 ]

@@ -157,8 +157,8 @@ class Engine:
             batch = batch._replace(replay=None)
         for stepper in steppers:
             stepper.begin_batch(batch)
-        if self._sync.begin_batch(batch, any(stepper.accumulates for stepper in steppers)):
-            self._equalize_again()
+        self._recover_from_leak()
+        self._sync.begin_batch(batch, any(stepper.accumulates for stepper in steppers))
         self.weight, self.loss_weight = batch.samples, None
         with self._phases.enter(Phase.BATCH):
             checking = self._checks.around(batch) if self._sync.is_averaging else _NOTHING
@@ -275,6 +275,7 @@ class Engine:
     def check(self, batches: int) -> None:
         """Fail if a loss was not finite, or if the ranks' weights differ after `batches`."""
         self._precision.losses.drain()
+        self._recover_from_leak()
         self._checks.audit.report()
         self._sync.agreement.poll()  # A claim may know the cause of what the check would find.
         self.track_parameters()
@@ -370,8 +371,10 @@ class Engine:
         if self._phases.current is not Phase.IDLE:
             stepper.begin_batch(self._sync.batch)
 
-    def _equalize_again(self) -> None:
+    def _recover_from_leak(self) -> None:
         """After a window that was announced as not exact, go on from rank 0's state."""
+        if not self._sync.has_leaked:
+            return
         self._checks.optimizers.forget_settings()
         equalize(self._collectives, list(self.named_parameters().items()))
         for stepper in self._steppers:

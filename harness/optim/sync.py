@@ -85,29 +85,32 @@ class GradientSync:
         """Whether a step combines the gradients of several ranks or batches."""
         return self.accumulating or not self._alone
 
+    @property
+    def has_leaked(self) -> bool:
+        """Whether the ranks have just learnt that the trial used a `.grad` that was deferred."""
+        return self.deferring and not self._updated_policy().defers(accumulating=True)
+
     def watching(self) -> AbstractContextManager[None]:
         return self._ledger.watching(self._reduce_edits)
 
-    def begin_batch(self, batch: BatchInfo, accumulating: bool) -> bool:
-        """Returns whether a rank's own gradient may have leaked into the trial's state."""
+    def begin_batch(self, batch: BatchInfo, accumulating: bool) -> None:
         self.stand_at(batch)
         self.accumulating = accumulating
         if self._alone:
-            return False
+            return
         self.drain_accesses()
         self._ledger.begin_batch()
         self._follow_resizing()
         before, self._policy = self._policy, self._updated_policy()
-        if was_late := self.deferring and not self._policy.defers(accumulating=True):
+        if self.has_leaked:
             self.agreement.tell(
                 "late use", _LATE_USE.format(batch=batch.index - 1, who="the trial")
             )
         if self.deferring and not self._policy.defers(accumulating):
             self._share_zeros()
         self.deferring = self._policy.defers(accumulating)
-        if self._policy.expects_edits and not (before.expects_edits or was_late):
+        if self._policy.expects_edits and not before.expects_edits:
             self.index.check_equal(batch.index)
-        return was_late
 
     def stand_at(self, batch: BatchInfo) -> None:
         self.batch = batch

@@ -10,6 +10,7 @@ from statistics import median
 import numpy as np
 
 from harness.verify.comparison import Comparison
+from harness.verify.mixing import first_mixing
 from harness.verify.trace import Observation, Trace
 
 
@@ -45,17 +46,29 @@ def suspects(comparison: Comparison, *, syncs_batch_norm: bool) -> Iterator[Caus
 
 
 def explain(comparison: Comparison) -> Cause:
-    """The likeliest cause of a difference that no suspect accounts for."""
-    observed = comparison.divergence
-    if observed is None:
+    """The cause of a difference that no suspect accounts for, where there is evidence of one."""
+    observed, trace = comparison.divergence, comparison.traces[0]
+    if observed is None or trace.replicas_differ:
         return _replicas(comparison)
     tests: Sequence[Callable[[Comparison, Observation], Cause | None]] = {
-        "gradient": (_samples, _order, _weighting, _data, _edits, _draws),
-        "weights": (_samples, _settings, _update),
-        "buffers": (_samples, _buffers),
+        "gradient": (_samples, _told, _mixing, _data, _edits, _weighting, _order),
+        "weights": (_samples, _settings, _told),
+        "buffers": (_samples, _told, _buffers),
     }[observed.kind]
     found = (test(comparison, observed) for test in tests)
-    return next(filter(None, found), None) or _mixing(comparison)
+    return next(filter(None, found), None) or _unknown(comparison, observed)
+
+
+def told(notices: list[str]) -> Cause | None:
+    """The first of a run's own notices, whose first sentence is the cause."""
+    if not notices:
+        return None
+    what, _, rest = notices[0].partition(". ")
+    return Cause(f"{what}.", "`harness run` says so too.", rest)
+
+
+def _told(comparison: Comparison, observed: Observation) -> Cause | None:
+    return told(comparison.traces[0].notices)
 
 
 def _samples(comparison: Comparison, observed: Observation) -> Cause | None:
@@ -114,7 +127,7 @@ def _weighting(comparison: Comparison, observed: Observation) -> Cause | None:
             "Make the loss a mean over the samples that `train_batch` was given, and do not "
             "divide it by the number of ranks or accumulated batches.",
         )
-    if len(parts) < 2 or len(observed.theirs) <= 2 * len(parts) or _edits(comparison, observed):
+    if len(parts) < 2 or len(observed.theirs) <= 2 * len(parts):
         return None
     needed, misfit = _fit(parts, observed.theirs)
     if (
@@ -143,55 +156,62 @@ def _data(comparison: Comparison, observed: Observation) -> Cause | None:
     )
 
 
-def _draws(comparison: Comparison, observed: Observation) -> Cause | None:
-    if not comparison.traces[0].draws_outside_torch:
-        return None
-    return Cause(
-        "Random numbers from outside torch may fall otherwise when the batch is cut otherwise.",
-        "`train_batch` moved the generator of `random` or numpy, which cannot be switched off.",
-        "Draw them in the data set, which is seeded per sample, and verify again.",
-    )
-
-
 def _edits(comparison: Comparison, observed: Observation) -> Cause | None:
     parts, counted = _parts(comparison)
-    if observed.ours is None or not parts:
+    # On several ranks the trial sees the global gradient, so any work on it is exact.
+    if observed.ours is None or not parts or comparison.run.ranks > 1:
         return None
     mean = np.average(parts, axis=0, weights=counted)
     if _fit([mean], observed.ours)[1] <= _tolerance(comparison, observed):
         return None
     return Cause(
-        f"The trial does non-linear work on one {_piece(comparison)}'s gradient, such as clipping "
-        "or PCGrad by hand.",
+        "The trial does non-linear work on one batch's gradient, such as clipping or PCGrad.",
         "What reached the optimizer is not the mean of what the backward calls produced.",
-        "Work on `.grad` after `backward()`, which is global. `autograd.grad` gives one rank's."
-        if comparison.run.ranks > 1
-        else "Leave it to the harness, which does it once per step: `clip:` or `combine:` on the "
+        "Leave it to the harness, which does it once per step: `clip:` or `combine:` on the "
         "optimizer, or `context.step_optimizer(optimizer, clip_grads=...)`.",
     )
 
 
-def _mixing(comparison: Comparison) -> Cause:
-    across_ranks = comparison.run.ranks > 1
-    position = "the rank" if across_ranks else "`batch_idx` or on earlier calls"
-    evidence = "The data is the same, and no other cause was seen."
-    if len(_parts(comparison)[0]) > 1:
-        piece = _piece(comparison)
-        evidence = f"The data is the same, yet the gradient is no weighted mean of each {piece}'s."
+def _mixing(comparison: Comparison, observed: Observation) -> Cause | None:
+    ours, theirs = comparison.traces[0], comparison.reference
+    found = first_mixing(
+        ours.forward, theirs.forward, (ours.forward_samples, theirs.forward_samples)
+    )
+    if found is None:
+        return None
     return Cause(
-        "The loss probably mixes the samples of a batch, as a contrastive loss or a batch's "
-        f"statistics do. Or it has means over different counts, or depends on {position}.",
-        evidence,
+        f"The loss mixes the samples of a batch, and sees only one {_piece(comparison)}'s.",
+        f"{found}.",
         "Compute it from `context.distributed.all_gather(tensor)`, which is differentiable."
-        if across_ranks
+        if comparison.run.ranks > 1
         else "Accumulation cannot stand in for a larger batch here. Raise `global_batch_size`, "
         "over more ranks if need be, with `context.distributed.all_gather`.",
     )
 
 
+def _unknown(comparison: Comparison, observed: Observation) -> Cause:
+    leads = [
+        "the rank, or a share's size"
+        if comparison.run.ranks > 1
+        else "`batch_idx`, or on earlier calls"
+    ]
+    if comparison.traces[0].draws_outside_torch:
+        leads.append("the numbers that `train_batch` draws from `random` or numpy")
+    agreed = (
+        "The data is the same"
+        if observed.kind == "gradient"
+        else "The gradients and the optimizers' settings agreed"
+    )
+    return Cause(
+        "The cause is not known.",
+        f"{agreed}, and none of the known causes was seen.",
+        f"Look for code that depends on {'; or on '.join(leads)}.",
+    )
+
+
 def _settings(comparison: Comparison, observed: Observation) -> Cause | None:
     ours, theirs = (
-        trace.batches[observed.batch].settings
+        trace.settings.get(observed.batch, {})
         for trace in (comparison.traces[0], comparison.reference)
     )
     name = next((name for name in ours if ours[name] != theirs.get(name, ours[name])), None)
@@ -202,26 +222,14 @@ def _settings(comparison: Comparison, observed: Observation) -> Cause | None:
         return Cause(
             "The optimizer's settings depend on the number of ranks.",
             evidence,
-            "Do not scale them by it: the global batch is the same on any number of ranks.",
+            "Do not scale them by it: the global batch is the same on any number of ranks. Size a "
+            "schedule by `context.count_steps(loader)`, not by a torch loader's length.",
         )
     return Cause(
-        "A scheduler that `train_batch` steps advances on every batch, not on every real step.",
+        "The optimizer's settings change on every batch, not on every real step.",
         evidence,
-        "Give it to `context.wrap_lr_scheduler` with `STEP_EVERY_OPTIMIZER_STEP`, or use "
+        "Give a scheduler to `context.wrap_lr_scheduler` with `STEP_EVERY_OPTIMIZER_STEP`, or use "
         "`schedule:` on the optimizer.",
-    )
-
-
-def _update(comparison: Comparison, observed: Observation) -> Cause:
-    if comparison.traces[0].replicas_differ:
-        return _replicas(comparison)
-    when = "from one rank's data" if comparison.run.ranks > 1 else "on every batch"
-    return Cause(
-        f"Something besides the gradient changes the weights {when}: a moving average, noise, or "
-        "a step that only one of the runs takes.",
-        "The gradients and the optimizer's settings agreed.",
-        "Make that update once per real step, and alike on all ranks. For a moving average, use "
-        "`wrappers: [ema]`.",
     )
 
 

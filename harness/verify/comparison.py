@@ -15,7 +15,8 @@ from harness.errors import HarnessError
 from harness.job import Job
 from harness.launch.placement import Placement
 from harness.launch.trial import launch_job
-from harness.verify.trace import Gap, Kind, Observation, RunSpec, Trace
+from harness.runs import RunFolder
+from harness.verify.trace import Gap, Kind, Observation, RunSpec, Stretch, Trace
 
 # What always passes for rounding, as a share of a tensor's norm. Below float64 that must cover an
 # activation which falls on the other side of a ReLU: too rare an event to be measured.
@@ -108,7 +109,9 @@ class Comparator:
             traces = free = train(other)
             tolerance = Tolerance(_FLOAT64_FLOOR if other.float64 else _NARROW_FLOOR)
             if not other.float64 and tolerance.first_exceeded(free[0]) is not None:
-                tolerance.calibrate(train(replace(reference, pinned=True, jittered=True))[0])
+                tolerance.calibrate(
+                    train(replace(reference, pinned=True, jittered=True, validates=False))[0]
+                )
             # Past the very first gradient, Adam and its like may have blown rounding up.
             if tolerance.first_exceeded(free[0]):
                 traces = train(replace(other, pinned=True))
@@ -116,6 +119,8 @@ class Comparator:
             gap for each in free[0].observations if each.kind == "weights" for gap in each.gaps
         ]
         largest = max(weights, key=lambda gap: gap.largest, default=None)
+        if free[0].replicas_differ:  # The ranks have stopped early.
+            largest = largest or Gap("the ranks' weights", math.inf, math.inf, 0.0, 0)
         if largest is None:
             raise HarnessError("the runs never end a step at the same batch: none can be compared.")
         diverges_at = tolerance.first_exceeded(traces[0])
@@ -123,14 +128,27 @@ class Comparator:
             other, recorded, traces, tolerance, largest, diverges_at, traces is not free
         )
 
+    def stretch(self, path: Path, run: RunSpec) -> list[Stretch]:
+        """Train a little in the run's folder `path`, from its checkpoint if it has one."""
+        job, folder = self._job(run, path), RunFolder(path)
+        with folder.lock():
+            folder.create(job.config, job.project, job.seed)
+            return self._launch(job, run, partial(_stretch_on_rank, job, run.steps))
+
     def _train(self, scratch: Path, run: RunSpec, is_reference: bool = False) -> list[Trace]:
-        self.on_run(run)
+        job = self._job(run, Path(tempfile.mkdtemp(dir=scratch)))
+        return self._launch(job, run, partial(_on_rank, job, run, scratch, is_reference))
+
+    def _job(self, run: RunSpec, folder: Path) -> Job:
         config = self._config_for(run)
-        folder = Path(tempfile.mkdtemp(dir=scratch))
         seed = config.reproducibility.experiment_seed
-        job = Job(config, self.project, folder, seed, trial=self.trial)
-        here = replace(Placement.from_config(config), ranks=run.ranks, hosts=(), share_gpus=True)
-        work = partial(_on_rank, job, run, scratch, is_reference)
+        return Job(config, self.project, folder, seed, trial=self.trial)
+
+    def _launch(self, job: Job, run: RunSpec, work: Callable[..., Any]) -> list[Any]:
+        self.on_run(run)
+        here = replace(
+            Placement.from_config(job.config), ranks=run.ranks, hosts=(), share_gpus=True
+        )
         return launch_job(job, here, work, "harness.verify.traced_run")
 
     def _config_for(self, run: RunSpec) -> Config:
@@ -140,6 +158,9 @@ class Comparator:
             "optimizations.compile": False,
             "optimizations.gradient_compression": False,
         }
+        if run.resumes:  # The one checkpoint is the check's own.
+            changes |= dict.fromkeys(["min_checkpoint_period", "min_validation_period"])
+            changes |= {"checkpoint_policy": "none", "perform_initial_validation": False}
         if run.float64:
             changes["optimizations.precision"] = "fp32"
         if run.deterministic:
@@ -150,8 +171,12 @@ class Comparator:
 def _on_rank(
     job: Job, run: RunSpec, store: Path, is_reference: bool, collectives: Any, _: Any
 ) -> Trace:
-    from harness.verify.traced_run import (
-        train_traced,
-    )  # It imports torch, which only the ranks need.
+    from harness.verify.traced_run import train_traced  # It imports torch, as only ranks need to.
 
     return train_traced(job, run, store, is_reference, collectives)
+
+
+def _stretch_on_rank(job: Job, steps: int, collectives: Any, _: Any) -> Stretch:
+    from harness.verify.resumed_run import train_stretch
+
+    return train_stretch(job, steps, collectives)

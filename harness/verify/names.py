@@ -44,14 +44,14 @@ class Names:
         frame: FrameType | None = sys._getframe(1)
         while frame:
             path, package = Path(frame.f_code.co_filename), frame.f_globals.get("__name__", "")
-            if package == "harness.training.loop":
+            if package in ("harness.training.loop", "harness.training.validation"):
                 break
             if "site-packages" not in path.parts and not package.startswith("harness."):
                 return f"{path.name}:{frame.f_lineno}"
             if name := self._modules.get(id(frame.f_locals.get("self"))):
                 return name
             frame = frame.f_back
-        return "train_batch"
+        return "the trial"
 
     def _models(self) -> list[tuple[str, nn.Module]]:
         return [

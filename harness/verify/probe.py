@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -34,6 +34,7 @@ class Probe(EngineObserver):
         self.names, self.trace = Names(session), Trace()
         self._stepping: Any = None
         self._evaluations: Counter[str] = Counter()
+        self._stepped_before_backward: list[str] = []
         self._hooked: set[int] = set()
         # By batch: its weight, and a sample of what backward gave each parameter on this rank.
         self._weights: dict[int, float] = {}
@@ -52,6 +53,7 @@ class Probe(EngineObserver):
 
     def before_batch(self) -> None:
         self._evaluations.clear()
+        self._stepped_before_backward = []
         for parameter in self._engine.named_parameters().values():
             is_new = id(parameter) not in self._hooked
             if is_new and parameter.requires_grad and not is_lazy(parameter):
@@ -60,13 +62,23 @@ class Probe(EngineObserver):
 
     def after_batch(self) -> None:
         windows = [optimizer.position for optimizer in self._engine.optimizers]
-        self._weights[self._batch] = self._engine.weight
+        counted = self._engine.loss_weight
+        self._weights[self._batch] = self._engine.weight if counted is None else counted
         if any(window.end == self._batch + 1 for window in windows):
             self._observe("weights", self.names.parameters())
             self._observe("buffers", self.names.buffers())
         self.trace.steps = min(window.closed for window in windows)
 
+    def around(self, phase: Phase) -> AbstractContextManager[None]:
+        if phase is Phase.BACKWARD:
+            self._stepped_before_backward = list(self._evaluations)
+        return nullcontext()
+
+    def take_reference_weights(self) -> None:
+        self._observe("weights", self.names.parameters() | self.names.buffers(), "-last", pin=True)
+
     def on_gradient(self, optimizer: ManagedOptimizer) -> None:
+        self.trace.settings.setdefault(self._batch, {}).update(_settings(optimizer))
         # Before clipping, which like Adam would hide a factor.
         self._observe_gradient(optimizer, optimizer.live_parameters())
 
@@ -88,13 +100,14 @@ class Probe(EngineObserver):
             self._stepping = None
 
     def _note_produced(self, parameter: Tensor, grad: Tensor | None) -> None:
-        if grad is not None and not self._is_reference:
+        is_backward = self._engine.phase is Phase.BACKWARD  # and not `autograd.grad`
+        if is_backward and grad is not None and not self._is_reference:
             produced = self._produced.setdefault(self._batch, {})
             earlier = 0 if get_grad(parameter) is None else produced.get(id(parameter), 0)
             produced[id(parameter)] = sample(grad) + earlier
 
     def _observe_gradient(self, optimizer: ManagedOptimizer, parameters: Iterable[Tensor]) -> None:
-        others = [name for name in self._evaluations if name != optimizer.name]
+        others = [name for name in self._stepped_before_backward if name != optimizer.name]
         self._evaluations[optimizer.name] += 1
         own = set(map(id, parameters))
         named = {name: p for name, p in self.names.parameters().items() if id(p) in own}
@@ -129,7 +142,7 @@ class Probe(EngineObserver):
 
     @torch.no_grad()
     def _observe(
-        self, kind: Kind, tensors: dict[str, Tensor], label: str = ""
+        self, kind: Kind, tensors: dict[str, Tensor], label: str = "", pin: bool = False
     ) -> dict[str, Tensor] | None:
         """Record these tensors, or else compare them with the reference's and return those."""
         batch = self._batch
@@ -141,8 +154,18 @@ class Probe(EngineObserver):
         # A step that only one of the runs takes will show in the weights.
         if (theirs := self._store.read(key)) is None:
             return None
-        gaps = [gap(name, ours.get(name), theirs.get(name)) for name in ours | theirs]
-        self.trace.observations.append(Observation(kind, self.trace.steps + 1, batch, gaps))
-        for name in ours.keys() & theirs.keys() if self._run.pinned else ():
+        if not pin:
+            gaps = [gap(name, ours.get(name), theirs.get(name)) for name in ours | theirs]
+            self.trace.observations.append(Observation(kind, self.trace.steps + 1, batch, gaps))
+        for name in ours.keys() & theirs.keys() if pin or self._run.pinned else ():
             overwrite(ours[name], theirs[name])
         return theirs
+
+
+def _settings(optimizer: ManagedOptimizer) -> dict[str, float]:
+    return {
+        f"{name} of optimizer {optimizer.name!r}" + f", group {number}," * bool(number): value
+        for number, group in enumerate(optimizer.family.param_groups)
+        for name, value in group.items()
+        if isinstance(value, float)
+    }

@@ -9,6 +9,7 @@ from rich.text import Text
 from harness.formatting import count, printable
 from harness.verify.causes import Cause
 from harness.verify.comparison import Comparison, shares
+from harness.verify.outcomes import OutcomeFinding
 from harness.verify.trace import RunSpec
 from harness.verify.verification import Finding, Unchecked
 
@@ -18,6 +19,8 @@ _GAP: Row = ("", "")
 
 
 def activity(run: RunSpec) -> str:
+    if run.resumes:
+        return "Stopping and resuming"
     if run.jittered:
         return "Measuring rounding"
     how = f"on {count(run.ranks, 'rank')}"
@@ -29,10 +32,18 @@ def activity(run: RunSpec) -> str:
     return f"Training {how}{again}"
 
 
-def render(finding: Finding | Unchecked, width: int) -> Text:
+def render(finding: Finding | Unchecked | OutcomeFinding, width: int) -> Text:
     if isinstance(finding, Unchecked):
         verdict, style, rows = "not checked", "yellow", [("reason", finding.reason)]
         title = _accumulation(finding.window)
+    elif isinstance(finding, OutcomeFinding):
+        title, label = finding.title, "reason" if finding.agrees is None else "checked"
+        verdict, style = {
+            True: (f"same {finding.subject}", "green"),
+            False: (f"different {finding.subject}", "red"),
+            None: ("not checked", "yellow"),
+        }[finding.agrees]
+        rows = [(label, finding.summary), *(_cause(finding.cause) if finding.cause else [])]
     else:
         run, rows = finding.comparison.run, list(_rows(finding))
         title = _accumulation(run.window) if run.window else f"{run.ranks} ranks against 1"

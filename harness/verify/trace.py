@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -28,6 +28,10 @@ class RunSpec:
     """After each comparison, go on from the reference's values, so that rounding cannot grow."""
     jittered: bool = False
     """Round every sum a little differently, to measure what rounding alone can do."""
+    validates: bool = False
+    """End with a validation, at the reference's weights."""
+    resumes: bool = False
+    """Try a checkpoint in place of comparing gradients."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Observation:
     batch: int
     gaps: list[Gap]
     follows: str | None = None
-    """Another optimizer, which has already stepped in this batch."""
+    """Another optimizer, which had stepped in this batch before a backward call."""
     ours: ndarray | None = None
     theirs: ndarray | None = None
     """The same sample of this run's gradient and of the reference's."""
@@ -73,8 +77,28 @@ class BatchTrace:
     samples: int
     checksum: float
     """Adds up over any cut of the batch."""
-    settings: dict[str, float]
-    """The optimizers' numbers, such as `lr`, as the batch began."""
+
+
+class Operation(NamedTuple):
+    """One of torch's, in a forward pass."""
+
+    name: str
+    line: str
+    inputs: list[int]
+    """The operations that made them, by their numbers."""
+    shape: tuple[int, ...]
+    is_learned: bool
+    is_on_first_dimension: bool
+
+
+class Stretch(NamedTuple):
+    """One rank's account of a run that took a checkpoint, or went on from it."""
+
+    stopped_at: int
+    ended_at: int
+    fingerprints: dict[str, bytes]
+    batches: dict[int, bytes]
+    notices: list[str]
 
 
 @dataclass
@@ -94,3 +118,12 @@ class Trace:
     draws_outside_torch: bool = False
     shards_own_data: bool = False
     replicas_differ: str | None = None
+    settings: dict[int, dict[str, float]] = field(default_factory=dict)
+    """By batch: the optimizers' numbers, such as `lr`, as its real steps found them."""
+    forward: list[Operation] = field(default_factory=list)
+    """Those that led up to the first backward call, on `forward_samples`."""
+    forward_samples: int = 0
+    notices: list[str] = field(default_factory=list)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    validation_draws: list[str] = field(default_factory=list)
+    validation_notices: list[str] = field(default_factory=list)

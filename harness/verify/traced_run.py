@@ -1,4 +1,4 @@
-"""One short run, on a rank: the real training loop, without validation or checkpoints.
+"""One short run, on a rank: the real training loop, without checkpoints.
 
 The job keeps its length and is merely cut short, so its schedules are those of the real run. Each
 such run has a process to itself, and so may change torch's globals for good.
@@ -6,7 +6,7 @@ such run has a process to itself, and so may change torch's globals for good.
 
 import os
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,8 +19,8 @@ from torch.utils import data
 from harness import randomness
 from harness.collectives import Collectives
 from harness.errors import HarnessError
-from harness.job import Ending, Job
-from harness.optim import EngineObserver, ReplicasDiffer
+from harness.job import Ending, Event, Job, Notice
+from harness.optim import EngineObserver, Phase, ReplicasDiffer
 from harness.project import enter_project
 from harness.torch_internals import tree_leaves, tree_map
 from harness.training.context import TrialContext
@@ -45,14 +45,16 @@ def train_traced(
 ) -> Trace:
     torch.compiler.set_stance("force_eager")
     with enter_project(job.project), open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-        state = RunState(job, collectives, forced_frequency=run.window)
+        events: list[Event] = []
+        state = RunState(job, collectives, events.append, forced_frequency=run.window)
         context = TrialContext(state)
         trial = _make_in_float64(state, context) if run.float64 else make_trial(job, context)
-        session = (_UncollatedSession if run.window else Session)(state, context, trial)
+        session = (_UncollatedSession if run.window else _TracedSession)(state, context, trial)
+        session.widens = run.float64
         if scaler := state.engine.scaler:
             scaler.update(new_scale=_SAFE_LOSS_SCALE)
         probe = Probe(session, run, ReferenceStore(store), is_reference=is_reference)
-        return _TracedLoop(session, run, probe).trace()
+        return _TracedLoop(session, run, probe, events).trace()
 
 
 class _Widener(EngineObserver):
@@ -80,7 +82,17 @@ class _Uncollated:
         self.samples = samples
 
 
-class _UncollatedSession(Session):
+class _TracedSession(Session):
+    """May hand the trial its batches in float64."""
+
+    widens = False
+
+    def to_device(self, batch: Any) -> Any:
+        batch = super().to_device(batch)
+        return tree_map(widen, batch) if self.widens else batch
+
+
+class _UncollatedSession(_TracedSession):
     """Takes collating out of the trial's loader, so that several batches can be collated as one."""
 
     collate: Callable[[Any], Any]
@@ -98,13 +110,15 @@ class _UncollatedSession(Session):
         return len(batch.samples)
 
 
-class _TracedLoop(Loop):
+class _TracedLoop(Loop, EngineObserver):
     """Shows each batch to the probe, and ends after a few steps."""
 
-    def __init__(self, session: Session, run: RunSpec, probe: Probe) -> None:
+    def __init__(self, session: Session, run: RunSpec, probe: Probe, events: list[Event]) -> None:
         super().__init__(session)
         self._run, self._probe, self._trace = run, probe, probe.trace
         self._held: list[Any] = []
+        self._events = events
+        self.state.engine.add_observer(self)
         self._operations = Operations(
             run, probe.is_in_optimizer, partial(self._note_caller, self._trace.random_draws)
         )
@@ -117,15 +131,20 @@ class _TracedLoop(Loop):
             partial(self._note_caller, trace.batch_norms),
             frozen=self._run.deterministic and self._run.window is not None,
         )
-        with session.training(), batch_norm, self._probe.installed():
-            session.callbacks.call("on_training_start")
-            while not self.train_epoch():
-                pass
+        self._take_notices()  # Those from building the trial explain no difference.
+        with session.training():
+            try:
+                with batch_norm, self._probe.installed():
+                    session.callbacks.call("on_training_start")
+                    while not self.train_epoch():
+                        pass
+                self.state.engine.check(self.progress.batches)
+            except ReplicasDiffer as error:
+                trace.replicas_differ = str(error)
+            trace.notices = self._take_notices()
+            if self._run.validates and not trace.replicas_differ:
+                self._validate_as_reference()
         session.callbacks.call("on_trial_shutdown")
-        try:
-            self.state.engine.check(self.progress.batches)
-        except ReplicasDiffer as error:
-            trace.replicas_differ = str(error)
         frequencies = [each.accumulation.frequency for each in self.state.engine.optimizers]
         trace.frequency = max(tree_leaves(frequencies))
         trace.shards_own_data = isinstance(session.training_feed, OwnStreamFeed)
@@ -135,7 +154,7 @@ class _TracedLoop(Loop):
         if isinstance(self.session, _UncollatedSession):
             share = self._collated(share, self.session.collate)
         checksum = _checksum(share.data) if share.samples else 0.0
-        self._trace.batches.append(BatchTrace(share.samples, checksum, self._settings()))
+        self._trace.batches.append(BatchTrace(share.samples, checksum))
         self._probe.before_batch()
         super().train_batch(share)
         self._probe.after_batch()
@@ -156,24 +175,35 @@ class _TracedLoop(Loop):
         if batch is _HELD_BACK:
             return {}
         before = randomness.get_state()
+        if not self._trace.forward:
+            self._operations.recorded, self._trace.forward_samples = [], self.state.samples or 0
         with self._operations:
-            batch = tree_map(widen, batch) if self._run.float64 else batch
             metrics = super().call_trial(batch, epoch, index)
         self._trace.draws_outside_torch |= bool(randomness.moved_since(before) - {"torch"})
         return metrics
 
+    def around(self, phase: Phase) -> AbstractContextManager[None]:
+        if phase is Phase.BACKWARD and self._operations.recorded is not None:
+            self._trace.forward, self._operations.recorded = self._operations.recorded, None
+        return nullcontext()
+
+    def _validate_as_reference(self) -> None:
+        trace = self._trace
+        self._probe.take_reference_weights()
+        run = replace(self._run, deterministic=False, jittered=False)
+        with Operations(run, lambda: False, partial(self._note_caller, trace.validation_draws)):
+            trace.metrics = self.validation.run(switch_weights=False)
+        self.state.agreement.poll()  # for the other ranks' notices
+        trace.validation_notices = self._take_notices()
+
+    def _take_notices(self) -> list[str]:
+        notices = [event.text for event in self._events if isinstance(event, Notice)]
+        self._events.clear()
+        return notices
+
     def _note_caller(self, callers: list[str]) -> None:
         if (caller := self._probe.names.caller()) not in callers:
             callers.append(caller)
-
-    def _settings(self) -> dict[str, float]:
-        return {
-            f"{name} of optimizer {optimizer.name!r}" + f", group {number}," * bool(number): value
-            for optimizer in self.state.engine.optimizers
-            for number, group in enumerate(optimizer.family.param_groups)
-            for name, value in group.items()
-            if isinstance(value, float)
-        }
 
 
 def _checksum(batch: Any) -> float:

@@ -1,7 +1,10 @@
 """Checks each promise, and follows a difference up with further runs."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from harness.config import Experiment
@@ -13,6 +16,7 @@ from harness.launch.ranks import Placement, check_placement
 from harness.launch.trial import warm_up
 from harness.verify.causes import Cause, explain, suspects
 from harness.verify.comparison import Comparator, Comparison
+from harness.verify.outcomes import OutcomeFinding, compare_metrics, compare_resumed
 from harness.verify.trace import RunSpec
 
 
@@ -44,9 +48,10 @@ def verify(
     ranks: int | None = None,
     steps: int = 3,
     float64: bool = True,
+    weights_only: bool = False,
     on_run: Callable[[RunSpec], None] = lambda _: None,
-) -> Iterator[Finding | Unchecked]:
-    """The finding on ranks (promise A), and then that on accumulation (promise B)."""
+) -> Iterator[Finding | Unchecked | OutcomeFinding]:
+    """The findings on ranks and their metrics (promise A), accumulation (B) and resuming (C)."""
     config = experiment.config
     if trial is None:
         require_entrypoint(experiment)
@@ -58,16 +63,25 @@ def verify(
     comparator = Comparator(config, experiment.project, trial, on_run)
 
     ranks = ranks or (2 if config.distributed.hosts else max(config.resources.slots_per_trial, 2))
-    alone = RunSpec(steps, float64=float64)
+    alone = RunSpec(steps, float64=float64, validates=not weights_only)
     across_ranks = _in_float64_if_possible(comparator, alone, replace(alone, ranks=ranks))
     yield across_ranks
+    stays_equal = not across_ranks.comparison.traces[0].replicas_differ
+    if stays_equal and not weights_only:
+        yield compare_metrics(across_ranks.comparison)
 
     window = max(across_ranks.comparison.reference.frequency, 2)
-    accumulating = replace(alone, window=window, float64=across_ranks.comparison.run.float64)
+    accumulating = RunSpec(steps, window=window, float64=across_ranks.comparison.run.float64)
     try:
         yield _in_float64_if_possible(comparator, replace(accumulating, merged=True), accumulating)
     except HarnessError as error:
         yield Unchecked(window, _last_line(error))
+
+    if stays_equal and not weights_only:
+        run = RunSpec(steps, ranks, float64=False, resumes=True)
+        with tempfile.TemporaryDirectory(prefix="harness-verify-") as scratch:
+            first, second = (partial(comparator.stretch, Path(scratch, n), run) for n in "12")
+            yield compare_resumed(unbroken=first(), resumed=first(), again=second)
 
 
 def _in_float64_if_possible(comparator: Comparator, reference: RunSpec, other: RunSpec) -> Finding:
@@ -93,7 +107,7 @@ def _investigate(comparator: Comparator, reference: RunSpec, other: RunSpec) -> 
     finding.suspects = list(suspects(last, syncs_batch_norm=syncs))
     if finding.suspects:
         finding.deterministic = last = comparator.compare(
-            replace(reference, deterministic=True), replace(other, deterministic=True)
+            *(replace(run, deterministic=True, validates=False) for run in (reference, other))
         )
     finding.cause = None if last.agrees else explain(last)
     return finding

@@ -262,6 +262,17 @@ class NoiseFromItsOwnSamples(Plain):
             self.model[2].bias.data += 1e-3 * x.mean()
 
 
+class RateFromALateGradient(Plain):
+    """As Sophia, which now and then estimates curvature from a further backward call."""
+
+    def train(self, x, y, index):
+        super().train(x, y, index)
+        if index % 6 == 5:
+            self.model(x).square().mean().backward()
+            self.optimizer.param_groups[0]["lr"] = 0.1 / (1 + self.model[0].bias.grad.norm().item())
+            self.optimizer.zero_grad()
+
+
 class ResizedInsideAWindow(large_batches.ResizedInPlace):
     def loss(self, x, y, index):
         return super().loss(x, y, index - 1)

@@ -3,11 +3,12 @@
 import re
 
 import pytest
+import torch
 from torch import nn
 
 from tests.caching import once
 from tests.exactness import large_batches, serial
-from tests.exactness.hazards import HAZARDS
+from tests.exactness.hazards import HAZARDS, RateFromALateGradient
 from tests.exactness.patterns import Plain
 from tests.exactness.under_harness import job
 from tests.jobs import assert_same_weights, run_jobs
@@ -39,6 +40,8 @@ def trained(ranks):
     jobs = {name: job(hazard.pattern, frequency) for name, hazard in HAZARDS.items()}
     if ranks > 1:
         jobs |= {(name, "remedy"): job(HAZARDS[name].remedy, 1) for name in REMEDIES}
+        jobs["late use"] = job(RateFromALateGradient, 3, batches=9)
+        jobs["late use, announced"] = job(RateFromALateGradient, 3, reduce="every_backward")
         jobs["sharded"] = job(FullySharded, 1)
     return run_jobs(jobs, ranks, "torch")
 
@@ -68,6 +71,14 @@ def test_replicas_that_part_are_caught_within_a_few_steps_and_no_cause_is_invent
     error = trained(2)["NoiseFromItsOwnSamples"][0]
     assert int(re.match(r"after batch (\d+)", error)[1]) <= 7
     assert "is not known" in error
+
+
+def test_the_ranks_go_on_as_one_after_a_window_that_was_not_exact():
+    first, second = trained(2)["late use"]
+    torch.testing.assert_close(first.found, second.found, rtol=0, atol=0)
+    [notice] = first.notices
+    assert re.search(r"hazards.py:\d+ began to use `.grad`.*every_backward", notice)
+    assert_same_weights(trained(2)["late use, announced"], serial.train(RateFromALateGradient, 3))
 
 
 def test_fully_shard_is_refused_by_name():

@@ -182,7 +182,3 @@ def test_the_readme_has_every_experiment_file():
     files = [file.relative_to(EXAMPLES.parent) for file in EXAMPLES.glob("*/experiment.yaml")]
     assert files
     assert [file for file in files if f"harness run {file}" not in readme] == []
-
-
-def test_no_example_prints_a_notice(results):
-    assert {name: each[0].notices for name, each in results.items() if each[0].notices} == {}

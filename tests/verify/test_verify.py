@@ -11,6 +11,8 @@ from harness.config import load
 from harness.errors import HarnessError
 from harness.verify.report import render
 from harness.verify.verification import Unchecked, verify
+from tests.exactness.hazards import HAZARDS
+from tests.exactness.under_harness import job
 from tests.jobs import ROOT
 
 BF16 = "optimizations.precision=bf16"
@@ -29,6 +31,7 @@ def settings(trial):
 
 
 def findings(trial, *overrides, **options):
+    options = {"weights_only": True} | options
     return verify(load(settings(trial), overrides, project=ROOT), **options)
 
 
@@ -52,25 +55,27 @@ def command(tmp_path, monkeypatch):
     return invoke
 
 
-def test_a_sound_trial_keeps_both_promises_and_leaves_nothing(command, tmp_path):
+def test_a_sound_trial_keeps_every_promise_and_leaves_nothing(command, tmp_path):
     changes = ["optimizations.aggregation_frequency=2", "distributed.backend=horovod", BF16]
     result = command("Sound", "--ranks", "3", *(f"--set={change}" for change in changes))
     assert result.exit_code == 0, result.output
     assert "3 ranks against 1: same weights" in result.output
     assert "2 accumulated batches against 1 batch 2 times as large: same weights" in result.output
+    assert "Validation on 3 ranks against 1: same metrics" in result.output
+    assert "A resumed run against an unbroken one: same bits" in result.output
     assert result.output.count("over 3 steps in float64") == 2
     assert "rounding" not in result.output  # So even the free runs agreed, under the schedule.
     assert [path.name for path in tmp_path.iterdir()] == ["experiment.yaml"]
 
 
 def test_a_difference_between_ranks_exits_with_1(command):
-    result = command("Contrastive", "--steps", "1")
+    result = command("Contrastive", "--steps", "1", "--weights-only")
     assert result.exit_code == 1
-    assert result.output.count("The loss probably mixes the samples") == 2
+    assert result.output.count("pairs each sample with every other") == 2
 
 
 def test_a_difference_under_accumulation_is_only_reported(command):
-    result = command("ClippedByHand", "--steps", "1")
+    result = command("ClippedByHand", "--steps", "1", "--weights-only")
     assert result.exit_code == 0
     assert "as large: different weights" in result.output
     assert "non-linear work" in result.output
@@ -125,11 +130,11 @@ def test_dropout_does_not_hide_another_fault():
     [noise] = finding.suspects
     assert "trials.py:" in noise.evidence
     assert "net.2 (Dropout)" in noise.evidence
-    assert "the gradient is 0.5 times" in finding.cause.evidence
+    assert "is a sum" in finding.cause.what
 
 
 def test_a_mean_over_tokens_needs_its_weight():
-    assert "weight=tokens" in on_ranks("Tokens", steps=1).cause.remedy
+    assert "weight=count" in on_ranks("Tokens", steps=1).cause.remedy
     assert on_ranks("Tokens", "hyperparameters.weighs=true").comparison.agrees
 
 
@@ -142,3 +147,47 @@ def test_a_difference_in_the_update_alone_is_caught():
 def test_a_batch_that_grows_with_the_ranks_is_named():
     finding = on_ranks("FixedBatchPerRank", steps=1)
     assert "get_per_slot_batch_size" in finding.cause.remedy
+
+
+@pytest.mark.parametrize(
+    ("trial", "evidence"),
+    [
+        ("Centred", "applies a statistic of the batch to each sample (`sub`)"),
+        ("RootOfTheMean", "is not linear in a statistic of the batch (`sqrt`)"),
+        ("MixedUp", "pairs each sample with another (`flip`)"),
+        ("RateSetBeforeTheStep", "is 0.2, and 0.1 in the reference"),
+        ("DependsOnTheRank", "none of the known causes was seen"),
+    ],
+)
+def test_a_cause_is_named_on_evidence_or_not_at_all(trial, evidence):
+    assert evidence in on_ranks(trial, steps=1).cause.evidence
+
+
+def test_a_metric_that_depends_on_the_ranks_exits_with_1(command):
+    result = command("RootAsAMetric", "--steps", "1")
+    assert result.exit_code == 1
+    assert "2 ranks against 1: same weights" in result.output
+    assert "At equal weights, rmse differs" in result.output
+
+
+def test_state_that_a_checkpoint_lacks_exits_with_1(command):
+    result = command("CountsInAGlobal", "--steps", "1")
+    assert result.exit_code == 1
+    assert "A resumed run against an unbroken one: different bits" in result.output
+
+
+# Verifying runs eagerly, where that loss is exact.
+ELSEWHERE = {"CompiledCrossEntropy"}
+
+
+@pytest.mark.parametrize("name", [n for n, each in HAZARDS.items() if each.on_ranks])
+def test_every_hazard_gets_its_true_cause(name):
+    trial, config = job(HAZARDS[name].pattern, 1, config={"distributed": {"backend": "torch"}})
+    experiment = load(config | {"resources": {"device": "cpu"}}, project=ROOT)
+    try:
+        finding = next(verify(experiment, trial=trial, steps=8, weights_only=True))
+    except HarnessError as error:
+        assert HAZARDS[name].on_ranks in str(error)
+    else:
+        assert finding.comparison.agrees == (name in ELSEWHERE)
+        assert name in ELSEWHERE or HAZARDS[name].on_ranks in words(finding)

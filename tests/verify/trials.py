@@ -44,7 +44,7 @@ class Sound(harness.Trial):
         self.context.step_optimizer(self.optimizer)
 
     def evaluate_batch(self, batch, batch_idx):
-        raise AssertionError("verifying validates nothing")
+        return {"loss": F.mse_loss(self.net(batch[0]).float(), batch[1])}
 
 
 class SignOfRounding(Sound):
@@ -135,3 +135,53 @@ class ClippedByHand(Sound):
 class NeverSteps(Sound):
     def step(self):
         pass
+
+
+class Centred(Sound):
+    def loss(self, x, y):
+        output = self.net(x)
+        return F.mse_loss(output - output.mean(0), y)
+
+
+class RootOfTheMean(Sound):
+    def loss(self, x, y):
+        return super().loss(x, y).sqrt()
+
+
+class MixedUp(Sound):
+    def loss(self, x, y):
+        return super().loss(0.7 * x + 0.3 * x.flip(0), 0.7 * y + 0.3 * y.flip(0))
+
+
+class DependsOnTheRank(ClippedByHand):
+    def loss(self, x, y):
+        return super().loss(x + self.context.distributed.rank, y)
+
+
+class RateSetBeforeTheStep(Sound):
+    def make_optimizer(self):
+        return self.context.wrap_optimizer(torch.optim.SGD(self.net.parameters(), 0.1))
+
+    def step(self):
+        self.optimizer.param_groups[0]["lr"] = 0.1 * self.context.distributed.size
+        super().step()
+        self.optimizer.param_groups[0]["lr"] = 0.1
+
+
+class RootAsAMetric(Sound):
+    def build_validation_data_loader(self):
+        return harness.DataLoader(self.data, self.context.get_per_slot_batch_size())
+
+    def evaluate_batch(self, batch, batch_idx):
+        loss = self.loss(*batch)
+        return {"loss": loss, "rmse": loss.sqrt()}
+
+
+calls = 0
+
+
+class CountsInAGlobal(Sound):
+    def loss(self, x, y):
+        global calls
+        calls += 1
+        return super().loss(x, y * calls)
