@@ -6,7 +6,16 @@ BIN := $(VENV)/bin
 HOROVOD_IS_USABLE := $(BIN)/python -c "from harness.collectives.horovod_status import horovod_status; \
 	raise SystemExit(not horovod_status().usable)"
 
-.PHONY: help demo test lint format bench wheel-check horovod system-packages
+# What `make test-quick` takes its tests from. A folder's new tests join by themselves; mark one
+# `slow` to leave it out. Listing what runs also spares the imports of what does not.
+QUICK := tests/config tests/collectives tests/optim tests/exactness tests/stored \
+	$(patsubst %,tests/determined/test_%.py,config names) \
+	$(patsubst %,tests/docs/test_%.py,commands links) \
+	$(patsubst %,tests/registry/test_%.py,errors families fastai fusing groups schedules wrappers) \
+	$(patsubst %,tests/runs/test_%.py,encoding export folder metrics) \
+	tests/launch/test_placement.py tests/search/test_planning.py tests/training/test_loop.py
+
+.PHONY: help demo test test-quick lint format bench wheel-check horovod system-packages
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -18,6 +27,9 @@ demo: $(VENV)/.installed-demo ## Train a small network on two ranks
 
 test: system-packages $(VENV)/.installed-dev horovod ## Run the tests; ARGS go to pytest
 	$(BIN)/python -m pytest $(ARGS)
+
+test-quick: $(VENV)/.installed-dev horovod ## Run a broad share of the tests in under two minutes
+	$(BIN)/python -m pytest -m "not slow and not gpu" $(QUICK) $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

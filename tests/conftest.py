@@ -12,7 +12,31 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
+def setup_of(item):
+    """The ranks and back end among a test's parameters: as `ranks` and `backend`, or as a pair."""
+    values = item.callspec.params if hasattr(item, "callspec") else {}
+    for value in [(values.get("ranks"), values.get("backend")), *values.values()]:
+        match value:
+            case (int(ranks), "torch" | "horovod" as backend):
+                return ranks, backend
+    return None
+
+
 def pytest_collection_modifyitems(items):
+    mark_further_setups_slow(items)
+    skip_without_gpu(items)
+
+
+def mark_further_setups_slow(items):
+    """Each set-up costs a launch, so a file has one that is quick: two ranks, if it has those."""
+    setups = {item: setup for item in items if (setup := setup_of(item))}
+    quick = {}
+    for item in sorted(setups, key=lambda item: (setups[item][0] != 2, setups[item][1] != "torch")):
+        if quick.setdefault(item.path, setups[item]) != setups[item]:
+            item.add_marker(pytest.mark.slow)
+
+
+def skip_without_gpu(items):
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if not needing_gpu:
         return

@@ -149,6 +149,7 @@ usual_order = st.tuples(
 frequency = st.integers(1, 4) | st.fixed_dictionaries({0: st.integers(1, 3), 1: st.integers(1, 3)})
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     owners=st.lists(st.integers(0, 2), min_size=LAYERS, max_size=LAYERS),

@@ -398,9 +398,9 @@ def test_a_late_use_of_grad_is_announced_with_its_setting_and_nothing_else_is(re
     assert announced == (["clips late"] if was_deferred else [])
 
 
-@pytest.mark.parametrize("backend", ["torch", "horovod"])
-def test_accumulating_k_batches_sends_a_kth_of_the_bytes(backend):
-    sent = {k: trained(2, backend)["once per window", k][0].bytes_reduced for k in (1, 3)}
+@pytest.mark.parametrize("setup", [(2, "torch"), (2, "horovod")], ids=str)
+def test_accumulating_k_batches_sends_a_kth_of_the_bytes(setup):
+    sent = {k: trained(*setup)["once per window", k][0].bytes_reduced for k in (1, 3)}
     # Without accumulation, the first step also asks whether any `.grad` was assigned.
     assert sent[3] == pytest.approx(sent[1] / 3, rel=0.05)
 
@@ -431,6 +431,7 @@ def test_replaced_parameters_are_let_go():
     assert [each.found for each in run_jobs({"": job(Watched, 3)}, 2, "torch")[""]] == [None] * 2
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_exact_and_comes_in_pieces_that_overlap():
     class Counted(Plain):
         graphs = 0

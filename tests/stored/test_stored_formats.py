@@ -169,6 +169,7 @@ class RefusesToStartOver(Lookahead):
         super().train(x, y, index)
 
 
+@pytest.mark.slow
 def test_one_rank_resumes_what_two_stored_in_the_middle_of_a_window(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "run")
     jobs = {"": (*job(RefusesToStartOver, 3), folder)}
@@ -207,6 +208,7 @@ def test_the_command_resumes_a_run_and_finds_its_config_unchanged(run, results, 
     assert_same_run(Path("resumed"), folders / "unbroken/two-recipes")
 
 
+@pytest.mark.slow
 def test_a_determined_project_resumes(run, stored):
     assert "Changed" not in run("determined", "resumed")
     run("determined", "unbroken", *UNBROKEN)
@@ -218,6 +220,7 @@ def test_a_determined_project_resumes(run, stored):
     assert keys(old) - keys(new) == set()
 
 
+@pytest.mark.slow
 def test_a_search_resumes_with_no_trial_lost_repeated_or_judged_anew(run, stored):
     assert "Changed" not in run("search", "resumed")
     run("search", "unbroken", *UNBROKEN)
