@@ -173,6 +173,7 @@ def test_any_program_gives_the_serial_weights(
         "tensor_fusion_threshold": bucket_bytes / 2**20,
     }
     results = run(job(program, frequency, **sizes, **options))
+    assert not isinstance(results[0], str), results[0]
     # A habit that first shows after the first window is announced, with the setting that covers it.
     if any("every_backward" in notice for notice in results[0].notices):
         usual = frequency[0] if isinstance(frequency, dict) else frequency
