@@ -29,16 +29,20 @@ class EventLog:
 
     def append(self, wall_time: float, step: int, scalars: Mapping[str, float]) -> None:
         # Imported at the first row, so that the first batch does not wait for it.
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.proto.summary_pb2 import Summary
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        if self._file is None:
-            self._file = self._new_file()
-            version = Event(wall_time=wall_time, file_version="brain.Event:2")
-            self._file.write(_record(version.SerializeToString()))
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-        event = Event(wall_time=wall_time, step=step, summary=Summary(value=values))
-        self._file.write(_record(event.SerializeToString()))
+        events = [Event(wall_time=wall_time, step=step, summary=Summary(value=values))]
+        if self._file is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # TensorBoard reads files in the order of their names.
+            name = f"events.out.tfevents.{time.time():.6f}.harness"
+            self._file = (self._folder / name).open("ab")
+            events.insert(0, Event(wall_time=wall_time, file_version="brain.Event:2"))
+        for event in events:
+            RecordWriter(self._file).write(event.SerializeToString())
         self._file.flush()
 
     def sync(self) -> None:
@@ -48,18 +52,6 @@ class EventLog:
     def close(self) -> None:
         if self._file:
             self._file.close()
-
-    def _new_file(self) -> BinaryIO:
-        # TensorBoard reads files in the order of their names.
-        self._folder.mkdir(parents=True, exist_ok=True)
-        return (self._folder / f"events.out.tfevents.{time.time():.6f}.harness").open("ab")
-
-
-def _record(event: bytes) -> bytes:
-    from tensorboardX.record_writer import masked_crc32c
-
-    length = struct.pack("<Q", len(event))
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, event))
 
 
 def _truncate(path: Path, keep_until: float) -> None:

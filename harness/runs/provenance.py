@@ -8,12 +8,17 @@ from __future__ import annotations
 import hashlib
 import os
 import platform
-import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
+
+import psutil
+from packaging.utils import canonicalize_name
+
+from harness.system import output_of
 
 MAX_DIFF_BYTES = 5_000_000
 MAX_UNTRACKED_FILES = 100
@@ -57,13 +62,14 @@ def _git_state(project: Path) -> dict[str, Any] | None:
 
 @cache
 def _hardware() -> dict[str, Any]:
-    gpus = _output("nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv")
+    query = "--query-gpu=name,memory.total,driver_version"
+    gpus = output_of("nvidia-smi", query, "--format=csv", timeout=20)
     return {
         "host": platform.node(),
         "system": f"{platform.system()} {platform.release()}",
         "cpu": _cpu_name(),
         "cores": os.cpu_count(),
-        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "memory_bytes": psutil.virtual_memory().total,
         "gpus": _lines(gpus)[1:],
     }
 
@@ -78,27 +84,14 @@ def _cpu_name() -> str:
 
 @cache
 def _packages() -> dict[str, str]:
-    # The folders' names say it all; importlib.metadata would parse every package's README.
-    versions: dict[str, str] = {}
-    for entry in sys.path:
-        for found in Path(entry).glob("*.dist-info"):
-            name, _, version = found.stem.partition("-")
-            versions.setdefault(name.lower().replace("_", "-"), version)
+    # Reversed, so that the first on the path wins. A broken installation has no name.
+    found = reversed([each.metadata for each in distributions()])
+    versions = {canonicalize_name(m["Name"]): m["Version"] for m in found if m and "Name" in m}
     return dict(sorted(versions.items()))
 
 
 def _git(project: Path, *arguments: str) -> bytes:
-    return _output("git", "--no-optional-locks", "-C", str(project), *arguments)
-
-
-def _output(*command: str) -> bytes:
-    """What a command prints, or nothing if it is missing or fails."""
-    try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=20, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return b""
+    return output_of("git", "--no-optional-locks", "-C", str(project), *arguments, timeout=20)
 
 
 def _lines(output: bytes) -> list[str]:

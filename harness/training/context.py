@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 import optimizer_registry
 from harness.collectives.agreement import Request
-from harness.config.problems import nearest
-from harness.errors import HarnessError, SettingError, UsageError
+from harness.config import Problem
+from harness.errors import HarnessError, UsageError
 from harness.optim import LossScaler, ManagedOptimizer
 from harness.training.compiling import compile_in_place
 from harness.training.data.batches import to_device
@@ -22,6 +22,7 @@ from harness.training.distributed import Ranks
 from harness.training.reducers import MetricReducer
 from harness.training.run_state import RunState
 from harness.training.schedulers import LRScheduler, WrappedScheduler
+from optimizer_registry.errors import nearest
 
 Model = TypeVar("Model", bound=nn.Module)
 T = TypeVar("T")
@@ -57,7 +58,7 @@ class TrialContext:
         ranks = self.distributed
         is_sharded = self._run.config.optimizations.shard_optimizer and ranks.size > 1
         with naming_recipe_errors(name):
-            setup = optimizer_registry.assemble(
+            setup = optimizer_registry.build_setup(
                 specs[name],
                 module_or_parameters,
                 shard=(ranks.rank, ranks.size) if is_sharded else None,
@@ -254,7 +255,7 @@ def naming_recipe_errors(optimizer: str) -> Iterator[None]:
     try:
         yield
     except optimizer_registry.RecipeError as error:
-        raise SettingError(("optimizers", optimizer, *error.path), error.message) from None
+        raise Problem(("optimizers", optimizer, *error.path), error.message) from None
 
 
 def _hint(name: str, known: Any) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.optim import to_host
-from harness.runs.checkpoints.encoding import encode
+from harness.runs.store.encoding import encode
 from harness.torch_internals import tree_any_only, tree_map, tree_map_only
 
 State = list[list[dict[str, tuple[Any, bool]]]]
