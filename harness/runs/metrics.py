@@ -12,7 +12,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from harness.runs.events import EventLog
-from harness.runs.files import NON_FINITE, flatten, from_strict_json, to_strict_json, writing
+from harness.runs.files import NON_FINITE, from_strict_json, to_strict_json, writing
+
+_ROW_KEYS = {"kind", "batches", "time", "metrics"}
+# `json.loads` is markedly slower on short lines. Pydantic's parser is quicker still, but it would
+# lose a row whose text has a lone surrogate, as a file's name may.
+_DECODER = json.JSONDecoder()
 
 
 class MetricsLog:
@@ -59,27 +64,36 @@ class MetricsLog:
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     """The rows of a `metrics.jsonl`, even while it is written. Broken lines are passed over."""
+    for row in stored_rows(path):
+        yield row | {"metrics": from_strict_json(row["metrics"])}
+
+
+def stored_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """As `read_metrics`, but NaN and the infinities are still the strings that the file has."""
     if path.exists():
-        with path.open("rb") as lines:
+        with path.open(encoding="utf-8-sig", errors="replace") as lines:
             yield from filter(None, map(_parse_row, lines))
 
 
-def _parse_row(line: bytes) -> dict[str, Any] | None:
+def _parse_row(line: str) -> dict[str, Any] | None:
     try:
-        row = json.loads(line)
+        row, _ = _DECODER.raw_decode(line.lstrip())
     except ValueError:
         return None
-    is_row = isinstance(row, dict) and row.keys() >= {"kind", "batches", "time", "metrics"}
-    return row | {"metrics": from_strict_json(row["metrics"])} if is_row else None
+    return row if isinstance(row, dict) and row.keys() >= _ROW_KEYS else None
 
 
-def scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """The metrics that are single numbers. Nested names are joined by slashes."""
-    return {
-        name: NON_FINITE[value] if isinstance(value, str) else float(value)
-        for name, value in flatten(metrics, "/").items()
-        if isinstance(value, int | float) or (isinstance(value, str) and value in NON_FINITE)
-    }
+def scalars(metrics: dict[str, Any], prefix: str = "") -> dict[str, float]:
+    """A stored row's metrics that are single numbers. Nested names are joined by slashes."""
+    found = {}
+    for name, value in metrics.items():
+        if isinstance(value, (float, int)):
+            found[prefix + name] = float(value)
+        elif isinstance(value, dict):
+            found |= scalars(value, f"{prefix}{name}/")
+        elif isinstance(value, str) and value in NON_FINITE:
+            found[prefix + name] = NON_FINITE[value]
+    return found
 
 
 def _truncate(path: Path, keep_rows: int) -> float:
@@ -91,5 +105,5 @@ def _truncate(path: Path, keep_rows: int) -> float:
             if line.endswith(b"\n"):
                 size, last = size + len(line), line
         file.truncate(size)
-    row = _parse_row(last)
+    row = _parse_row(last.decode("utf-8-sig", "replace"))
     return row["time"] if row else time.time() if last else 0.0

@@ -151,3 +151,20 @@ def test_curves_follow_metrics_that_come_and_go(tmp_path):
     curves = read_curves(folder.metrics_file)
     found = {name: (c.batches.tolist(), c.values.tolist()) for (_, name), c in curves.items()}
     assert found == {"a": ([0, 1, 2], [1, 2, 3]), "top/5": ([1], [9])}
+
+
+def test_curves_keep_every_whole_row_among_broken_lines(tmp_path):
+    def line(batches, **metrics):
+        row = {"kind": "training", "batches": batches, "time": 0, "metrics": metrics}
+        return json.dumps(row).encode()
+
+    lines = [
+        b"\xef\xbb\xbf" + line(1, loss=1),
+        *(line(9, loss=9)[:-3], b"", b"[9]", b'{"kind": "training"}', b"\xff\0\0"),
+        line(2, loss=2, worst="caf\udce9.jpg"),
+        b"  " + line(3, loss="-Infinity"),
+    ]
+    (path := tmp_path / "metrics.jsonl").write_bytes(b"\r\n".join(lines))
+    (curve,) = read_curves(path).values()
+    assert (curve.batches.tolist(), curve.values.tolist()) == ([1, 2, 3], [1, 2, -math.inf])
+    assert [row["metrics"]["loss"] for row in read_metrics(path)] == [1, 2, -math.inf]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.runs.metrics import read_metrics, scalars
+from harness.runs.metrics import scalars, stored_rows
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class MetricCurve:
 def read_curves(path: Path) -> dict[tuple[str, str], MetricCurve]:
     """The scalar metrics of a `metrics.jsonl`, by kind and name."""
     columns: dict[tuple[str, str], Any] = defaultdict(lambda: (array("q"), array("d")))
-    for row in read_metrics(path):
+    for row in stored_rows(path):
         for name, value in scalars(row["metrics"]).items():
             batches, values = columns[row["kind"], name]
             batches.append(row["batches"])
