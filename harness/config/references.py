@@ -12,6 +12,7 @@ from optimizer_registry.errors import KeyPath, dotted, nearest, suggestion
 
 SECTION = "hyperparameters"
 
+_OPENING = re.compile(r"\$\{")
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[^{}]*)(?P<closed>\})?")
 _SHELL_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*([^\w.].*)?")
 _SHELL_SECTIONS = ("entrypoint", "environment", "data", "description")
@@ -124,9 +125,7 @@ class Substitution:
                 raise Problem(path, f"there is no {shown(missing)} in {dotted(target)}{hint}")
             key = keys[match]
             target, value, rest = (*target, key), value[key], rest[len(match) + 1 :]
-        if done:
-            return target, self.apply(escaped(value), target, depth)
-        return target, self.apply(value, target, depth)
+        return target, self.apply(escaped(value) if done else value, target, depth)
 
     def _not_a_reference(self, name: str) -> str:
         start = f"{shown('${' + name + '}')} names no hyperparameter"
@@ -135,13 +134,13 @@ class Substitution:
         return f"{start}; write ${{{SECTION}.NAME}}, or $${{ for the text itself"
 
 
-def escaped(value: Any) -> Any:
-    """The value from which substitution gives back `value`."""
+def escaped(value: Any, opening: re.Pattern[str] = _OPENING) -> Any:
+    """The value from which substitution gives back `value`. Only an `opening` is escaped."""
     if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
+        return {key: escaped(item, opening) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [escaped(item) for item in value]
-    return value.replace("${", "$${") if isinstance(value, str) else value
+        return [escaped(item, opening) for item in value]
+    return opening.sub("$${", value) if isinstance(value, str) else value
 
 
 def _whole_reference(text: str, path: KeyPath) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.config import Problem
 from harness.config.problems import shown
+from harness.config.references import escaped
 
 Section = dict[str, Any]
 
@@ -59,16 +60,8 @@ def take_ignored(raw: Section) -> dict[str, Any]:
 
 def keep_text_literal(raw: Section) -> None:
     """Determined has no references, so `${name}` is the project's own business."""
-
-    def escape(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: escape(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [escape(item) for item in value]
-        return _FOREIGN_REFERENCE.sub("$${", value) if isinstance(value, str) else value
-
     for key in raw.keys() & {"data", "description", "entrypoint", "hyperparameters", "name"}:
-        raw[key] = escape(raw[key])
+        raw[key] = escaped(raw[key], _FOREIGN_REFERENCE)
 
 
 def map_searcher(searcher: Section) -> None:
