@@ -6,7 +6,7 @@ from pathlib import Path
 from harness.collectives.horovod_status import horovod_status, torch_version
 from harness.errors import HarnessError, UsageError
 from harness.install import source
-from harness.install.cuda import Cuda, NcclUnavailable, find_cuda, gpu_architectures
+from harness.install.cuda import NcclUnavailable, find_cuda, gpu_architectures
 from harness.install.toolchain import toolchain_problem
 from harness.install.wheel import OnProgress, Target, build_wheel, install_wheel
 
@@ -35,16 +35,16 @@ def ensure_horovod(
         raise UsageError("Horovod is built against torch, which is missing: `pip install torch`.")
 
     status = horovod_status()
-    # Unless asked, NCCL is never taken away: a login node has no GPU, but its jobs do.
-    if status.usable and not rebuild and (nccl == status.nccl or (nccl is None and status.nccl)):
-        say(f"{_describe(torch, status.nccl)} is already installed.")
-        return
-    target = Target(torch, _choose_cuda(True if nccl is None and status.nccl else nccl, say))
-    description = _describe(torch, nccl=target.cuda is not None)
-    if status.usable and not rebuild and status.nccl == (target.cuda is not None):
+    if nccl is None:
+        # Unless asked, NCCL is never taken away: a login node has no GPU, but its jobs do.
+        nccl = status.nccl or _can_add_nccl(say)
+    transports = "NCCL and Gloo" if nccl else "Gloo"
+    description = f"Horovod {source.VERSION} ({transports}) for torch {torch}"
+    if status.usable and status.nccl == nccl and not rebuild:
         say(f"{description} is already installed.")
         return
 
+    target = Target(torch, find_cuda() if nccl else None)
     wheel = None if rebuild else target.cached_wheel()
     if wheel is None:
         if problem := toolchain_problem():
@@ -63,17 +63,12 @@ def ensure_horovod(
     say(f"Installed {wheel}")
 
 
-def _choose_cuda(nccl: bool | None, say: Callable[[str], None]) -> Cuda | None:
-    if nccl is not None:
-        return find_cuda() if nccl else None
+def _can_add_nccl(say: Callable[[str], None]) -> bool:
     if not gpu_architectures():
-        return None
+        return False
     try:
-        return find_cuda()
+        find_cuda()
     except NcclUnavailable as error:
         say(f"{error} Going on with Gloo alone.")
-        return None
-
-
-def _describe(torch: str, nccl: bool) -> str:
-    return f"Horovod {source.VERSION} ({'NCCL and Gloo' if nccl else 'Gloo'}) for torch {torch}"
+        return False
+    return True
