@@ -6,6 +6,7 @@ from typing import Any
 from optimizer_registry.curves import CURVES, Curve, TorchCurve
 from optimizer_registry.errors import RecipeError, under
 from optimizer_registry.families import Family, hypers
+from optimizer_registry.signatures import is_number
 from optimizer_registry.spec import Schedule
 from optimizer_registry.timeline import Timeline
 
@@ -31,9 +32,7 @@ class Schedules:
     def _groups_to_move(self, name: str, undecayed: Collection[int]) -> list[int]:
         with under("schedule", name):
             values = self._family.get_hyper(name)
-            if not any(
-                type(value) is not bool and isinstance(value, int | float) for value in values
-            ):
+            if not any(map(is_number, values)):
                 raise RecipeError(
                     f"{name!r} is {values[0]!r}, and only a number can follow a schedule; "
                     f"name one part of a pair as '{name}[0]'"
@@ -47,9 +46,8 @@ class Schedules:
             values = self._family.get_hyper(name)
             bases = self._bases.setdefault(name, [values[place] for place in self._places[name]])
             with under("schedule", name):
-                self._curves[name] = CURVES.get(schedule.name, TorchCurve)(
-                    schedule, bases, timeline
-                )
+                shape = CURVES.get(schedule.name, TorchCurve)
+                self._curves[name] = shape(schedule, bases, timeline)
         self._apply()
 
     def advance(self) -> None:

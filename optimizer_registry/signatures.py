@@ -57,7 +57,7 @@ def check_required(owner: str, required: Collection[str], given: Collection[str]
         raise RecipeError(f"{owner} needs {' and '.join(map(repr, missing))} among its args")
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
@@ -72,13 +72,13 @@ def check_values(args: Mapping[str, Any], named: Mapping[str, Parameter]) -> Non
 def _expectation(name: str, value: Any, default: Any) -> str | None:
     if isinstance(default, bool):
         return None if value in (True, False, None) else "true or false"
-    if isinstance(default, tuple) and all(map(_is_number, default)):
+    if isinstance(default, tuple) and all(map(is_number, default)):
         listed = isinstance(value, list | tuple) and len(value) == len(default)
         fits = listed and not any(isinstance(item, str) for item in value)
         return None if fits else f"a list of {len(default)} numbers"
-    if name in _NEVER_NEGATIVE or _is_number(default):
+    if name in _NEVER_NEGATIVE or is_number(default):
         if isinstance(value, str | bool | dict) or (value is None and default is not None):
             return "a number"
-        if name in _NEVER_NEGATIVE and _is_number(value) and not 0 <= value < math.inf:
+        if name in _NEVER_NEGATIVE and is_number(value) and not 0 <= value < math.inf:
             return "a finite number that is not negative"
     return None

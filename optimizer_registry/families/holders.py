@@ -51,7 +51,9 @@ class Holder(Delegating):
     def _own_family(self) -> Family | None:
         if not self._has_state:
             return None
-        return self._own if getattr(self.optimizer, "param_groups", None) else _Opaque(self)
+        if getattr(self.optimizer, "param_groups", None):
+            return self._own
+        return Delegating(self.optimizer, self.inner)  # Nothing is known of its state's layout.
 
     def state_dict(self) -> State:
         own = self._own_family()
@@ -96,17 +98,6 @@ class Holder(Delegating):
         own = self._own_family()
         joined = own.join_state(shared["own"], pick_entries(entries, 1)) if own else None
         return {**shared, "held": [held], "own": joined}
-
-
-class _Opaque(Family):
-    """A holder's own state_dict(), of whose layout nothing is known."""
-
-    def __init__(self, holder: Holder) -> None:
-        super().__init__(holder.optimizer)
-        self._holder = holder
-
-    def parameter_lists(self) -> Sequence[Iterable[Tensor]]:
-        return self._holder.parameter_lists()
 
 
 class PropertyHolder(Holder):
