@@ -1,6 +1,7 @@
 """`PyTorchTrialContext`: our context, and what Determined's has besides."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from sys import maxsize
@@ -11,15 +12,35 @@ from torch import Tensor
 
 from harness.determined import amp
 from harness.determined.errors import Unsupported
-from harness.determined.state import DeterminedState
+from harness.determined.origin import Origin
 from harness.determined.translation import Translation
 from harness.errors import HarnessError
 from harness.training.context import Model, TrialContext
 from harness.training.distributed import Ranks
 from harness.training.metrics import plain
+from harness.training.run_state import RunState
 from harness.training.schedulers import LRScheduler
 
 T = TypeVar("T")
+
+
+@dataclass
+class DeterminedState:
+    """What the context knows beyond the run's state. It shares this with the trial's adapters."""
+
+    run: RunState
+    translation: Translation
+    origin: Origin = field(default_factory=Origin)
+    hparams: dict[str, Any] | None = None
+    """A script's own, which may be any objects, and so are not validated."""
+    exp_conf: dict[str, Any] | None = None
+    script_frequency: int | None = None
+    """That of `pytorch.init`. A script's accumulation ignores the experiment file."""
+    batches_per_epoch: int | None = None
+    amp_scaler: Any = None
+    """Set by `experimental.use_amp`."""
+    takes_loaders_as_given: bool = False
+    gave_initial_batch: bool = False
 
 
 class DeterminedRanks(Ranks):

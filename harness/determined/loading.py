@@ -9,11 +9,10 @@ from typing import Any
 from harness import randomness
 from harness.collectives import SingleProcess
 from harness.determined import checkpoints
-from harness.determined.context import PyTorchTrialContext
+from harness.determined.context import DeterminedState, PyTorchTrialContext
 from harness.determined.detection import memo_of, state_file
 from harness.determined.imports import import_from_path, standing_in
 from harness.determined.standalone import local_config
-from harness.determined.state import DeterminedState
 from harness.determined.translation import Translation
 from harness.errors import UsageError
 from harness.job import Job

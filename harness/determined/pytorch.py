@@ -1,11 +1,11 @@
 """The names of `determined.pytorch`."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from harness.determined import samplers
-from harness.determined.clipping import ClipGradsL2Norm, ClipGradsL2Value
 from harness.determined.cluster import get_cluster_info
 from harness.determined.context import PyTorchTrialContext
 from harness.determined.data import DataLoader, TorchData, adapt_batch_sampler
@@ -42,6 +42,26 @@ __all__ = [
     "samplers",
     "to_device",
 ]
+
+
+@dataclass(frozen=True)
+class ClipGradsL2Norm:
+    """For `clip_grads=`: scales the gradient down to this norm."""
+
+    clip_value: float
+
+    def __call__(self, parameters: list[torch.Tensor]) -> None:
+        torch.nn.utils.clip_grad_norm_(parameters, self.clip_value)
+
+
+@dataclass(frozen=True)
+class ClipGradsL2Value:
+    """For `clip_grads=`: clamps each element of the gradient to this magnitude."""
+
+    clip_value: float
+
+    def __call__(self, parameters: list[torch.Tensor]) -> None:
+        torch.nn.utils.clip_grad_value_(parameters, self.clip_value)
 
 
 def to_device(data: Any, device: torch.device | str, warned_types: Any = None) -> Any:

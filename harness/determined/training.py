@@ -10,10 +10,9 @@ from harness.config.amend import amend
 from harness.determined import checkpoints
 from harness.determined.adapter import adapt
 from harness.determined.callbacks import AdaptedCallback
-from harness.determined.context import PyTorchTrialContext
+from harness.determined.context import DeterminedState, PyTorchTrialContext
 from harness.determined.detection import state_file
 from harness.determined.origin import Origin, Use, locate
-from harness.determined.state import DeterminedState
 from harness.determined.translation import Translation
 from harness.determined.units import Epoch, Fit, TrainUnit
 from harness.errors import HarnessError, UsageError
