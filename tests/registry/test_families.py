@@ -162,3 +162,20 @@ def test_loading_leaves_each_tensor_where_the_optimizer_keeps_it(kind, device):
     before, family = places(), registry.family_of(optimizer)
     family.load_state_dict(family.state_dict())
     assert places() == before
+
+
+def test_a_holder_without_groups_keeps_its_own_state_for_each_parameter():
+    class Counting(shapes.Projector):
+        def state_dict(self):
+            return {"seen": self.seen}
+
+        def load_state_dict(self, state):
+            self.seen = state["seen"]
+
+    model, other = make_model(), make_model()
+    first, second = Counting(adam(model)), Counting(adam(other))
+    first.seen = {model.head.bias: 3}
+    state = registry.family_of(first).state_dict()
+    assert state["own"] == {"seen": {"parameter #7": 3}}
+    registry.family_of(second).load_state_dict(state)
+    assert second.seen[other.head.bias] == 3
