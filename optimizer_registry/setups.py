@@ -69,6 +69,10 @@ class Setup:
             return self.family.parameters()
         return [tensor for group in self._groups for tensor in group.tensors]
 
+    def parameter_lists(self) -> list[list[Tensor]]:
+        """Each group's parameters as it was built, on any rank."""
+        return [list(group.tensors) for group in self._groups]
+
     def start(self, total_steps: int | None, steps_at: StepsAt | None = None) -> None:
         """Set the first step's values. Call this before training and before loading any state.
 

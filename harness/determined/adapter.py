@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-import torch
-
 from harness.determined import checkpoints, data
 from harness.determined.callbacks import AdaptedCallback
 from harness.determined.context import PyTorchTrialContext
@@ -43,10 +41,6 @@ class _Adapted(Trial):
 
     def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext) -> None:
         self.original, self.context = trial, context
-        # The loop checkpoints the schedulers and scalers that it finds among a trial's attributes.
-        for name, value in vars(trial).items():
-            if isinstance(value, torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler):
-                setattr(self, f"original.{name}", value)
 
     def build_callbacks(self) -> Mapping[str, Callback]:
         callbacks = dict(self.original.build_callbacks())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,11 +27,6 @@ class Change:
     key: str
     old: Any
     new: Any
-
-    @property
-    def is_overruled(self) -> bool:
-        """Whether loading an optimizer's state brings the old value back."""
-        return bool(re.match(r"optimizers\.[^.]+\.(args|groups|layer_decay)\b", self.key))
 
     def __str__(self) -> str:
         old, new = (

@@ -67,9 +67,4 @@ def _prepare_to_resume(runner: Runner, folder: RunFolder, config: Config) -> boo
     if record["state"] in ("completed", "stopped") and not has_more_to_do(folder, config):
         display.say("This run has finished: nothing to do. A larger max_length continues it.")
         return False
-    if has_state and (keys := [change.key for change in changed if change.is_overruled]):
-        display.warn(
-            f"The optimizer keeps the hyperparameters in its checkpoint, whatever {keys[0]} says. "
-            "To train on with new ones, start a new run with `initial_weights`."
-        )
     return True

@@ -4,6 +4,7 @@ The keys here and in each `state_dict` are the stored format, whatever the code 
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,9 +18,15 @@ from harness.optim.replicas import ParameterIndex, to_host
 from harness.optim.stepper import Stepper
 from harness.optim.sync import GradientSync
 from harness.optim.window import GradSum
-from harness.torch_internals import set_grad, tree_leaves
+from harness.torch_internals import set_grad, tree_leaves, uncompiled_name
+from optimizer_registry import RecipeError
 
 State = dict[str, Any]
+
+_ADVICE = (
+    "If a hook changes the optimizers during training, make that change again in the trial's "
+    "`load_state_dict`. To start from the weights alone, set `initial_weights` in a new run."
+)
 
 
 def capture(
@@ -59,15 +66,17 @@ def restore(
     if (names := [each.name for each in steppers]) != list(shared["optimizers"]):
         raise UsageError(
             f"the checkpoint has the optimizers {list(shared['optimizers'])}, but the trial has "
-            f"{names}. To start from its weights alone, set `initial_weights` in a new run."
+            f"{names}. {_ADVICE}"
         )
+    own_names = {uncompiled_name(name): name for name in sync.index.names}
+    shared = shared | {"names": [own_names.get(uncompiled_name(n), n) for n in shared["names"]]}
     for stepper in steppers:
         _regain_groups(stepper, sync.index, shared)
     sync.index.renumber(shared["names"])
     parameters = sync.index.parameters
     for stepper in steppers:
         stepper.renumber()
-        _restore_optimizer(stepper, shared["optimizers"][stepper.name])
+        _restore_optimizer(stepper, sync.index, shared["optimizers"][stepper.name])
         _restore_sums(stepper, sync, shared["optimizers"][stepper.name], own, same_ranks)
     for parameter, trainable in zip(parameters, shared["trainable"], strict=False):
         parameter.requires_grad = trainable
@@ -99,13 +108,13 @@ def _capture_optimizer(stepper: Stepper, sync: GradientSync) -> State:
     setup = stepper.setup
     if setup and stepper.update.is_sharded:
         shards = sync.collectives.gather_object(to_host(setup.export_shard()))
-        state, groups = shards and setup.merge_shards(shards), []
+        state = shards and setup.merge_shards(shards)
+        groups = {"groups": [], "whole_groups": _groups_of(stepper, sync.index)}
     else:
-        state = stepper.family.state_dict()
-        groups = [sync.index.numbers_of(group["params"]) for group in stepper.family.param_groups]
+        state, groups = stepper.family.state_dict(), {"groups": _groups_of(stepper, sync.index)}
     return {
         "state": state,
-        "groups": groups,
+        **groups,
         "setup": setup and setup.state_dict(),
         "task_cosine": stepper.tasks and stepper.tasks.cosine,
         **stepper.closures.state_dict(),
@@ -114,13 +123,42 @@ def _capture_optimizer(stepper: Stepper, sync: GradientSync) -> State:
     }
 
 
-def _restore_optimizer(stepper: Stepper, state: State) -> None:
+def _groups_of(stepper: Stepper, index: ParameterIndex) -> list[list[int]]:
+    """The numbers of each group's parameters, on whichever rank."""
+    if stepper.setup and stepper.update.is_sharded:
+        return list(map(index.numbers_of, stepper.setup.parameter_lists()))
+    return [index.numbers_of(group["params"]) for group in stepper.family.param_groups]
+
+
+def _in_own_order(stepper: Stepper, index: ParameterIndex, state: State) -> State:
+    """Optimizers load by position, so each parameter's state is moved to where it is now."""
+    stored, groups = state.get("whole_groups", state["groups"]), _groups_of(stepper, index)
+    if stored == groups or len(stored) != len(groups):  # Loading will say if groups are missing.
+        return state["state"]
+    if strays := sorted({*chain(*stored)} ^ {*chain(*groups)}):
+        holder = "checkpoint" if strays[0] in chain(*stored) else "trial"
+        raise UsageError(
+            f"the optimizer {stepper.name} has {index.names[strays[0]]} only in the {holder}. "
+            + _ADVICE
+        )
+    try:
+        shared, entries = stepper.family.split_state(state["state"], list(map(len, stored)))
+    except RecipeError:
+        raise UsageError(
+            f"the optimizer {stepper.name} has its parameters in another order than in the "
+            f"checkpoint, and its state cannot be rearranged. Restore the order. {_ADVICE}"
+        ) from None
+    by_number = dict(zip(chain(*stored), chain(*entries), strict=True))
+    return stepper.family.join_state(shared, [[by_number[n] for n in group] for group in groups])
+
+
+def _restore_optimizer(stepper: Stepper, index: ParameterIndex, state: State) -> None:
     if stepper.setup:
-        stepper.setup.load_merged(state["state"])
+        stepper.setup.load_merged(_in_own_order(stepper, index, state))
         if state["setup"] is not None:
             stepper.setup.load_state_dict(state["setup"])
     else:
-        stepper.family.load_state_dict(state["state"])
+        stepper.family.load_state_dict(_in_own_order(stepper, index, state))
     for part in (stepper.closures, stepper.window, stepper.update):
         part.load_state_dict(state)
 

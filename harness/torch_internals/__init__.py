@@ -19,6 +19,7 @@ from harness.torch_internals.members import (
     is_vmapped,
     module_hooks,
     references,
+    renamed_like,
     schema,
     set_grad,
     storage_references,
@@ -26,6 +27,8 @@ from harness.torch_internals.members import (
     tree_leaves,
     tree_map,
     tree_map_only,
+    uncompiled,
+    uncompiled_name,
     version,
 )
 
@@ -45,6 +48,7 @@ __all__ = [
     "loss_terms",
     "module_hooks",
     "references",
+    "renamed_like",
     "schema",
     "self_test",
     "set_grad",
@@ -53,6 +57,8 @@ __all__ = [
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "uncompiled",
+    "uncompiled_name",
     "version",
     "watch_grad",
 ]

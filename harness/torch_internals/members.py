@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from harness.errors import UsageError
 
 _TESTED_WITH = "2.14.1"
+_COMPILED = "_orig_mod"
 
 
 def unsupported(what: str) -> UsageError:
@@ -72,6 +74,33 @@ def module_hooks(model: nn.Module) -> Iterator[Any]:
     for module in model.modules():
         for table in (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks):
             yield from table.values()
+
+
+def uncompiled(value: Any) -> Any:
+    """The module inside what `torch.compile` returned. Anything else is returned as it is."""
+    while isinstance(value, nn.Module) and _COMPILED in value._modules:
+        value = value._modules[_COMPILED]
+    return value
+
+
+def uncompiled_name(name: str) -> str:
+    """A dotted name, without the step that `torch.compile` adds at each module that it wraps."""
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def renamed_like(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """A state dict under the names that `model` has, whichever of the two was compiled."""
+    modules = model.named_modules(remove_duplicate=False)
+    prefixes = {uncompiled_name(name): name for name, _ in modules}
+
+    def rename(name: str) -> str:
+        prefix, dot, last = uncompiled_name(name).rpartition(".")
+        return f"{prefixes[prefix]}.{last}" if prefixes.get(prefix) else prefix + dot + last
+
+    renamed: Any = OrderedDict((rename(name), value) for name, value in state.items())
+    if (versions := getattr(state, "_metadata", None)) is not None:
+        renamed._metadata = {prefixes.get(uncompiled_name(n), n): v for n, v in versions.items()}
+    return renamed
 
 
 def in_every_loader_worker(callback: Callable[[], object]) -> None:

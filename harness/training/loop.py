@@ -19,6 +19,7 @@ from harness.training.profiling import Profiler
 from harness.training.records import Records
 from harness.training.reporting import Reporter
 from harness.training.session import Session, open_session
+from harness.training.state import start_training
 from harness.training.validation import Validation
 
 _ENDING = Request.STOP | Request.INTERRUPT
@@ -68,7 +69,7 @@ class Loop:
         with session.training(), self.profiler.running(self.total_batches):
             # What the hook draws was drawn before the checkpoint, and must not count twice.
             with randomness.preserved(session.context.device) if is_resumed else nullcontext():
-                session.callbacks.call("on_training_start")
+                start_training(session)
             self.owes_validation = self.config.perform_initial_validation and not is_resumed
             ending = "completed" if self.has_run_its_length() else self._do_what_is_due()
             self.reporter.restart_clock()
@@ -83,7 +84,7 @@ class Loop:
         session, progress = self.session, self.progress
         if not progress.batches_in_epoch:
             session.begin_epoch()
-        shares = session.training_feed.epoch(progress.epoch, skip=progress.batches_in_epoch)
+        shares = session.held.epoch(session.training_feed)
         for share in self.profiler.timing_batches(shares):
             self.train_batch(share)
             if ending := self.after_batch(share.ends_epoch):

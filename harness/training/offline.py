@@ -15,6 +15,7 @@ from harness.optim import Engine
 from harness.project import enter_project, forgetting_imports
 from harness.runs.checkpoints import Checkpoint, open_checkpoint
 from harness.training.context import TrialContext
+from harness.training.held import Held
 from harness.training.run_state import RunState
 from harness.training.session import make_trial, open_session
 from harness.training.validation import Validation
@@ -66,7 +67,7 @@ def describe(job: Job) -> Plan:
 
 def evaluate(job: Job, checkpoint: Checkpoint, collectives: Collectives) -> dict[str, Any]:
     with open_session(job, collectives, lambda _: None) as session:
-        _load_for_evaluation(session.run.engine, session.trial, checkpoint)
+        _load_for_evaluation(session.run.engine, session.trial, session.held, checkpoint)
         return Validation(session).run(switch_weights=False)
 
 
@@ -96,14 +97,16 @@ def load_trial(
     with forgetting_imports(folder), enter_project(folder), randomness.preserved():
         run = RunState(job, SingleProcess(device))
         loaded = make_trial(job, TrialContext(run))
-        _load_for_evaluation(run.engine, loaded, checkpoint)
+        _load_for_evaluation(run.engine, loaded, Held(run, loaded), checkpoint)
     for model in run.engine.models:
         model.eval()
     return loaded
 
 
-def _load_for_evaluation(engine: Engine, trial: Any, checkpoint: Checkpoint) -> None:
+def _load_for_evaluation(engine: Engine, trial: Any, held: Held, checkpoint: Checkpoint) -> None:
     prefix = "evaluation_" if "evaluation_models" in checkpoint.parts else ""
-    trial.load_state_dict(checkpoint.load("rank-0")["trial"])
+    own = checkpoint.load("rank-0")
+    trial.load_state_dict(own["trial"])
     load_models(engine.models, checkpoint.load(f"{prefix}models"), checkpoint.location)
     load_loose_parameters(engine, checkpoint.load(f"{prefix}parameters"))
+    held.load_for_evaluation(own.get("held"))

@@ -24,6 +24,7 @@ from harness.training.context import SHARDED_MODEL, TrialContext, naming_recipe_
 from harness.training.data.feed import Feed, make_feed
 from harness.training.data.indexed import IndexedFeed
 from harness.training.data.loader import DealingLoader
+from harness.training.held import Held
 from harness.training.run_state import RunState
 from harness.training.trial import Trial
 from harness.training.weights import load_models
@@ -65,6 +66,7 @@ class Session:
         for model in context.models:
             randomness.initialise_lazily_from(shared, model)
         self.reseed_rank()
+        self.held = Held(run, trial, self.callbacks.by_name, loader, self.validation_loader)
 
     def build_training_loader(self) -> Any:
         return self.trial.build_training_data_loader()

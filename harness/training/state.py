@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch
-
 from harness import randomness
-from harness.errors import UsageError
+from harness.errors import HarnessError, UsageError
 from harness.optim import to_host
 from harness.runs.checkpoints import Checkpoint
+from harness.runs.files import differences
+from harness.runs.store.encoding import encode
+from harness.torch_internals import renamed_like
 from harness.training.session import Session
 from harness.training.weights import (
     load_loose_parameters,
@@ -21,6 +22,26 @@ from optimizer_registry import RecipeError
 
 Parts = dict[str, Any]
 
+_OF_THE_TRIAL = "hyperparameters.", "data.", "optimizers."
+_ADVICE = (
+    "\nIf a hook changes the models or optimizers during training, make that change again in the "
+    "trial's `load_state_dict`."
+)
+
+
+def start_training(session: Session) -> None:
+    """Call the hook of that name, and find state that cannot be stored before work is at stake."""
+    with session.held.starting(session.training_feed):
+        session.callbacks.call("on_training_start")
+    with randomness.preserved(session.context.device):
+        state: Parts = {}
+        with suppress(Exception):  # The trial's state may not exist before its first batch.
+            state |= _users_state(session)
+        if session.run.collectives.rank == 0:
+            optimizers = {o.name: o.family.state_dict() for o in session.run.engine.optimizers}
+            state |= {"models": model_states(session.context.models), "optimizers": optimizers}
+        _require_storable(session, state)
+
 
 def capture(session: Session) -> Parts | None:
     """The parts, on rank 0. All ranks call this."""
@@ -30,8 +51,11 @@ def capture(session: Session) -> Parts | None:
     with run.engine.evaluation_weights() as differ:
         is_needed = differ and collectives.rank == 0
         for_evaluation = copy.deepcopy(_weights(session, "evaluation_")) if is_needed else {}
+    _require_storable(session, users := _users_state(session))
     shared, own = run.engine.state_dict()
-    ranks = collectives.gather_object(to_host(_own_state(session) | {"engine": own}))
+    held = session.held.state_dict()
+    own_state = _own_state(session) | users | {"engine": own, "held": held}
+    ranks = collectives.gather_object(to_host(own_state))
     if ranks is None:
         return None
     extra: dict[str, Any] = {}
@@ -45,8 +69,7 @@ def capture(session: Session) -> Parts | None:
             **run.progress.state_dict(),
             "first_batches": run.first_batches,
             "unreported": run.training_metrics.merged,
-            "schedulers": [[each.state_dict(), each.counted] for each in run.schedulers],
-            "attributes": {name: each.state_dict() for name, each in _unwrapped(session).items()},
+            **session.held.hyperparameters.state_dict(),
         },
         **{f"rank-{rank}": state for rank, state in enumerate(ranks)},
     }
@@ -59,15 +82,20 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     def load(part: str) -> Any:
         return collectives.broadcast_object(checkpoint.load(part) if checkpoint else None)
 
-    location, stored_ranks = collectives.broadcast_object(
-        (checkpoint.location, checkpoint.info["ranks"]) if checkpoint else ("", 0)
+    location, info = collectives.broadcast_object(
+        (checkpoint.location, checkpoint.info) if checkpoint else ("", {})
     )
+    stored_ranks = info["ranks"]
+    changes = differences([info["config"], run.config.model_dump(mode="json")])
+    changes = {key: values for key, values in changes.items() if key.startswith(_OF_THE_TRIAL)}
     same_ranks = stored_ranks == collectives.size
     # On another number of ranks all go on from rank 0's state, and rank 0 takes all the sums.
     own: Parts = {}
     inherited = []
     for rank in range(stored_ranks):
         state = load(f"rank-{rank}")
+        if rank == 0:
+            held_by_first = state.get("held")
         if rank == (collectives.rank if same_ranks else 0):
             own = state
         if collectives.rank == (rank if same_ranks else 0):
@@ -77,15 +105,18 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     loop = load("loop")
     run.first_batches = loop.get("first_batches", {})  # for optimizers that the trial builds again
     session.trial.load_state_dict(own["trial"])
-    load_models(context.models, load("models"), location)
+    load_models(context.models, load("models"), location, _ADVICE)
     load_loose_parameters(run.engine, load("parameters"))
-    _restore_loop(session, loop)
-    with _blaming(location):
+    run.progress.load_state_dict(loop)
+    run.training_metrics.merged = loop["unreported"]
+    with _blaming(location), session.held.hyperparameters.loading(loop, changes):
         engines = [state["engine"] for state in inherited]
         run.engine.load_state_dict(load("optimizers"), engines, same_ranks)
     for state in inherited:
         run.reducers.absorb(state["reducers"], is_own=same_ranks)
     _restore_own(session, own)
+    if own.get("held") and held_by_first:
+        session.held.load_state_dict(own["held"], held_by_first, bool(changes), same_ranks)
     if not same_ranks:
         session.reseed_rank()
 
@@ -95,7 +126,7 @@ def _blaming(location: str) -> Iterator[None]:
     try:
         yield
     except RecipeError as error:
-        raise UsageError(f"{location}: {error.message}.") from None
+        raise UsageError(f"{location}: {error.message}.{_ADVICE}") from None
 
 
 def _weights(session: Session, prefix: str = "") -> Parts:
@@ -111,8 +142,6 @@ def _own_state(session: Session) -> Parts:
     models = session.context.models if session.run.collectives.rank else []
     return {
         "random": randomness.get_state(session.context.device),
-        "trial": session.trial.state_dict(),
-        "callbacks": {name: each.state_dict() for name, each in session.callbacks.by_name.items()},
         "reducers": session.run.reducers.state_dict(),
         "modes": [[m.training for m in model.modules()] for model in session.context.models],
         "buffers": [
@@ -125,9 +154,10 @@ def _own_state(session: Session) -> Parts:
 def _restore_own(session: Session, own: Parts) -> None:
     models = session.context.models
     for model, buffers in zip(models, own["buffers"], strict=False):
-        model.load_state_dict(buffers, strict=False)
+        model.load_state_dict(renamed_like(buffers, model), strict=False)
     for model, modes in zip(models, own["modes"], strict=True):
-        for module, is_training in zip(model.modules(), modes, strict=False):
+        # From the end, since compiling a model puts one more module at the start.
+        for module, is_training in zip([*model.modules()][::-1], modes[::-1], strict=False):
             module.training = is_training
     for name, callback in session.callbacks.by_name.items():
         if name in own["callbacks"]:
@@ -135,24 +165,22 @@ def _restore_own(session: Session, own: Parts) -> None:
     randomness.set_state(own["random"], session.context.device)
 
 
-def _restore_loop(session: Session, loop: Parts) -> None:
-    run = session.run
-    run.progress.load_state_dict(loop)
-    run.training_metrics.merged = loop["unreported"]
-    for scheduler, (state, counted) in zip(run.schedulers, loop["schedulers"], strict=False):
-        scheduler.load_state_dict(state)
-        scheduler.counted = counted
-    for name, each in _unwrapped(session).items():
-        if loop["attributes"].get(name):
-            each.load_state_dict(loop["attributes"][name])
+def _require_storable(session: Session, state: Parts) -> None:
+    """All ranks fail alike, and before any has tried to send what cannot be pickled."""
+    problem = None
+    try:
+        for name, value in state.items():
+            encode(value, name)
+    except HarnessError as error:
+        problem = str(error)
+    problems = session.run.collectives.allgather_object(problem)
+    for rank, found in enumerate(problems):
+        if found:
+            raise HarnessError(found if all(problems) else f"On rank {rank}: {found}")
 
 
-def _unwrapped(session: Session) -> dict[str, Any]:
-    """Schedulers and scalers that the trial keeps as attributes, and steps by itself."""
-    kinds = torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
-    wrapped = {id(each.scheduler) for each in session.run.schedulers}
+def _users_state(session: Session) -> Parts:
     return {
-        name: value
-        for name, value in vars(session.trial).items()
-        if isinstance(value, kinds) and id(value) not in wrapped
+        "trial": session.trial.state_dict(),
+        "callbacks": {name: each.state_dict() for name, each in session.callbacks.by_name.items()},
     }

@@ -83,10 +83,15 @@ class IndexedFeed:
             stop = min(start + size, length)
             yield list(range(start, stop)) if order is None else order[start:stop].tolist()
 
-    def _users_order(self, epoch: int) -> Iterator[list[Any]]:
-        for missed in range(self._epochs_drawn, epoch):  # a sampler may have state of its own
+    def draw_until(self, epoch: int) -> None:
+        """Draw the epochs that a resumed run has missed: a sampler may have state of its own."""
+        for missed in () if self._own_order is None else range(self._epochs_drawn, epoch):
             for _ in self._draw(missed):
                 pass
+        self._epochs_drawn = max(epoch, self._epochs_drawn)
+
+    def _users_order(self, epoch: int) -> Iterator[list[Any]]:
+        self.draw_until(epoch)
         self._epochs_drawn = epoch + 1
         batches = self._draw(epoch)
         first = list(islice(batches, 1))

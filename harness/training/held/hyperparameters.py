@@ -1,0 +1,300 @@
+"""Schedulers, and optimizers' settings: the checkpoint's, but for those that are built anew."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from harness.errors import HarnessError, UsageError
+from harness.optim import ManagedOptimizer
+from harness.runs.store.encoding import encode
+from harness.torch_internals import tree_leaves, tree_map
+from harness.training.run_state import RunState
+from optimizer_registry import Family
+
+State = dict[str, Any]
+Settings = list[dict[str, Any]]
+"""The numbers in each of an optimizer's groups, and among its attributes."""
+
+_AS_BUILT = "<as built>"  # stands in a stored state for an object that the constructor gives
+_OF_THIS_PROCESS = "fused", "foreach", "capturable", "params"
+_SHAPING_STATE = "amsgrad", "centered"
+
+
+class Hyperparameters:
+    """A checkpoint has the values that each was built with, so that a change to those is seen."""
+
+    def __init__(self, run: RunState, find_schedulers: Callable[[bool], State]) -> None:
+        self._run, self._find_schedulers = run, find_schedulers
+        self._settings = {each.name: _settings(each) for each in run.engine.optimizers}
+        self._built = {name: _numbers_in(each) for name, each in self._schedulers(False).items()}
+        self._unclaimed: State = {}
+        self._groups: list[tuple[ManagedOptimizer, Settings]] = []
+
+    def state_dict(self) -> State:
+        attributes = self._find_schedulers(False).items()
+        return {
+            "schedulers": [[_storable(s.state_dict()), s.counted] for s in self._run.schedulers],
+            "attributes": {name: _storable(each.state_dict()) for name, each in attributes},
+            "built_with": {
+                "optimizers": self._settings,
+                "schedulers": self._built,
+                "latest": {each.name: _settings(each) for each in self._run.engine.optimizers},
+            },
+        }
+
+    @contextmanager
+    def loading(self, state: State, changes: Mapping[str, list[Any]]) -> Iterator[None]:
+        """Around the loading of the optimizers. `changes` are the experiment file's."""
+        run, record = self._run, state.get("built_with", {})
+        stored = {f"scheduler_{n}": each for n, (each, _) in enumerate(state["schedulers"])}
+        stored |= {name: each for name, each in state["attributes"].items() if each}
+        for scheduler, (_, counted) in zip(run.schedulers, state["schedulers"], strict=False):
+            scheduler.counted = counted
+        schedulers = {name: each for name, each in self._schedulers(True).items() if name in stored}
+        self._unclaimed = {name: stored[name] for name in stored.keys() - schedulers.keys()}
+        new = {
+            name: self._built.get(name) or _numbers_in(each) for name, each in schedulers.items()
+        }
+        old = {n: record.get("schedulers", {}).get(n) or _undone(new[n], changes) for n in new}
+
+        plans = []
+        for optimizer in run.engine.optimizers:
+            now = self._settings.get(optimizer.name) or _settings(optimizer)
+            before = record.get("optimizers", {}).get(optimizer.name) or _undone(now, changes)
+            own = _outermost({n: s for n, s in schedulers.items() if _schedules(s, optimizer)})
+            changed = _differing(before, now)
+            is_new_curve = any(old[name] != new[name] for name in own)
+            is_new_curve |= any(key.endswith(("lr", "_momentum")) for _, key in changed)
+            replayed = None
+            if is_new_curve and len(own) == 1 and _can_replay(own[name := next(iter(own))]):
+                replayed = _replay(own[name], stored[name], optimizer)
+                schedulers = {n: s for n, s in schedulers.items() if not _schedules(s, optimizer)}
+            plans.append((optimizer, before, now, replayed))
+        for name, scheduler in schedulers.items():
+            loaded = _filled(stored[name], scheduler.state_dict())
+            scheduler.load_state_dict(_merged(old[name], new[name], loaded))
+        yield
+        for optimizer, *plan in plans:
+            latest = record.get("latest", {}).get(optimizer.name) or _settings(optimizer)
+            self._tell(optimizer, latest, _take_effect(optimizer, *plan))
+        for name in new:
+            places = _differing([old[name]], [new[name]])
+            if keys := [k for _, k in places if not k.startswith("_") and k != "base_lrs"]:
+                shown = ", ".join(f"{k} {new[name][k]} in place of {old[name][k]}" for k in keys)
+                run.notify(f"from batch {run.progress.batches:,}, {name} has {shown}.")
+        self._groups = [(each, _settings(each)) for each in run.engine.optimizers]
+
+    def note_built(self) -> None:
+        """After `on_training_start`, where a scheduler may have been made, and set the rate."""
+        for name, scheduler in self._schedulers(False).items():
+            if name in self._unclaimed:
+                scheduler.load_state_dict(
+                    _filled(self._unclaimed.pop(name), scheduler.state_dict())
+                )
+                for optimizer, settings in self._groups:
+                    if _schedules(scheduler, optimizer):
+                        _write(optimizer, settings, _differing(settings, _settings(optimizer)))
+        for name in self._unclaimed:
+            self._run.notify(
+                f"the checkpoint has the scheduler `{name}`, which the trial lacks. If a hook makes "
+                "it during training, make it again in the trial's `load_state_dict`."
+            )
+
+    def _schedulers(self, again: bool) -> State:
+        wrapped = {f"scheduler_{n}": each.scheduler for n, each in enumerate(self._run.schedulers)}
+        return wrapped | self._find_schedulers(again)
+
+    def _tell(self, optimizer: ManagedOptimizer, latest: Settings, keys: set[str]) -> None:
+        now, shown = _settings(optimizer), {}
+        for place, key in _differing(latest, now):
+            if key in keys and not key.startswith(("initial_", "_")):
+                values = tree_map(_rounded, (now[place][key], latest[place][key]))
+                shown.setdefault(key, "{} {} in place of {}".format(key, *values))
+        if shown:
+            step = optimizer.position.closed - optimizer.position.dropped
+            self._run.notify(
+                f"from step {step:,} (batch {self._run.progress.batches:,}), the optimizer "
+                f"{optimizer.name} has {', '.join(shown.values())}."
+            )
+
+
+def _take_effect(
+    optimizer: ManagedOptimizer, before: Settings, now: Settings, replayed: Settings | None
+) -> set[str]:
+    """Change the loaded settings as the built ones have changed. Returns those that may have."""
+    settings, places = _settings(optimizer), _differing(before, now)
+    for place, (old, new) in enumerate(zip(before, now, strict=False)):
+        # A warm-up may start from zero, where the rate itself does not show the change.
+        if old.get("initial_lr") != new.get("initial_lr") and "lr" in old and "initial_lr" in old:
+            old, new = (each | {"lr": each.get("initial_lr")} for each in (old, new))
+            places.append((place, "lr"))
+        gains_momentum = "alpha" in old and not old.get("momentum") and new.get("momentum")
+        for key in [*_SHAPING_STATE, *["momentum"] * bool(gains_momentum)]:
+            if (place, key) in places:
+                raise UsageError(
+                    f"the optimizer {optimizer.name} has {key}={new[key]}, and its checkpoint has "
+                    f"the state for {key}={old[key]}. Change that back, or start a new run with "
+                    "`initial_weights`."
+                )
+        settings[place] = _merged(old, new, settings[place])
+    if replayed:
+        moved = [(place, "lr") for place, group in enumerate(replayed) if "lr" in group]
+        for place, key in (moved := moved + _differing(now, replayed)):
+            settings[place][key] = replayed[place][key]
+        places += moved
+    _write(optimizer, settings, places)
+    if optimizer.setup and places:  # Its schedules start from the new values already.
+        optimizer.setup.load_state_dict(optimizer.setup.state_dict())
+    return {key for _, key in places}
+
+
+def _merged(old: Any, new: Any, loaded: Any) -> Any:
+    """`loaded` came from `old`. What has moved since, as a rate does, keeps its proportion."""
+    if old == new:
+        return loaded
+    if isinstance(loaded, dict) and type(old) is type(new) is dict:
+        both = old.keys() & new.keys()
+        return {k: _merged(old[k], new[k], v) if k in both else v for k, v in loaded.items()}
+    if old == loaded:
+        return new
+    sides = old, new, loaded
+    if all(isinstance(each, list | tuple) and len(each) == len(loaded) for each in sides):
+        return type(loaded)(map(_merged, *sides))
+    is_scalable = isinstance(loaded, float) and all(isinstance(n, int | float) for n in sides)
+    return loaded / old * new if is_scalable and old else loaded
+
+
+def _can_replay(scheduler: Any) -> bool:
+    return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
+
+
+def _replay(scheduler: LRScheduler, stored: State, optimizer: ManagedOptimizer) -> Settings:
+    """Step it as far as the stored one was, for the values that its new curve has there."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the optimizer has not stepped
+        try:
+            for _ in range(_steps_in(scheduler.state_dict()), _steps_in(stored)):
+                scheduler.step()
+        except ValueError as error:
+            raise UsageError(
+                f"{type(scheduler).__name__} ends before the checkpoint: {error}"
+            ) from None
+    return _settings(optimizer)
+
+
+def _steps_in(state: State) -> int:
+    """A chain of schedulers has no count of its own."""
+    return int(state["last_epoch"]) if "last_epoch" in state else _steps_in(state["_schedulers"][0])
+
+
+def _outermost(schedulers: State) -> State:
+    inner = {id(leaf) for each in schedulers.values() for leaf in tree_leaves(vars(each))}
+    return {name: each for name, each in schedulers.items() if id(each) not in inner}
+
+
+def _schedules(scheduler: Any, optimizer: ManagedOptimizer) -> bool:
+    if (under := getattr(scheduler, "optimizer", None)) is None:
+        return False
+    own = set(map(id, optimizer.live_parameters()))
+    return any(id(p) in own for group in under.param_groups for p in group["params"])
+
+
+def _undone(values: Any, changes: Mapping[str, list[Any]]) -> Any:
+    """What they were, where the checkpoint does not say: the file's old numbers for its new."""
+    pairs = [pair for pair in changes.values() if all(isinstance(n, int | float) for n in pair)]
+    olds = {new: old for old, new in pairs if float in (type(old), type(new))}
+    return tree_map(lambda value: olds.get(value, value) if type(value) is float else value, values)
+
+
+def families_in(family: Family) -> list[Family]:
+    return [
+        family,
+        *(each for inner in getattr(family, "inner", ()) for each in families_in(inner)),
+    ]
+
+
+def _places(optimizer: ManagedOptimizer) -> list[MutableMapping[str, Any]]:
+    """Groups come last, since more may be added."""
+    families = families_in(optimizer.family)
+    objects = [optimizer.optimizer, *(each.optimizer for each in families)]
+    by_group = zip(*(each.param_groups for each in families), strict=False)
+    groups = [group for same in by_group for group in same]
+    groups += optimizer.family.param_groups[len(groups) // len(families) :]
+    return [*(getattr(each, "__dict__", {}) for each in objects), *groups]
+
+
+def _settings(optimizer: ManagedOptimizer) -> Settings:
+    return [_numbers(place) for place in _places(optimizer)]
+
+
+def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for key in values.keys() - _OF_THIS_PROCESS:
+        value = values[key]
+        if isinstance(value, Tensor) and key.endswith("lr") and value.numel() == 1:
+            value = value.item()
+        parts = value if type(value) in (list, tuple) else [value]
+        if all(isinstance(part, int | float) for part in parts):
+            found[key] = copy.copy(value)
+    return dict(sorted(found.items()))
+
+
+def _numbers_in(scheduler: Any) -> State:
+    state = _storable(scheduler.state_dict())
+    return copy.deepcopy(
+        tree_map(lambda v: None if hasattr(v, "shape") and v.shape else _item(v), state)
+    )
+
+
+def _item(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _differing(first: Settings, second: Settings) -> list[tuple[int, str]]:
+    pairs = enumerate(zip(first, second, strict=False))
+    return [(n, key) for n, (a, b) in pairs for key in a if key in b and a[key] != b[key]]
+
+
+def _write(optimizer: ManagedOptimizer, settings: Settings, keys: list[tuple[int, str]]) -> None:
+    places = _places(optimizer)
+    for place, key in keys:
+        if isinstance(current := places[place][key], Tensor):
+            current.fill_(settings[place][key])
+        else:
+            places[place][key] = settings[place][key]
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
+def can_store(value: Any) -> bool:
+    try:
+        is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+        encode(value.new_empty(0) if is_dense and type(value) is Tensor else value, "")
+    except HarnessError:
+        return False
+    return True
+
+
+def _storable(state: Any) -> Any:
+    """torch's schedulers put all their attributes in their state, whatever those are."""
+    if can_store(state):
+        return state
+    if type(state) is dict:
+        return {key: _storable(value) for key, value in state.items()}
+    return list(map(_storable, state)) if type(state) is list else _AS_BUILT
+
+
+def _filled(stored: Any, built: Any) -> Any:
+    if type(stored) is type(built) is dict:
+        return {key: _filled(value, built.get(key)) for key, value in stored.items()}
+    if type(stored) is type(built) is list and len(stored) == len(built):
+        return list(map(_filled, stored, built))
+    return built if isinstance(stored, str) and stored == _AS_BUILT else stored

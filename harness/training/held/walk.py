@@ -1,0 +1,239 @@
+"""A bounded walk over the objects that a trial, its callbacks, its models and its data hold."""
+
+import enum
+import logging
+import random
+import site
+import sys
+import sysconfig
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import PurePath
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+
+from harness.torch_internals import uncompiled
+from harness.training.held.summary import SCALARS, Summary, identity
+from harness.training.reducers import MetricReducer
+
+LOADER = "loader"
+GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
+
+_OBJECTS = 2_000  # beside modules
+_ITEMS = 500  # A longer container is data.
+_CLOSED = (
+    *(type, ModuleType, FunctionType, MethodType, enum.Enum, PurePath, np.ndarray, Tensor),
+    *(logging.Logger, threading.Thread, random.SystemRandom, MetricReducer),
+)
+_THROUGH_OURS = "loader", "dataset", "sampler", "batch_sampler", "collate_fn", "_scheduler"
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+_INSTALLED = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+
+
+class Via(enum.Enum):
+    """How an owner gives a value."""
+
+    ATTRIBUTE = enum.auto()
+    ITEM = enum.auto()
+    STATE = enum.auto()
+    """By its `state_dict`, or a generator's equivalent."""
+
+
+@dataclass
+class Slot:
+    """A place that holds a value."""
+
+    owner: str
+    via: Via
+    key: Any
+    value: Any
+    home: str | None = None
+    """For an object rather than data: the one name that it goes by."""
+
+    @cached_property
+    def summary(self) -> Summary:
+        return Summary((self.home, identity(self.value)) if self.home else self.value)
+
+
+class Walk:
+    """Names each object after the first slot that it is found in, as in `self.heads[0]`.
+
+    `managed` objects, which are stored elsewhere, are not entered. Objects keep the names that they
+    had in an `earlier` walk, so that a second name for one may move on to another.
+    """
+
+    def __init__(
+        self, roots: Mapping[str, Any], managed: Mapping[str, Any], earlier: "Walk | None" = None
+    ) -> None:
+        self._roots, self._managed = roots, {id(each) for each in managed.values()}
+        self._named = dict(managed) | dict(roots)
+        self._homes = {
+            id(each): name for name, each in (earlier.objects if earlier else {}).items()
+        }
+        self._homes |= {id(each): name for name, each in reversed(self._named.items())}
+        while displaced := self._walk():
+            self._homes = {key: name for key, name in self._homes.items() if key not in displaced}
+
+    def _walk(self) -> set[int]:
+        """Returns the objects whose names others have taken."""
+        self.slots: dict[str, Slot] = {}
+        self.objects: dict[str, Any] = dict(self._named)
+        homes, budget = dict(self._homes), _OBJECTS
+        seen = self._managed | set(map(id, self._roots.values()))
+        holders, displaced = {name: key for key, name in homes.items()}, set()
+        for root in self._roots:
+            queue, budget = deque([root]), _OBJECTS
+            while queue:
+                owner = queue.popleft()
+                for label, slot in self._slots_of(owner):
+                    name, value = owner + label, slot.value
+                    self.slots[name] = slot
+                    if id(value) not in homes and _is_data(slot):
+                        continue
+                    if id(value) not in homes and name in holders:
+                        displaced.add(holders[name])
+                    # Objects that all share, such as functions, have no one home.
+                    is_shared = isinstance(value, _CLOSED) and id(value) not in homes
+                    slot.home = name if is_shared else homes.setdefault(id(value), name)
+                    if not is_shared and id(value) not in seen:
+                        seen.add(id(value))
+                        self.objects[slot.home] = value
+                        budget -= not isinstance(value, nn.Module)
+                        if budget > 0 or isinstance(value, nn.Module) or has_state(value):
+                            queue.append(slot.home)
+        return displaced & self._homes.keys()
+
+    def _slots_of(self, name: str) -> Iterator[tuple[str, Slot]]:
+        owner = self.objects[name]
+        kind, is_whole = (
+            type(owner),
+            has_state(owner) and (name == LOADER or name not in self._roots),
+        )
+        if is_whole and not is_scheduler(owner):
+            if not (name.startswith(LOADER) and is_stream(name, owner)):  # The feed stores those.
+                yield ".state_dict()", Slot(name, Via.STATE, None, state_of(owner))
+            return
+        for key, value in _attributes(owner).items():
+            slot = Slot(name, Via.ATTRIBUTE, key, uncompiled(value))
+            if isinstance(owner, nn.Module):
+                is_wanted = not (isinstance(value, Tensor) and id(value) in self._managed)
+            elif is_whole:  # A scheduler's state has its data, but not its objects.
+                is_wanted = not (is_library(kind) or _is_data(slot))
+            else:
+                is_wanted = not (is_library(kind) and key.startswith("_")) or is_ours(kind)
+            if is_wanted:
+                yield f".{key}", slot
+        base: Any = next((k for k in (dict, list, tuple, deque) if isinstance(owner, k)), None)
+        if base and base.__len__(owner) <= _ITEMS:  # whatever a subclass does to load its items
+            for key, value in (
+                dict.items(owner) if base is dict else enumerate(base.__iter__(owner))
+            ):
+                label = repr(key) if Summary(key).is_plain else identity(key)
+                yield (
+                    f"[{self._homes.get(id(key), label)}]",
+                    Slot(name, Via.ITEM, key, uncompiled(value)),
+                )
+
+
+def _is_data(slot: Slot) -> bool:
+    value = slot.value
+    if slot.via is Via.STATE or isinstance(value, (*SCALARS, Tensor, enum.Enum)):
+        return True
+    is_data = slot.summary.is_plain or (type(value) in (list, tuple, dict) and len(value) > _ITEMS)
+    if not is_data:
+        del slot.summary
+    return is_data
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    """Without running any property."""
+    kind = type(owner)
+    if is_resource(owner):
+        return {}
+    found = dict(vars(owner)) if kind.__dictoffset__ else {}
+    for name in _slot_names(kind):
+        if hasattr(owner, name):
+            found[name] = getattr(owner, name)
+    if isinstance(owner, nn.Module):
+        found = {name: value for name, value in found.items() if name not in _OF_EVERY_MODULE}
+        found |= dict(owner.named_parameters(recurse=False))
+        return found | dict(owner.named_buffers(recurse=False)) | dict(owner.named_children())
+    return (
+        {name: found[name] for name in _THROUGH_OURS if name in found} if is_ours(kind) else found
+    )
+
+
+@cache
+def _slot_names(kind: type) -> list[str]:
+    members = (each for base in kind.__mro__ if not is_library(base) for each in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+def has_state(value: Any) -> bool:
+    """Not a module, whose `state_dict` leaves out too much, and which is walked instead."""
+    kind = type(value)  # Some objects answer for any attribute.
+    has_methods = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    is_whole = has_methods and not (isinstance(value, nn.Module) or is_ours(kind))
+    return is_whole or isinstance(value, GENERATORS)
+
+
+def state_of(owner: Any) -> Any:
+    if isinstance(owner, random.Random):
+        return owner.getstate()
+    if isinstance(owner, np.random.Generator):
+        return owner.bit_generator.state
+    if isinstance(owner, np.random.RandomState | torch.Generator):
+        return owner.get_state()
+    try:
+        return owner.state_dict()
+    except Exception as error:  # It may have none yet. If it never has, it is named.
+        return error
+
+
+def set_state(owner: Any, state: Any) -> None:
+    if isinstance(owner, random.Random):
+        owner.setstate(state)
+    elif isinstance(owner, np.random.Generator):
+        owner.bit_generator.state = state
+    elif isinstance(owner, np.random.RandomState | torch.Generator):
+        owner.set_state(state)
+    else:
+        owner.load_state_dict(state)
+
+
+def is_scheduler(value: Any) -> bool:
+    """Or a scaler: what all ranks step alike, beside an optimizer."""
+    is_scaler = isinstance(value, torch.amp.GradScaler)
+    is_optimizer = hasattr(type(value), "zero_grad")
+    has_optimizer = "optimizer" in getattr(value, "__dict__", ()) if has_state(value) else False
+    return has_state(value) and (is_scaler or (has_optimizer and not is_optimizer))
+
+
+def is_stream(name: str, value: Any) -> bool:
+    return name == LOADER or isinstance(value, IterableDataset)
+
+
+def is_resource(value: Any) -> bool:
+    """A library's file, connection, writer or progress bar."""
+    kind = type(value)
+    is_closable = any(hasattr(kind, name) for name in ("close", "flush", "finish", "shutdown"))
+    return is_closable and is_library(kind) and not hasattr(kind, "send")
+
+
+def is_ours(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in ("harness", "optimizer_registry")
+
+
+@cache
+def is_library(kind: type) -> bool:
+    if file := getattr(sys.modules.get(kind.__module__), "__file__", None):
+        return is_ours(kind) or file.startswith(_INSTALLED)
+    return kind.__module__ in sys.builtin_module_names
