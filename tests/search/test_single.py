@@ -86,12 +86,12 @@ def test_a_larger_length_continues_on_other_ranks(tmp_path, capsys):
     assert "in 2 ranks over" in output
 
 
-def test_a_rate_that_the_checkpoint_overrules_is_warned_of(tmp_path, capsys):
+def test_a_new_rate_takes_effect(tmp_path, capsys):
     run(line({"max_length": {"batches": 6}}), tmp_path / "run")
     harness.run(line({}, {"lr": 0.5}), output=tmp_path / "run", resume=True)
-    assert "in its checkpoint, whatever optimizers.main.args.lr says" in capsys.readouterr().out
+    assert "has lr 0.5 in place of 0.05" in capsys.readouterr().out
     rows = read_metrics(tmp_path / "run" / "metrics.jsonl")
-    assert {row["metrics"]["main/lr"] for row in rows if row["kind"] == "training"} == {0.05}
+    assert {row["metrics"]["main/lr"] for row in rows if row["kind"] == "training"} == {0.05, 0.5}
 
 
 def test_a_finished_run_is_left_as_it_is(tmp_path):
