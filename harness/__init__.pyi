@@ -1,3 +1,4 @@
+from . import errors as errors
 from .api.evaluating import evaluate as evaluate
 from .api.running import run as run
 from .errors import HarnessError as HarnessError

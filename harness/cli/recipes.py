@@ -29,5 +29,7 @@ def recipes(
             print(manual.page(name) if name else manual.listing())
         except RecipeError as error:
             raise UsageError(error.message) from None
+        except ModuleNotFoundError as error:
+            raise UsageError(f"--import needs {error.name!r}; install its package") from None
     if not name:
         print("\nAny module:callable is a recipe too. `harness recipes NAME` shows its arguments.")

@@ -111,9 +111,13 @@ def _compose(text: str) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         assert error.problem_mark is not None
         at, start = error.problem_mark.line, error.context_mark
+        if start and at >= len(text.splitlines()):  # The file ended before something was closed.
+            at = start.line
         quote = "".join(f" in {shown(each)}" for each in text.splitlines()[at : at + 1])
         context = (
-            f" {error.context} from line {start.line + 1}" if start and start.line < at else ""
+            f" {error.context} from line {start.line + 1}"
+            if start and start.line < error.problem_mark.line
+            else ""
         )
         raise Unreadable(at + 1, f"{error.problem}{quote}{context}; {_SYNTAX_RULES}") from None
 

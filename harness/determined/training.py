@@ -78,8 +78,11 @@ class Training:
             "perform_initial_validation": fit.step_zero_validation,
             "scheduling_unit": fit.reporting_period and maxsize,
         }
-        config = amend(run.config, {key: value for key, value in changes.items() if value})
-        run.amend_job(config=config, test=run.job.test or fit.test_mode)
+        # The trial may hold these, and may have put in them what JSON would not keep.
+        own = {"hyperparameters": run.config.hyperparameters, "data": run.config.data}
+        config = run.config.model_copy(update=dict.fromkeys(own, {}))
+        config = amend(config, {key: value for key, value in changes.items() if value})
+        run.amend_job(config=config.model_copy(update=own), test=run.job.test or fit.test_mode)
 
     def run(self, trial: Any, fit: Fit, needs_metric: bool = True) -> Outcome:
         session = _DeterminedSession(

@@ -135,7 +135,7 @@ class HeldClosures:
         if (run_batch := self._sync.batch.replay) is None:
             raise HarnessError(
                 f"optimizer {self._name!r} needs a closure. `train_batch` can be replayed in its "
-                "place only in a trial with one optimizer, so pass one: "
+                "place only in a `Trial` with one optimizer, so pass one: "
                 "`context.step_optimizer(optimizer, closure=...)`."
             )
 

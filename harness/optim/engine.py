@@ -74,7 +74,7 @@ class Engine:
         self._precision = Precision(settings, collectives.device, collectives.rank, self._unscale)
         self._steppers: list[Stepper] = []
         self._request = _BackwardRequest()
-        self._is_prepared = False
+        self._is_prepared = self._carries_gradients = False
         self._checks = Checks(self._steppers, self._sync, self._phases)
         self.weight = 1.0
         """What this rank's batch counts for: its samples, or the last `weight` that was given."""
@@ -167,6 +167,9 @@ class Engine:
             self._phases.raise_swallowed()
             for stepper in steppers:
                 stepper.end_batch(steppers)
+        self._carries_gradients = bool(self._sync.backward_calls) and not any(
+            stepper.has_stepped for stepper in steppers
+        )
         self._after_steps()
 
     def flush(self, last: BatchInfo) -> None:
@@ -181,11 +184,11 @@ class Engine:
 
         All ranks must have failed in the same call, before any step. `.grad` is left as None.
         """
+        refusal = f"batch {self._sync.batch.index} cannot be undone"
         if stepped := [stepper.name for stepper in self._steppers if stepper.has_stepped]:
-            raise HarnessError(
-                f"batch {self._sync.batch.index} cannot be undone: optimizer {stepped[0]!r} has "
-                "been stepped in it."
-            )
+            raise HarnessError(f"{refusal}: optimizer {stepped[0]!r} has been stepped in it.")
+        if self._carries_gradients:
+            raise HarnessError(f"{refusal}: `.grad` holds an earlier batch, which had no step.")
         for stepper in self._steppers:
             stepper.abort_batch()
         self._sync.abort_batch()
@@ -407,6 +410,7 @@ class Engine:
 
     def _after_steps(self) -> None:
         steppers = self._steppers
+        self._recover_from_leak()
         if scaler := self._precision.own_scaler:
             scaler.update()
         if all(stepper.position.closed for stepper in steppers):

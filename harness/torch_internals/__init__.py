@@ -28,6 +28,11 @@ from harness.torch_internals.members import (
     tree_map_only,
     version,
 )
+from harness.torch_internals.mixing import (
+    batch_statistics,
+    gathers_without_gradient,
+    sample_pairs,
+)
 
 __all__ = [
     "SCALER_QUERY",
@@ -37,6 +42,8 @@ __all__ = [
     "GradCall",
     "LossTerm",
     "TorchDispatchMode",
+    "batch_statistics",
+    "gathers_without_gradient",
     "get_grad",
     "hook_tables",
     "in_every_loader_worker",
@@ -45,6 +52,7 @@ __all__ = [
     "loss_terms",
     "module_hooks",
     "references",
+    "sample_pairs",
     "schema",
     "self_test",
     "set_grad",

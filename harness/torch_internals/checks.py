@@ -24,6 +24,7 @@ from harness.torch_internals.members import (
     unsupported,
     version,
 )
+from harness.torch_internals.mixing import batch_statistics
 
 
 @cache
@@ -35,6 +36,7 @@ def self_test() -> None:
         "Tensor._version": _changes_are_counted,
         "Tensor._use_count and torch._C._storage_Use_Count": _holders_are_counted,
         "what a cross entropy's graph saves": _denominators_are_found,
+        "calling the nodes of a graph": _derivatives_are_found,
         f"GradScaler's use of {SCALER_QUERY}": _scaler_asks,
     }
     for part, check in checks.items():
@@ -100,6 +102,11 @@ def _denominators_are_found(parameter: Tensor) -> bool:
     loss = nn.functional.cross_entropy(logits, labels, label_smoothing=0.1) / 4
     [term] = loss_terms(loss, reads_device=True)
     return (term.elements, term.divisor, term.total_weight) == (3, 4, 2)
+
+
+def _derivatives_are_found(parameter: Tensor) -> bool:
+    [mean] = batch_statistics(3 * parameter.mean().sqrt(), samples=2)
+    return mean.checksums == (0.5,)
 
 
 def _scaler_asks(parameter: Tensor) -> bool:

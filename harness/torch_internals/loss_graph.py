@@ -1,5 +1,6 @@
 """What a loss is a mean over, as read from the nodes of its graph."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,17 @@ class LossTerm(NamedTuple):
     """The denominator, unless there is a `total_weight`: 1 for a sum, or for what is not known."""
     rows: int = 0
     """The first dimension of what was added up."""
-    is_sum: bool = False
+    summed: int = 0
+    """The number of elements, if they are added up and no mean is taken."""
     total_weight: Tensor | None = None
     """A mean cross entropy's denominator, which leaves out ignored labels."""
     is_cross_entropy: bool = False
-    multiplier: float = 1.0
+    factors: tuple[float, ...] = ()
     divisor: float = 1.0
+
+    @property
+    def multiplier(self) -> float:
+        return math.prod(self.factors)
 
 
 _MEAN, _SUM = 1, 2
@@ -37,13 +43,16 @@ def loss_terms(loss: Tensor, reads_device: bool) -> list[LossTerm]:
         value = getattr(node, f"_saved_{side}", None)
         if isinstance(value, Tensor):
             is_known = value.numel() == 1 and (value.is_cpu or reads_device)
-            value = value.item() if is_known else None
+            with (
+                torch._C._DisableTorchDispatch()
+            ):  # A mode cannot read a number that torch wrapped.
+                value = value.item() if is_known else None
         return value if isinstance(value, int | float) else 1.0
 
     def terms(node: Any) -> list[LossTerm]:
         nonlocal budget
         budget -= 1
-        kind, inputs = node.name().partition("Backward")[0], [n for n, _ in node.next_functions]
+        kind, inputs = kind_of(node), [n for n, _ in node.next_functions]
         if budget < 0 or not any(inputs):
             return [LossTerm(1)]
         if kind == "Add" and (smoothed := _smoothed_cross_entropy(inputs)):
@@ -55,16 +64,30 @@ def loss_terms(loss: Tensor, reads_device: bool) -> list[LossTerm]:
         left_varies, right_varies = inputs[0] is not None, any(inputs[1:])
         if right_varies and (kind == "Div" or (kind == "Mul" and left_varies)):
             return [term._replace(is_cross_entropy=False) for term in found]
-        multiplier = factor(node, "other" if left_varies else "self") if kind == "Mul" else 1
+        factors = [factor(node, "other" if left_varies else "self")] if kind == "Mul" else []
         divisor = factor(node, "other") if kind == "Div" else 1
         if kind == "Mean":
-            divisor = _input_shape(node).numel()
+            divisor = input_shapes(node)[0].numel()
         return [
-            term._replace(multiplier=term.multiplier * multiplier, divisor=term.divisor * divisor)
+            term._replace(factors=(*term.factors, *factors), divisor=term.divisor * divisor)
             for term in found
         ]
 
     return terms(loss.grad_fn) if loss.grad_fn else [LossTerm(1)]
+
+
+def kind_of(node: Any) -> str:
+    """The forward operation's name, such as `Mean`."""
+    return node.name().partition("Backward")[0]
+
+
+def input_shapes(node: Any) -> dict[int, torch.Size]:
+    """Of the forward operation's inputs that take a gradient, by their positions."""
+    return {
+        position: torch.Size(source._input_metadata[number].shape)
+        for position, (source, number) in enumerate(node.next_functions)
+        if source
+    }
 
 
 def _reduction(node: Any, kind: str) -> LossTerm:
@@ -73,13 +96,13 @@ def _reduction(node: Any, kind: str) -> LossTerm:
     how = {"Mean": _MEAN, "Sum": _SUM}.get(kind) or getattr(node, "_saved_reduction", None)
     if how not in (_MEAN, _SUM) or node.next_functions[0][0] is None:
         return LossTerm(1)
-    shape = _input_shape(node)
+    shape = input_shapes(node)[0]
     rows = shape[0] if shape else 0
     if how == _SUM:
-        return LossTerm(1, rows, is_sum=True)
+        return LossTerm(1, rows, summed=shape.numel())
     if kind.startswith("NllLoss"):
         labels = shape.numel() // shape[min(len(shape) - 1, 1)]
-        return LossTerm(labels, rows, False, node._saved_total_weight, is_cross_entropy=True)
+        return LossTerm(labels, rows, 0, node._saved_total_weight, is_cross_entropy=True)
     return LossTerm(shape.numel() if kind != "CtcLoss" else 1, rows)
 
 
@@ -93,14 +116,9 @@ def _compiled(node: Any) -> LossTerm:
     )
 
 
-def _input_shape(node: Any) -> torch.Size:
-    source, number = node.next_functions[0]
-    return torch.Size(source._input_metadata[number].shape)
-
-
 def _is_of_scalars(node: Any) -> bool:
     is_stack = node.next_functions[0][0].name().startswith("Stack")
-    return len(shape := _input_shape(node)) == 0 or (is_stack and len(shape) == 1)
+    return len(shape := input_shapes(node)[0]) == 0 or (is_stack and len(shape) == 1)
 
 
 def _smoothed_cross_entropy(inputs: list[Any]) -> Any:
@@ -117,6 +135,6 @@ def _smoothed_cross_entropy(inputs: list[Any]) -> Any:
     if inputs[0] is None or inputs[0].name() != "MulBackward1":
         return None
     first, second = chain(inputs[0], 2), chain(inputs[-1], 4)
-    names = [node.name().partition("Backward")[0] for node in first + second]
+    names = [kind_of(node) for node in first + second]
     is_smoothed = names[1].startswith("NllLoss") and names[2:5] == ["Mul", "Div", "Sum"]
     return first[1] if is_smoothed and names[5:] in (["MaskedFill"], ["Neg"]) else None

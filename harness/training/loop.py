@@ -125,9 +125,8 @@ class Loop:
     def after_batch(self, ended_epoch: bool) -> Ending | None:
         if self.has_run_its_length():
             return "completed"
-        self._owes_stop |= (
-            self.state.stop_requested
-        )  # Too late to withdraw: one rank would stop now.
+        # It is now too late to withdraw a request: a rank that is alone would stop here.
+        self._owes_stop |= self.state.stop_requested
         self.owes_validation |= self.validations.is_due(ended_epoch)
         self.owes_checkpoint |= self.checkpoints.is_due(ended_epoch)
         if self.progress.batches % self.config.scheduling_unit == 0:

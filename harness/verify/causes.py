@@ -56,7 +56,9 @@ def explain(comparison: Comparison) -> Cause:
         "buffers": (_samples, _told, _buffers),
     }[observed.kind]
     found = (test(comparison, observed) for test in tests)
-    return next(filter(None, found), None) or _unknown(comparison, observed)
+    if cause := next(filter(None, found), None):
+        return cause
+    return _replicas(comparison) if comparison.replicas_differ else _unknown(comparison, observed)
 
 
 def told(notices: list[str]) -> Cause | None:
@@ -244,7 +246,7 @@ def _buffers(comparison: Comparison, observed: Observation) -> Cause:
 
 
 def _replicas(comparison: Comparison) -> Cause:
-    evidence, _, remedy = (comparison.traces[0].replicas_differ or "").partition(". ")
+    evidence, _, remedy = (comparison.replicas_differ or "").partition(". ")
     return Cause("The ranks' weights drift apart.", f"A{evidence[1:]}.", remedy)
 
 

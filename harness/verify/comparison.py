@@ -78,10 +78,12 @@ class Comparison:
     """Among the weights, when both runs are left to themselves."""
     diverges_at: int | None
     was_pinned: bool
+    replicas_differ: str | None
+    """The error that ended either of the judged runs. Pinning may hide it."""
 
     @property
     def agrees(self) -> bool:
-        return self.diverges_at is None and not self.traces[0].replicas_differ
+        return self.diverges_at is None and not self.replicas_differ
 
     @property
     def divergence(self) -> Observation | None:
@@ -124,8 +126,9 @@ class Comparator:
         if largest is None:
             raise HarnessError("the runs never end a step at the same batch: none can be compared.")
         diverges_at = tolerance.first_exceeded(traces[0])
+        drift = traces[0].replicas_differ or free[0].replicas_differ
         return Comparison(
-            other, recorded, traces, tolerance, largest, diverges_at, traces is not free
+            other, recorded, traces, tolerance, largest, diverges_at, traces is not free, drift
         )
 
     def stretch(self, path: Path, run: RunSpec) -> list[Stretch]:

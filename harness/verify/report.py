@@ -48,8 +48,9 @@ def render(finding: Finding | Unchecked | OutcomeFinding, width: int) -> Text:
         run, rows = finding.comparison.run, list(_rows(finding))
         title = _accumulation(run.window) if run.window else f"{run.ranks} ranks against 1"
         verdict, style = "same weights", "green"
-        if not finding.comparison.agrees:
-            verdict, style = "different weights", "yellow" if run.window else "red"
+        if not finding.agrees:
+            verdict = "not exact" if finding.comparison.agrees else "different weights"
+            style = "yellow" if run.window else "red"
     text = Text.assemble((f"{title}: ", "bold"), (verdict, f"bold {style}"))
     for label, words in rows:
         lines = wrap(printable(words), max(width - _MARGIN, 20), break_on_hyphens=False)

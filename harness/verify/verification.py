@@ -14,7 +14,7 @@ from harness.launch.external import external_rank
 from harness.launch.failure import RankDied, RankFailure
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.trial import warm_up
-from harness.verify.causes import Cause, explain, suspects
+from harness.verify.causes import Cause, explain, suspects, told
 from harness.verify.comparison import Comparator, Comparison
 from harness.verify.outcomes import OutcomeFinding, compare_metrics, compare_resumed
 from harness.verify.trace import RunSpec
@@ -31,6 +31,10 @@ class Finding:
     cause: Cause | None = None
     """Of the difference that the suspects leave unexplained."""
     float64_failure: str | None = None
+
+    @property
+    def agrees(self) -> bool:
+        return self.comparison.agrees and not self.cause
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ def verify(
     alone = RunSpec(steps, float64=float64, validates=not weights_only)
     across_ranks = _in_float64_if_possible(comparator, alone, replace(alone, ranks=ranks))
     yield across_ranks
-    stays_equal = not across_ranks.comparison.traces[0].replicas_differ
+    stays_equal = not across_ranks.comparison.replicas_differ
     if stays_equal and not weights_only:
         yield compare_metrics(across_ranks.comparison)
 
@@ -101,8 +105,8 @@ def _in_float64_if_possible(comparator: Comparator, reference: RunSpec, other: R
 
 def _investigate(comparator: Comparator, reference: RunSpec, other: RunSpec) -> Finding:
     finding = Finding(last := comparator.compare(reference, other))
-    if last.agrees:
-        return finding
+    if last.agrees:  # The run may know of weights that are not compared, in a model never wrapped.
+        return replace(finding, cause=told(last.traces[0].notices))
     syncs = comparator.config.optimizations.sync_batch_norm
     finding.suspects = list(suspects(last, syncs_batch_norm=syncs))
     if finding.suspects:

@@ -4,7 +4,7 @@ import copy
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.nn import functional as F
 
 from tests.exactness import large_batches, patterns
@@ -45,6 +45,56 @@ class CompiledCrossEntropy(Plain):
 class Summed(Plain):
     def loss(self, x, y, index):
         return F.mse_loss(self.model(x), y, reduction="sum")
+
+
+class ScaledByItsBatchSize(Plain):
+    def loss(self, x, y, index):
+        return 0.1 * len(x) * super().loss(x, y, index)
+
+
+class DiceOfTheBatch(Plain):
+    def rows(self, tensor):
+        return tensor
+
+    def loss(self, x, y, index):
+        found, wanted = self.rows(self.model(x).sigmoid()), self.rows(y.sigmoid())
+        return 1 - (2 * (found * wanted).sum(0) / (found.sum(0) + wanted.sum(0))).mean()
+
+
+class DiceOfAllRanks(DiceOfTheBatch):
+    def rows(self, tensor):
+        return self.kit.all_gather(tensor)
+
+
+class RootOfAMean(Plain):
+    def loss(self, x, y, index):
+        return super().loss(x, y, index).sqrt()
+
+
+class BalancedExperts(Plain):
+    def loss(self, x, y, index):
+        shares, output = y.softmax(1).mean(0), self.model(x)
+        return F.mse_loss(output, y) + 0.1 * (shares * output.softmax(1).mean(0)).sum()
+
+
+class NegativesFromTheBatch(DiceOfTheBatch):
+    def loss(self, x, y, index):
+        logits = self.rows(self.model(x)) @ self.rows(y).T
+        return F.cross_entropy(logits, torch.arange(len(logits)))
+
+
+class NegativesFromAllRanks(NegativesFromTheBatch):
+    rows = DiceOfAllRanks.rows
+
+
+class GatheredWithoutGradients(NegativesFromTheBatch):
+    def rows(self, tensor):
+        if not distributed.is_initialized():
+            return tensor
+        parts = [None] * distributed.get_world_size()
+        distributed.all_gather_object(parts, tensor.detach())
+        parts[distributed.get_rank()] = tensor
+        return torch.cat(parts)
 
 
 class GradientsAtUnitLength(Plain):
@@ -279,13 +329,20 @@ class ResizedInsideAWindow(large_batches.ResizedInPlace):
 
 
 UNEVEN, GRAD, NEVER_WRAPPED = "something other than the samples", "`autograd.grad`", "never wrapped"
+SUM, STATISTIC, PAIRS = "is a sum over the samples", "not linear in a sum", "pairs each sample"
 HAZARDS = {
     hazard.pattern.__name__: hazard
     for hazard in [
         Hazard(MaskedTermOfASum, UNEVEN, UNEVEN, large_batches.CrossEntropyAfterAMeanOverSamples),
         Hazard(MeanOverAMask, UNEVEN, UNEVEN, large_batches.TwoMasks),
         Hazard(CompiledCrossEntropy, UNEVEN, UNEVEN),
-        Hazard(Summed, "is a sum over the samples", "is a sum over the samples", Plain),
+        Hazard(Summed, SUM, SUM, Plain),
+        Hazard(ScaledByItsBatchSize, SUM, SUM, Plain),
+        Hazard(DiceOfTheBatch, STATISTIC, STATISTIC, DiceOfAllRanks),
+        Hazard(RootOfAMean, STATISTIC, STATISTIC),
+        Hazard(BalancedExperts, STATISTIC, STATISTIC),
+        Hazard(NegativesFromTheBatch, PAIRS, PAIRS, NegativesFromAllRanks),
+        Hazard(GatheredWithoutGradients, "this rank's own only", PAIRS, NegativesFromAllRanks),
         Hazard(GradientsAtUnitLength, GRAD, GRAD),
         Hazard(VmappedJacobian, GRAD, GRAD),
         Hazard(

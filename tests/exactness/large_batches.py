@@ -35,6 +35,40 @@ def is_last_sample(x):
 # Means over something other than samples
 
 
+class DiceOfEachSample(Case):
+    def loss(self, x, y, index):
+        pairs = zip(self.model(x).sigmoid().repeat(1, 42), y.sigmoid().repeat(1, 42), strict=True)
+        return sum(1 - 2 * (a * b).sum() / (a.sum() + b.sum()) for a, b in pairs) / len(x)
+
+
+class LearnedTaskWeights(Case):
+    def loss(self, x, y, index):
+        errors, spreads = (self.model(x) - y).square().mean(0), self.model[4].bias
+        return (errors * (-spreads).exp() + spreads).sum() + 0.01 * self.model[0].weight.T.norm()
+
+
+class ComplexWeights(Case):
+    def make_model(self):
+        return nn.Linear(4, 2, dtype=torch.complex128)
+
+    def loss(self, x, y, index):
+        return (self.model(x * (1 + 2j)) - y * 1j).abs().square().mean()
+
+
+class WeightNorm(Case):
+    def make_model(self):
+        return nn.utils.parametrizations.weight_norm(nn.Linear(4, 2).double())
+
+
+class PerturbedInputs(Case):
+    def train(self, x, y, index):
+        shift = torch.zeros_like(x)
+        for _ in range(2):
+            (self.loss(x + shift.requires_grad_(), y, index) / 2).backward()
+            shift = shift.detach() + 0.1 * F.normalize(shift.grad)
+        self.step()
+
+
 class ClassWeights(Case):
     def loss(self, x, y, index):
         return F.cross_entropy(self.model(x), y.argmax(1), weight=CLASS_WEIGHTS)

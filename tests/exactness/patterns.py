@@ -550,12 +550,14 @@ class WeightedByTokens(Plain):
 
 
 class Contrastive(Plain):
+    notice = "pairs each sample with every other"
+
     def loss(self, x, y, index):
         logits = self.kit.all_gather(self.model(x)) @ self.kit.all_gather(y).T
         return F.cross_entropy(logits, torch.arange(len(logits), device=x.device))
 
 
-class ContrastiveOnOwnRows(Plain):
+class ContrastiveOnOwnRows(Contrastive):
     def loss(self, x, y, index):
         own = self.model(x)
         return (own @ self.kit.all_gather(own).T).logsumexp(1).mean() + F.mse_loss(own, y)

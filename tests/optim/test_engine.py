@@ -112,7 +112,13 @@ def refusal_to_undo(collectives):
         loop.train(0)
         with pytest.raises(HarnessError) as refusal:
             loop.engine.abort_batch()
-    return str(refusal.value)
+        with loop.engine.batch(BatchInfo(1, 1, collectives.size)):
+            loop.model[0].weight.sum().backward()
+        with pytest.raises(OutOfMemory):
+            loop.train(2, out_of_memory)
+        with pytest.raises(HarnessError) as carried:
+            loop.engine.abort_batch()
+    return f"{refusal.value} {carried.value}"
 
 
 def observed(collectives):
@@ -156,8 +162,9 @@ def test_it_gives_the_serial_weights(by_rank, name, frequency):
         torch.testing.assert_close(weights, serial.train(Plain, frequency), rtol=0, atol=1e-9)
 
 
-def test_a_batch_that_has_stepped_cannot_be_aborted(by_rank):
+def test_an_abort_is_refused_where_it_would_lose_work(by_rank):
     assert "batch 0 cannot be undone" in by_rank[0]["refusal"]
+    assert "batch 2 cannot be undone: `.grad` holds" in by_rank[0]["refusal"]
 
 
 def test_an_observer_sees_a_window_wait_and_update_once(by_rank):

@@ -189,5 +189,5 @@ def test_every_hazard_gets_its_true_cause(name):
     except HarnessError as error:
         assert HAZARDS[name].on_ranks in str(error)
     else:
-        assert finding.comparison.agrees == (name in ELSEWHERE)
+        assert finding.agrees == (name in ELSEWHERE)
         assert name in ELSEWHERE or HAZARDS[name].on_ranks in words(finding)

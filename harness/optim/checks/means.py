@@ -13,13 +13,16 @@ from typing import NamedTuple
 from torch import Tensor
 
 from harness.callers import user_line
+from harness.collectives import Collectives
 from harness.collectives.agreement import Agreement, Claim
+from harness.optim.checks.mixing import MixingCheck
 from harness.optim.interface import BatchInfo
 from harness.optim.readback import Readback
 from harness.torch_internals import BackwardCall, LossTerm, loss_terms
 
 _TOPIC = "means"
 _CLOSELY_WATCHED = 8  # batches, after which a device is waited for only at powers of two
+_FEW_TASKS = 8  # A sum this short may be over tasks that are as many as the samples by chance.
 _UNEVEN = (
     "{line}: the loss has a term that is a mean over, or is scaled by, something other than the "
     "samples, and that differs between {parts} (first in batch {batch}). The result is then not "
@@ -53,8 +56,9 @@ class _Measures(NamedTuple):
 class MeanCheck:
     """Gives a mean cross entropy its denominator for a weight, and checks all other losses."""
 
-    def __init__(self, agreement: Agreement) -> None:
-        self._agreement = agreement
+    def __init__(self, collectives: Collectives, agreement: Agreement) -> None:
+        self._agreement, self._ranks = agreement, collectives.size
+        self._mixing = MixingCheck(collectives, agreement)
         agreement.on_mismatch(_TOPIC, self._compare_ranks)
         self._batches_seen = 0
         self._waits = self._has_counted = self._distrusts_factors = self._has_told = False
@@ -63,11 +67,14 @@ class MeanCheck:
         self._shares: dict[int, list[_Measures]] = {}
         self._earlier: dict[int, list[_Measures]] = {}
         self._gathered_rows: set[int] = set()
+        self._steady: dict[tuple[int, int], tuple[float, float, int] | None] = {}
+        """By call and term: its coefficient and rows a sample, unless they vary; and the samples."""
 
     def begin_batch(self, continues_window: bool) -> None:
         self._batches_seen += 1
         self._earlier, self._shares = self._shares if continues_window else {}, {}
         self._gathered_rows = set()
+        self._mixing.begin_batch(continues_window)
         while self._assumed and self._assumed[0][0].is_ready():
             was_wrong, line, batch = self._assumed.popleft()
             if was_wrong.get():
@@ -92,6 +99,11 @@ class MeanCheck:
         if reads and weight != 0 and not self._has_told:
             counted = batch.samples if weight is None else weight
             self._check(terms, counts, counted, batch.index, number)
+            is_scaled = self._ranks > 1 and self._ranks in terms[0].factors
+            if not is_scaled and self._has_sum(terms, counts, batch.samples, number):
+                self._agreement.tell("sum", _SUMMED.format(line=user_line()))
+            if is_audit:
+                self._mixing.check(losses[0], batch, number, is_scaled)
         return weight
 
     def _count(self, term: LossTerm, batch: BatchInfo, reads: bool) -> float:
@@ -127,8 +139,6 @@ class MeanCheck:
     ) -> None:
         shares = self._shares[number] = []
         for term, count in zip(terms, counts, strict=True):
-            if term.is_sum and term.rows == weight > 1 and term.multiplier == term.divisor == 1:
-                self._agreement.tell("sum", _SUMMED.format(line=user_line()))
             unscaled = 1 / (count * term.divisor) if count * term.divisor else math.inf
             coefficient = unscaled * term.multiplier
             shares.append(_Measures(coefficient * weight, coefficient, unscaled * weight))
@@ -139,6 +149,22 @@ class MeanCheck:
             f"{share[(number, at) in self._penalties]:.4g}" for at, share in enumerate(shares)
         ]
         self._agreement.claim(Claim(_TOPIC, batch, number, compared, (shares, user_line())))
+
+    def _has_sum(self, terms: list[LossTerm], counts: list[float], samples: int, call: int) -> bool:
+        """A scaled sum shows once a batch has another size: an element counts as it did before."""
+        for place, (term, count) in enumerate(zip(terms, counts, strict=True)):
+            if term.total_weight is not None or not (term.rows and count * term.divisor):
+                continue
+            is_plain_sum = term.summed > _FEW_TASKS and term.multiplier == term.divisor == 1
+            if is_plain_sum and term.rows == samples > 1:
+                return True
+            now = term.multiplier / (count * term.divisor), term.rows / samples, samples
+            first = self._steady.setdefault((call, place), now)
+            if not (first and now[0] and all(map(math.isclose, first[:2], now[:2]))):
+                self._steady[call, place] = None
+            elif first[2] != samples:
+                return True
+        return False
 
     def _compare_ranks(self, claims: dict[int, Claim]) -> None:
         by_rank, lines = zip(*(claim.detail for claim in claims.values()), strict=True)

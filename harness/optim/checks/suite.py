@@ -22,7 +22,7 @@ class Checks:
         self, managed: Sequence[ManagedOptimizer], sync: GradientSync, phases: Phases
     ) -> None:
         self._managed, self._sync, self._phases = managed, sync, phases
-        self.means = MeanCheck(sync.agreement)
+        self.means = MeanCheck(sync.collectives, sync.agreement)
         self.optimizers = OptimizerCheck(managed, sync, phases)
         self.audit = Audit(sync.index, sync.agreement, sync.collectives.device)
         self._linearity = LinearityCheck(sync.index, sync.agreement, phases)

@@ -38,6 +38,8 @@ class Asks(Finding):
         }
         context.experimental.disable_auto_to_device()
         context.set_profiler()
+        self.data = context.get_data_config()
+        self.data["shape"] = 2, 3
         self.writer = TorchWriter().writer
 
     def build_training_data_loader(self):
@@ -50,6 +52,8 @@ class Asks(Finding):
 
     def train_batch(self, batch, epoch_idx, batch_idx):
         self.found["batch"] = [type(batch[0]).__name__, len(batch[0]), self.context._epoch_len]
+        self.data["later"] = True
+        self.found["data"] = repr(self.context.get_data_config())
         self.writer.add_scalar("own", 1.0, batch_idx)
         return super().train_batch(batch_idx, epoch_idx, self.context.to_device(batch))
 
