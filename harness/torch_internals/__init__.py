@@ -31,6 +31,11 @@ from harness.torch_internals.members import (
     uncompiled_name,
     version,
 )
+from harness.torch_internals.mixing import (
+    batch_statistics,
+    gathers_without_gradient,
+    sample_pairs,
+)
 
 __all__ = [
     "SCALER_QUERY",
@@ -40,6 +45,8 @@ __all__ = [
     "GradCall",
     "LossTerm",
     "TorchDispatchMode",
+    "batch_statistics",
+    "gathers_without_gradient",
     "get_grad",
     "hook_tables",
     "in_every_loader_worker",
@@ -49,6 +56,7 @@ __all__ = [
     "module_hooks",
     "references",
     "renamed_like",
+    "sample_pairs",
     "schema",
     "self_test",
     "set_grad",
