@@ -16,6 +16,8 @@ from harness.determined.origin import Origin
 from harness.determined.translation import Translation
 from harness.errors import HarnessError
 from harness.training.context import Model, TrialContext
+from harness.training.data.feed import AsGiven
+from harness.training.data.loader import DataLoader, DealingLoader, from_torch
 from harness.training.distributed import Ranks
 from harness.training.metrics import plain
 from harness.training.run_state import RunState
@@ -163,6 +165,18 @@ class PyTorchTrialContext(TrialContext):
             section, _, name = key.rpartition(".")
             (config[section] if section else config)[name] = value
         return config
+
+    def count_steps(self, loader: Any, optimizer: Any = None) -> int:
+        if self.state.translation.length_from == "script":
+            raise HarnessError(
+                "`count_steps` cannot know the length that `fit` will be given. Set "
+                "searcher.max_length in the experiment file."
+            )
+        if hasattr(loader, "get_data_loader"):
+            loader = from_torch(loader, DealingLoader)
+        elif self.state.takes_loaders_as_given and not isinstance(loader, DataLoader):
+            loader = AsGiven(loader)
+        return super().count_steps(loader, optimizer)
 
     def get_experiment_id(self) -> int:
         return 1

@@ -1,6 +1,7 @@
 """Our session and loop, with the habits of Determined's that a trial may rely on."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from sys import maxsize
 from typing import Any
@@ -14,11 +15,13 @@ from harness.determined.context import DeterminedState, PyTorchTrialContext
 from harness.determined.detection import state_file
 from harness.determined.origin import Origin, Use, locate
 from harness.determined.translation import Translation
+from harness.determined.trial import PyTorchTrial
 from harness.determined.units import Epoch, Fit, TrainUnit
 from harness.errors import HarnessError, UsageError
 from harness.job import Ending, Job, Observer, Outcome
 from harness.runs import RunFolder
 from harness.runs.checkpoints import open_checkpoint
+from harness.training.callbacks import overrides
 from harness.training.data.batches import Share
 from harness.training.loop import Loop
 from harness.training.metrics import plain
@@ -127,6 +130,12 @@ class _DeterminedSession(Session):
     """Starts from the trial's origin, where it has one."""
 
     context: PyTorchTrialContext
+
+    @property
+    def batch_length(self) -> Callable[[Any], int] | None:
+        original = getattr(self.trial, "original", None)
+        inherits = original and not overrides(original, PyTorchTrial, "get_batch_length")
+        return None if inherits else super().batch_length
 
     def load_initial_weights(self) -> None:
         if self.context.state.origin.location:

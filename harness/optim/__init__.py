@@ -7,9 +7,11 @@ from harness.optim.engine import Engine
 from harness.optim.interface import BatchInfo, EngineObserver, ManagedOptimizer, Phase
 from harness.optim.precision import LossScaler
 from harness.optim.replicas import ReplicasDiffer, fingerprint, to_host
+from harness.optim.window import AccumulationSchedule
 from harness.optim.wrapper import WrappedOptimizer
 
 __all__ = [
+    "AccumulationSchedule",
     "BatchInfo",
     "Engine",
     "EngineObserver",

@@ -15,9 +15,11 @@ import optimizer_registry
 from harness.collectives.agreement import Request
 from harness.config import Problem
 from harness.errors import HarnessError, UsageError
-from harness.optim import LossScaler, ManagedOptimizer
+from harness.optim import AccumulationSchedule, LossScaler, ManagedOptimizer
 from harness.training.compiling import compile_in_place
 from harness.training.data.batches import to_device
+from harness.training.data.lengths import foresee
+from harness.training.data.loader import set_batch_sizes
 from harness.training.distributed import Ranks
 from harness.training.reducers import MetricReducer
 from harness.training.run_state import RunState
@@ -43,6 +45,11 @@ class TrialContext:
         self.distributed = Ranks(run)
         self.models: list[nn.Module] = run.engine.models
         self.optimizers: list[Any] = run.engine.wrapped_optimizers
+        self._counted_under: int | dict[int, int] | None = None
+        """The aggregation frequency that `count_steps` assumed before there was an optimizer."""
+        set_batch_sizes({})
+        if whole := run.config.hyperparameters.get("global_batch_size"):
+            self._share_out(whole)
 
     def wrap_model(self, model: Model) -> Model:
         """Move it to this rank's device and include it in checkpoints. Returns the same object."""
@@ -189,8 +196,27 @@ class TrialContext:
 
     def get_per_slot_batch_size(self) -> int:
         """This rank's share of the global batch. Shares may differ by one."""
-        share, rest = divmod(self.get_global_batch_size(), self.distributed.size)
-        return share + (self.distributed.rank < rest)
+        return self._share_out(self.get_global_batch_size())
+
+    def count_steps(self, loader: Any, optimizer: Any = None) -> int:
+        """The real optimizer steps of the whole run, if it trains on `loader`.
+
+        Name the `optimizer` if they accumulate differently. All ranks call this for a `sharded`
+        loader.
+        """
+        run, frequency = self._run, self._frequency_of(optimizer)
+        extent = foresee(loader, self.distributed.size, run.collectives_for_trial)
+        length, whole = run.config.searcher.max_length, self.get_hparams().get("global_batch_size")
+        batches = extent.batches_in(length.unit, length.value, whole)
+        by_epoch = isinstance(frequency, dict) and len(frequency) > 1
+        if batches is None or (by_epoch and extent.batches_per_epoch is None):
+            remedy = "give searcher.max_length in batches or records"
+            raise HarnessError(
+                "`count_steps` cannot know the batches of an epoch: the data has no length, or is "
+                "a stream that several workers split. Give it a `__len__` and at most one worker, "
+                f"or {remedy}{' and one aggregation_frequency for all epochs' if by_epoch else ''}."
+            )
+        return AccumulationSchedule(frequency).windows_in(batches, extent.batches_per_epoch)
 
     def get_trial_seed(self) -> int:
         return self._run.job.seed
@@ -227,6 +253,37 @@ class TrialContext:
     def get_stop_requested(self) -> bool:
         return self._run.stop_requested
 
+    def _share_out(self, whole: int) -> int:
+        """This rank's share, which loaders will know for one."""
+        share, rest = divmod(whole, self.distributed.size)
+        share += self.distributed.rank < rest
+        set_batch_sizes({share: whole})
+        return share
+
+    @property
+    def _aggregation_frequency(self) -> int | dict[int, int]:
+        return self._run.config.optimizations.aggregation_frequency
+
+    def _frequency_of(self, optimizer: Any) -> int | dict[int, int]:
+        """Without an optimizer, the one that all share, the experiment file's included."""
+        known, default = self._run.engine.optimizers, self._aggregation_frequency
+        if optimizer is not None:
+            if not (wrapped := self._wrapped(optimizer)):
+                raise HarnessError("wrap the optimizer before giving it to `count_steps`.")
+            return known[self.optimizers.index(wrapped)].accumulation.frequency
+        specs = self._run.config.optimizers
+        found = {name: spec.aggregation_frequency or default for name, spec in specs.items()}
+        found |= {each.name: each.accumulation.frequency for each in known}
+        first, *others = found.values() or [default]
+        if any(other != first for other in others):
+            raise HarnessError(
+                f"the optimizers have different aggregation frequencies, {found}, and so take "
+                "different numbers of steps. Name one: `count_steps(loader, optimizer)`."
+            )
+        if not known:
+            self._counted_under = first
+        return first
+
     def _wrap_optimizer(
         self, optimizer: Any, frequency: int | None, averages: bool | None = None
     ) -> Any:
@@ -239,6 +296,11 @@ class TrialContext:
             )
         if frequency is not None and frequency < 1:
             raise ValueError(f"aggregation_frequency must be positive, not {frequency}")
+        if frequency and self._counted_under not in (None, frequency) and not self.optimizers:
+            raise HarnessError(
+                f"`count_steps` was called before this optimizer's aggregation_frequency of "
+                f"{frequency} was known. Call it after `wrap_optimizer`."
+            )
         name, engine = f"optimizer_{len(self.optimizers)}", self._run.engine
         return engine.add_optimizer(name, optimizer, frequency=frequency, averages=averages)
 

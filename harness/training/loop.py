@@ -14,6 +14,7 @@ from harness.errors import HarnessError
 from harness.job import Ending, Job, Observer, Outcome, Started, Validated
 from harness.optim import BatchInfo
 from harness.training.data.batches import Share
+from harness.training.data.replay import ReplayInterrupted
 from harness.training.periods import Recurring
 from harness.training.profiling import Profiler
 from harness.training.records import Records
@@ -60,6 +61,8 @@ class Loop:
                 self._announce()
                 ending = self._earlier_ending() or self._train()
                 return self._outcome(ending)
+        except ReplayInterrupted:
+            return self._outcome("interrupted")
         finally:
             session.callbacks.call("on_trial_shutdown")
 

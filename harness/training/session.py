@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -21,9 +20,10 @@ from harness.runs.checkpoints import load_weights
 from harness.training import batch_norm
 from harness.training.callbacks import Callbacks, overrides
 from harness.training.context import SHARDED_MODEL, TrialContext, naming_recipe_errors
-from harness.training.data.feed import Feed, make_feed
-from harness.training.data.indexed import IndexedFeed
-from harness.training.data.loader import DealingLoader
+from harness.training.data.base import Feed, FeedContext
+from harness.training.data.feed import make_feed
+from harness.training.data.lengths import Extent
+from harness.training.data.loader import DataLoader, DealingLoader, set_batch_sizes
 from harness.training.run_state import RunState
 from harness.training.trial import Trial
 from harness.training.weights import load_models
@@ -41,10 +41,13 @@ class Session:
         self.run, self.context = run, context
         self.trial: Trial = trial
         self.cleanup = ExitStack()
+        self.cleanup.callback(set_batch_sizes, {})
         self.callbacks = Callbacks(context, trial.build_callbacks(), run.config)
         loader = self.build_training_loader()
+        stated_length = loader.stated_length if isinstance(loader, DataLoader) else None
         self.training_feed = self.feed(loader, "training")
         self._check_batch_size(loader)
+        self._check_length(stated_length)
         self.validation_loader = trial.build_validation_data_loader()
 
         run.engine.prepare()
@@ -69,8 +72,11 @@ class Session:
     def build_training_loader(self) -> Any:
         return self.trial.build_training_data_loader()
 
-    def batch_length(self, batch: Any) -> int:
-        return self.trial.get_batch_length(batch)
+    @property
+    def batch_length(self) -> Callable[[Any], int] | None:
+        """The trial's own `get_batch_length`, if it has one."""
+        is_own = overrides(self.trial, Trial, "get_batch_length")
+        return self.trial.get_batch_length if is_own else None
 
     def load_initial_weights(self) -> None:
         """Rank 0 reads them, so that no file system need be shared."""
@@ -83,6 +89,7 @@ class Session:
     def begin_epoch(self) -> None:
         progress = self.run.progress
         progress.begin_epoch()
+        self.training_feed.begin_epoch(progress.epoch)
         for optimizer in self.run.engine.optimizers:
             if optimizer.setup:
                 optimizer.setup.on_epoch(progress.epoch)
@@ -105,23 +112,22 @@ class Session:
             torch.manual_seed(randomness.derive(self.run.job.seed, rank, self.run.progress.batches))
 
     def feed(self, loader: Any, purpose: str) -> Feed:
-        seed = randomness.derive(self.run.job.seed, purpose)
-        feed = make_feed(loader, self.run.collectives, seed, self.batch_length)
-        if isinstance(feed, IndexedFeed):
-            self.cleanup.callback(feed.stop_workers)
+        feed = make_feed(loader, self.feed_context(purpose))
+        self.cleanup.callback(feed.close)
         return feed
+
+    def feed_context(self, purpose: str) -> FeedContext:
+        run, is_training = self.run, purpose == "training"
+        seed = randomness.derive(run.job.seed, purpose)
+        return FeedContext(
+            run.collectives, seed, is_training, self.batch_length, run.agreement.tell
+        )
 
     def batches_in(self, unit: str, amount: float) -> int | None:
         """None for epochs of data that has no length."""
-        feed = self.training_feed
-        if unit == "epochs":
-            return feed.batches_per_epoch and math.ceil(amount * feed.batches_per_epoch)
-        if unit == "batches" or not amount:
-            return int(amount)
-        size = feed.batch_size or self.run.config.hyperparameters.get("global_batch_size")
-        if not size:
-            raise UsageError("a length in records needs `hyperparameters.global_batch_size`.")
-        return max(int(amount // size), 1)
+        extent = Extent(self.training_feed.batch_size, self.training_feed.batches_per_epoch)
+        asked = self.run.config.hyperparameters.get("global_batch_size")
+        return extent.batches_in(unit, amount, asked)
 
     @property
     def total_batches(self) -> int | None:
@@ -196,6 +202,16 @@ class Session:
                 f"{type(sampler).__name__} makes batches of {share}, which would be cut again "
                 f"among {size} ranks. Give a batch sampler `context.get_global_batch_size()`."
             )
+
+    def _check_length(self, stated: int | None) -> None:
+        found = self.training_feed.batches_per_epoch
+        if stated not in (None, found):
+            text = (
+                f"`len` of the training loader was {stated} on rank {self.run.collectives.rank}, "
+                f"but an epoch has {found} batches. Size a schedule with "
+                "`context.count_steps(loader)`."
+            )
+            self.run.agreement.tell("length", text)
 
     def _gather_statistics(self, rows: Tensor) -> Tensor:
         self.run.collectives_for_trial()

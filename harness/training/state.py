@@ -112,6 +112,7 @@ def _own_state(session: Session) -> Parts:
     return {
         "random": randomness.get_state(session.context.device),
         "trial": session.trial.state_dict(),
+        "stream": session.training_feed.state_dict(),
         "callbacks": {name: each.state_dict() for name, each in session.callbacks.by_name.items()},
         "reducers": session.run.reducers.state_dict(),
         "modes": [[m.training for m in model.modules()] for model in session.context.models],
@@ -132,6 +133,7 @@ def _restore_own(session: Session, own: Parts) -> None:
     for name, callback in session.callbacks.by_name.items():
         if name in own["callbacks"]:
             callback.load_state_dict(own["callbacks"][name])
+    session.training_feed.load_state_dict(own.get("stream"))
     randomness.set_state(own["random"], session.context.device)
 
 

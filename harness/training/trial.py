@@ -50,7 +50,7 @@ class Trial(ABC):
         return {}
 
     def get_batch_length(self, batch: Any) -> int:
-        """The samples in a batch. Asked only when the loader yields finished batches."""
+        """The samples in a batch. Asked of finished batches, and of a `collate_fn`'s."""
         return batch_length(batch)
 
     def state_dict(self) -> dict[str, Any]:

@@ -24,7 +24,10 @@ from harness.optim import EngineObserver, Phase, ReplicasDiffer
 from harness.project import enter_project
 from harness.torch_internals import tree_leaves, tree_map
 from harness.training.context import TrialContext
+from harness.training.data.base import Feed
 from harness.training.data.batches import Share
+from harness.training.data.collation import Collation
+from harness.training.data.feed import make_feed
 from harness.training.data.loader import DataLoader, from_torch
 from harness.training.data.streamed import OwnStreamFeed
 from harness.training.loop import Loop
@@ -95,7 +98,7 @@ class _TracedSession(Session):
 class _UncollatedSession(_TracedSession):
     """Takes collating out of the trial's loader, so that several batches can be collated as one."""
 
-    collate: Callable[[Any], Any]
+    _collation: Collation
 
     def build_training_loader(self) -> DataLoader:
         loader = super().build_training_loader()
@@ -103,11 +106,21 @@ class _UncollatedSession(_TracedSession):
             loader = from_torch(loader)
         if not isinstance(loader, DataLoader) or loader.batch_size is None:
             raise HarnessError("the loader yields finished batches, which cannot be made into one.")
-        self.collate = loader.collate_fn or data.default_collate
+        self._counting = self.feed_context("training")
+        self._collation = self._counting.collation(loader.collate_fn)
         return replace(loader, collate_fn=_Uncollated)
 
-    def batch_length(self, batch: _Uncollated) -> int:
-        return len(batch.samples)
+    def feed(self, loader: Any, purpose: str) -> Feed:
+        if purpose != "training":
+            return super().feed(loader, purpose)
+        return make_feed(loader, replace(self._counting, batch_length=lambda x: len(x.samples)))
+
+    def collate(self, samples: list[Any]) -> tuple[Any, int]:
+        """The batch, and the samples that are left in it."""
+        collated = self._collation(samples)
+        return collated.batch, self._counting.count(collated) if self._collation.may_drop else len(
+            samples
+        )
 
 
 class _TracedLoop(Loop, EngineObserver):
@@ -169,7 +182,8 @@ class _TracedLoop(Loop, EngineObserver):
         if self._run.merged and not (ends_window or self.has_run_its_length(1, share.ends_epoch)):
             return Share(_HELD_BACK, 0, 0, share.ends_epoch)
         samples, self._held = self._held, []
-        return Share(collate(samples), len(samples), len(samples), share.ends_epoch)
+        batch, count = collate(samples)
+        return Share(batch, count, count, share.ends_epoch)
 
     def call_trial(self, batch: Any, epoch: int, index: int) -> Any:
         if batch is _HELD_BACK:

@@ -28,7 +28,7 @@ from tests.jobs import assert_same_weights, run_jobs
 from tests.stored.experiments import ARCHIVE, EXPERIMENTS, PROJECT, RUNS
 
 # Keys that the release did not store, so that a run which it began has no history of them.
-ADDED_SINCE = {"first_batches", "later", "samples", "splits", "windows_dropped"}
+ADDED_SINCE = {"first_batches", "later", "samples", "splits", "stream", "windows_dropped"}
 
 
 def unpack(folder):

@@ -9,6 +9,9 @@ from torch.utils import data
 
 from harness import randomness
 from harness.training.data.batches import Share
+from harness.training.data.collation import Collated, Collation
+from harness.training.data.epochs import announce_epoch
+from harness.training.data.loader import start_worker
 
 
 class ShareRequest(NamedTuple):
@@ -24,39 +27,47 @@ class ShareRequest(NamedTuple):
 
 
 class Fetcher(data.Dataset[Share]):
-    """A data set whose items are batches, so that torch's workers can serve it."""
+    """A data set whose items are batches, so that torch's workers can serve it.
+
+    The `data` of its shares is `Collated`.
+    """
 
     def __init__(
         self,
         dataset: Any,
-        collate: Callable[[Any], Any] | None,
+        collation: Collation,
         seed: int,
         worker_init: Callable[[int], None] | None,
+        follows_epochs: bool,
     ) -> None:
         self._dataset, self._seed, self._worker_init = dataset, seed, worker_init
-        self._collate = collate or data.default_collate
+        self._collate, self._follows_epochs = collation, follows_epochs
+        self._epoch: int | None = None
         self._is_plain = (
             type(dataset) is data.TensorDataset
-            and self._collate is data.default_collate
+            and not collation.may_drop
             and all(tensor.is_cpu for tensor in dataset.tensors)
         )
         self._is_random = False
 
     def __getitem__(self, request: ShareRequest) -> Share:
+        self.enter_epoch(request.epoch)  # A persistent worker hears of it in no other way.
         if self._is_plain and min(request.keys) >= 0:
             rows = torch.from_numpy(np.array(request.keys, np.int64))
-            batch: Any = [tensor.index_select(0, rows) for tensor in self._dataset.tensors]
+            batch = Collated([tensor.index_select(0, rows) for tensor in self._dataset.tensors])
         else:
             batch = self._load(request)
         return Share(batch, request.samples, request.total_samples, request.ends_epoch)
 
-    def start_worker(self, number: int) -> None:
-        # The user's code expects to find its own data set there, not this one.
-        object.__setattr__(data.get_worker_info(), "dataset", self._dataset)
-        if self._worker_init:
-            self._worker_init(number)
+    def enter_epoch(self, epoch: int) -> None:
+        if self._follows_epochs and epoch != self._epoch:
+            self._epoch = epoch
+            announce_epoch(self._dataset, epoch, self._seed)
 
-    def _load(self, request: ShareRequest) -> Any:
+    def start_worker(self, number: int) -> None:
+        start_worker(self._dataset, self._worker_init, number)
+
+    def _load(self, request: ShareRequest) -> Collated:
         before = randomness.get_state()
         # Seeding costs more than loading a simple sample, so it waits until something draws.
         if not self._is_random:

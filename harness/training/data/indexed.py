@@ -8,18 +8,23 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.randomness import PrivateStream, derive
+from harness.training.data.base import Feed, FeedContext
 from harness.training.data.batches import Share, cut, length_of, mark_last
 from harness.training.data.fetch import Fetcher, ShareRequest
-from harness.training.data.loader import DataLoader, DealingLoader, worker_options
+from harness.training.data.loader import DataLoader, DealingLoader, as_it_is, worker_options
+from harness.training.data.replay import replay
+
+# How much of a sampler is passed over at a time. Changing generators costs more than an index.
+_KEYS_AT_ONCE, _BATCHES_AT_ONCE = 2**16, 2**8
 
 
-class IndexedFeed:
+class IndexedFeed(Feed):
     """Draws each epoch's order alike on all ranks, and loads this rank's cut of each batch."""
 
-    def __init__(self, loader: DataLoader, collectives: Collectives, seed: int) -> None:
+    def __init__(self, loader: DataLoader, context: FeedContext) -> None:
+        self._context, collectives, seed = context, context.collectives, context.seed
         self._loader = loader = _simplified(loader)
         self._collectives, self._seed = collectives, seed
         self._own_order = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -36,7 +41,12 @@ class IndexedFeed:
         self.batch_size = None if loader.batch_sampler is not None else sum(self._shares)
         self.batches_per_epoch = self._count_batches()
 
-        self._fetcher = Fetcher(loader.dataset, loader.collate_fn, seed, loader.worker_init_fn)
+        collation = context.collation(loader.collate_fn)
+        self._finished = context.recounted if collation.may_drop else _unwrapped
+        # Validation may share a data set with training, whose epoch it must leave alone.
+        self._fetcher = Fetcher(
+            loader.dataset, collation, seed, loader.worker_init_fn, context.is_training
+        )
         self._queue = _Queue()
         self._workers = None
         if loader.num_workers:
@@ -46,24 +56,32 @@ class IndexedFeed:
                 "generator": torch.Generator().manual_seed(derive(seed, collectives.rank)),
             }
             self._workers = data.DataLoader(
-                self._fetcher, None, sampler=self._queue, collate_fn=_as_it_is, **options
+                self._fetcher, None, sampler=self._queue, collate_fn=as_it_is, **options
             )
 
-    def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
-        order = self._default_order(epoch) if self._own_order is None else self._users_order(epoch)
-        requests = islice(self._requests(order, epoch), skip, None)
-        if self._workers is None:
-            return map(self._fetcher.__getitem__, requests)
-        self._queue.requests = requests
-        return iter(self._workers)
+    def begin_epoch(self, epoch: int) -> None:
+        self._fetcher.enter_epoch(epoch)
 
-    def stop_workers(self) -> None:
+    def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
+        self.begin_epoch(epoch)
+        if self._own_order is None:
+            order, place = self._default_order(epoch, skip), skip * sum(self._shares)
+        else:
+            order, place = self._users_order(epoch, skip)
+        requests = self._requests(order, epoch, place)
+        if self._workers is None:
+            return map(self._finished, map(self._fetcher.__getitem__, requests))
+        self._queue.requests = requests
+        return map(self._finished, self._workers)
+
+    def close(self) -> None:
         """The cycle collector would wait for persistent ones without telling them to stop."""
         self._workers = None
 
-    def _requests(self, order: Iterable[list[Any]], epoch: int) -> Iterator[ShareRequest]:
+    def _requests(
+        self, order: Iterable[list[Any]], epoch: int, place: int
+    ) -> Iterator[ShareRequest]:
         rank, size = self._collectives.rank, self._collectives.size
-        place = 0
         for group, is_last in mark_last(_chunks(order, size if self._deals else 1)):
             keys = list(chain.from_iterable(group))
             if self._deals:
@@ -75,20 +93,26 @@ class IndexedFeed:
             yield ShareRequest(chosen, epoch, place + own.start, len(own), len(keys), is_last)
             place += len(keys)
 
-    def _default_order(self, epoch: int) -> Iterator[list[Any]]:
+    def _default_order(self, epoch: int, skip: int) -> Iterator[list[Any]]:
         length, size = len(self._loader.dataset), sum(self._shares)
         generator = torch.Generator().manual_seed(derive(self._seed, epoch))
         order = torch.randperm(length, generator=generator) if self._loader.shuffle else None
-        for start in range(0, length - size + 1 if self._loader.drop_last else length, size):
+        end = length - size + 1 if self._loader.drop_last else length
+        for start in range(skip * size, end, size):
             stop = min(start + size, length)
             yield list(range(start, stop)) if order is None else order[start:stop].tolist()
 
-    def _users_order(self, epoch: int) -> Iterator[list[Any]]:
+    def _users_order(self, epoch: int, skip: int) -> tuple[Iterator[list[Any]], int]:
+        """Its batches after the first `skip`, and how many samples those had."""
         for missed in range(self._epochs_drawn, epoch):  # a sampler may have state of its own
-            for _ in self._draw(missed):
-                pass
+            self._pass_over(*self._draw(missed), None)
         self._epochs_drawn = epoch + 1
-        batches = self._draw(epoch)
+        items, generators = self._draw(epoch)
+        per_batch = self.batch_size or (self._collectives.size if self._deals else 1)
+        place = self._pass_over(items, generators, skip * per_batch) if skip else 0
+        if self.batch_size is not None:
+            items = iter(data.BatchSampler(items, self.batch_size, self._loader.drop_last))
+        batches = map(_plain, generators.iterate(items))
         first = list(islice(batches, 1))
         if any(other != first for other in self._collectives.allgather_object(first)):
             raise HarnessError(
@@ -96,16 +120,24 @@ class IndexedFeed:
                 "each batch among the ranks itself: remove `DistributedSampler` and seed a "
                 "sampler alike on all ranks, or pass `sharded=True` to `harness.DataLoader`."
             )
-        return chain(first, batches)
+        return chain(first, batches), place
 
-    def _draw(self, epoch: int) -> Iterator[list[Any]]:
+    def _draw(self, epoch: int) -> tuple[Iterator[Any], PrivateStream]:
+        """The sampler's keys or batches, and the generators under which to read them."""
         order: Any = self._own_order
         if hasattr(order, "set_epoch"):
             order.set_epoch(epoch)
-        if self.batch_size is not None:
-            order = data.BatchSampler(order, self.batch_size, self._loader.drop_last)
-        batches = PrivateStream.seeded(derive(self._seed, epoch)).iterate(order)
-        return (_plain(batch) for batch in batches if len(batch))
+        with (generators := PrivateStream.seeded(derive(self._seed, epoch))):
+            return iter(order) if self.batch_size else filter(len, order), generators
+
+    def _pass_over(self, items: Iterator[Any], generators: PrivateStream, limit: int | None) -> int:
+        """Returns how many samples they stood for."""
+        at_once = _KEYS_AT_ONCE if self.batch_size else _BATCHES_AT_ONCE
+        chunks = generators.iterate(_chunks(islice(items, limit), at_once))
+        sizes = (len(chunk) if self.batch_size else sum(map(len, chunk)) for chunk in chunks)
+        samples: list[int] = []
+        replay(map(samples.append, sizes), self._collectives)
+        return sum(samples)
 
     def _count_batches(self) -> int | None:
         loader = self._loader
@@ -163,5 +195,5 @@ def _plain(batch: Any) -> list[Any]:
     return batch.tolist() if hasattr(batch, "tolist") else list(batch)
 
 
-def _as_it_is(share: Any) -> Any:
-    return share
+def _unwrapped(share: Share) -> Share:
+    return Share(share.data.batch, *share[1:])

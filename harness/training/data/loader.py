@@ -2,10 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils import data
+
+_batch_sizes: dict[int, int] = {}
+"""Of the run that this process is in: the global batch size, by this rank's share of it."""
+
+
+def set_batch_sizes(sizes: dict[int, int]) -> None:
+    """For the loaders that are made from now on."""
+    global _batch_sizes
+    _batch_sizes = sizes
 
 
 @dataclass(eq=False, repr=False)
@@ -15,7 +24,8 @@ class DataLoader:
     `batch_size` is this rank's share of a global batch: `context.get_per_slot_batch_size()`.
     A `sampler` gives the order over the whole data set, and a `batch_sampler` of your own gives
     global batches; the harness cuts them among the ranks. Set `sharded=True` if the data set
-    already holds this rank's samples alone. Outside a run, iterating works as it does in torch.
+    already holds this rank's samples alone. Its length, and its batches if you iterate it
+    yourself, are those that it has on one rank.
     """
 
     dataset: Any
@@ -37,17 +47,41 @@ class DataLoader:
     sharded: bool = False
 
     def __post_init__(self) -> None:
+        self._batch_sizes = _batch_sizes
+        self.stated_length: int | None = None
+        """What `len` last returned, which the run compares with the truth."""
         to_torch(self)  # for torch's checks of the arguments
+
+    @property
+    def whole_batch_size(self) -> int | None:
+        """The global batch size, if this loader was given the per-slot one."""
+        own = batch_size_of(self)
+        return None if self.sharded or own is None else self._batch_sizes.get(own)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(to_torch(self))
 
     def __len__(self) -> int:
-        return len(to_torch(self))
+        self.stated_length = len(to_torch(self))
+        return self.stated_length
 
 
 class DealingLoader(DataLoader):
     """Its `batch_sampler` gives one rank's batches, to be dealt out in turn."""
+
+
+def is_described(loader: Any) -> TypeGuard[DataLoader]:
+    """Whether its fields say all that it does."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+
+
+def batch_size_of(loader: DataLoader) -> int | None:
+    """None for finished batches, and for a batch sampler of the user's own."""
+    if loader.batch_sampler is None:
+        return loader.batch_size
+    return (
+        loader.batch_sampler.batch_size if type(loader.batch_sampler) is data.BatchSampler else None
+    )
 
 
 def from_torch(loader: data.DataLoader[Any], kind: type[DataLoader] = DataLoader) -> DataLoader:
@@ -60,7 +94,8 @@ def from_torch(loader: data.DataLoader[Any], kind: type[DataLoader] = DataLoader
     return kind(loader.dataset, collate_fn=loader.collate_fn, **order, **worker_options(loader))
 
 
-def to_torch(loader: DataLoader, **changes: Any) -> data.DataLoader[Any]:
+def to_torch(loader: DataLoader, batch_size: int | None = None) -> data.DataLoader[Any]:
+    """With the batches that it has on one rank, unless they are to be of `batch_size`."""
     options: dict[str, Any] = {
         # With fewer samples than ranks, a share can be empty.
         "batch_size": 1 if loader.batch_size == 0 else loader.batch_size,
@@ -71,7 +106,12 @@ def to_torch(loader: DataLoader, **changes: Any) -> data.DataLoader[Any]:
         "drop_last": loader.drop_last,
         "generator": loader.generator,
     }
-    return data.DataLoader(loader.dataset, **(options | worker_options(loader) | changes))
+    if batch_size := batch_size or loader.whole_batch_size:
+        if isinstance(stock := loader.batch_sampler, data.BatchSampler):
+            options["batch_sampler"] = data.BatchSampler(stock.sampler, batch_size, stock.drop_last)
+        else:
+            options["batch_size"] = batch_size
+    return data.DataLoader(loader.dataset, **options, **worker_options(loader))
 
 
 def worker_options(loader: DataLoader | data.DataLoader[Any]) -> dict[str, Any]:
@@ -84,3 +124,14 @@ def worker_options(loader: DataLoader | data.DataLoader[Any]) -> dict[str, Any]:
         "prefetch_factor": loader.prefetch_factor,
         "persistent_workers": loader.persistent_workers,
     }
+
+
+def start_worker(dataset: Any, worker_init: Callable[[int], None] | None, number: int) -> None:
+    """In a worker whose data set is one of ours: the user's code expects to find its own there."""
+    object.__setattr__(data.get_worker_info(), "dataset", dataset)
+    if worker_init:
+        worker_init(number)
+
+
+def as_it_is(item: Any) -> Any:
+    return item

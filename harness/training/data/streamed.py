@@ -1,129 +1,218 @@
-"""Feeds a rank from data that can only be iterated. Resuming replays the epoch so far."""
+"""Feeds a rank from data that can only be iterated."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
-from typing import Any, TypeVar
+import copy
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from itertools import chain, islice, pairwise
+from typing import Any
 
 import torch
-from torch.utils import data
 
-from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.randomness import PrivateStream, derive
-from harness.training.data.batches import Share, cut, digest, length_of, mark_last
-from harness.training.data.loader import DataLoader, to_torch
+from harness.training.data.base import Feed, FeedContext
+from harness.training.data.batches import Share, cut, digest, length_of
+from harness.training.data.bookmarks import START, Place, read
+from harness.training.data.collation import Collated, Collation, is_empty
+from harness.training.data.epochs import announce_epoch
+from harness.training.data.loader import DataLoader, is_described, to_torch
+from harness.training.data.replay import replay
 
-T = TypeVar("T")
+_Placed = Iterator[tuple[Any, Place]]
+
+_UNSTORABLE = (
+    "the training stream's `state_dict()` cannot be checkpointed, so a resume will replay its "
+    "epoch. {}"
+)
+_REPLAYS = (
+    "the training stream's `state_dict()` does not lead back to the same samples, as happens when "
+    "it leaves out a shuffle buffer. The epoch so far is replayed instead."
+)
+_LOST = (
+    "the training stream gives other samples than it gave before the checkpoint, so this run will "
+    "differ from an unbroken one. Keep all that decides its order in its `state_dict()`."
+)
 
 
-class SharedStreamFeed:
-    """Every rank reads the same stream, and keeps its cut of each global batch."""
+class _StreamFeed(Feed):
+    """Resumes a stream from its bookmarks where it has any, and replays the rest of the way."""
 
-    def __init__(self, loader: DataLoader, collectives: Collectives, seed: int) -> None:
-        self._loader, self._collectives, self._seed = loader, collectives, seed
-        self._shares = [share or 0 for share in collectives.allgather_object(loader.batch_size)]
-        self.batch_size: int | None = sum(self._shares)
-        self.batches_per_epoch = length_of(to_torch(loader, batch_size=self.batch_size))
+    def __init__(self, loader: Any, context: FeedContext, readers: int) -> None:
+        self._loader, self._context, self._collectives = loader, context, context.collectives
+        self._layout = [readers, getattr(loader, "num_workers", 0)]
+        """A place means nothing once the stream is split in another way."""
+        self._epoch, self._given, self._place, self._has_ended = 0, 0, START, False
 
     def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
-        collate = _Cutter(self._loader.collate_fn, self._shares, self._collectives.rank)
-        # Without a generator of its own, the loader seeds its workers from the epoch's stream.
-        options = {"batch_size": self.batch_size, "collate_fn": collate, "generator": None}
-        loader = to_torch(self._loader, **options)
-        batches = _iterate(loader, derive(self._seed, epoch), epoch)
+        shares = chain(self._shares(epoch, skip), [None])
+        for given, (now, following) in enumerate(pairwise(shares), skip + 1):
+            assert now
+            self._epoch, self._given, self._has_ended = epoch, given, following is None
+            self._place = (following or now)[1]
+            yield now[0]._replace(ends_epoch=following is None)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if not self._place.bookmarks:
+            return None
+        try:
+            place = self._place.state_dict()
+        except Exception as error:
+            self._context.tell("stream's state", _UNSTORABLE.format(error))
+            return None
+        position = {"epoch": self._epoch, "given": self._given, "has_ended": self._has_ended}
+        return position | {"place": place, "layout": self._layout}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if not state or state["layout"] != self._layout:
+            return
+        self._epoch, self._given = state["epoch"], state["given"]
+        self._place, self._has_ended = Place.from_state_dict(state["place"]), state["has_ended"]
+        # What a stream carries into its next epoch is whatever reading to its end leaves in it.
+        if self._has_ended and not (is_described(self._loader) and self._loader.num_workers):
+            deque(self._read(self._epoch, self._place) or (), maxlen=0)
+
+    @abstractmethod
+    def _shares(self, epoch: int, skip: int) -> Iterator[tuple[Share, Place]]: ...
+
+    @abstractmethod
+    def _prepared(self, epoch: int) -> tuple[Iterable[Any], int]:
+        """What to iterate in that epoch, and under which seed."""
+
+    def _read(self, epoch: int, place: Place) -> _Placed | None:
+        loader, seed = self._prepared(epoch)
+        for part in ("dataset", "sampler", "batch_sampler"):
+            found = getattr(loader, part, None)
+            if set_epoch := getattr(found, "set_epoch", None):
+                set_epoch(epoch)
+            elif part == "dataset" and self._context.is_training:
+                announce_epoch(found, epoch, seed)
+        return read(loader, seed, place)
+
+    def _open(self, epoch: int, skip: int) -> tuple[list[tuple[Any, Place]], _Placed, int]:
+        """The first batch that was read, if any; all from that one on; and its index."""
+        place = self._place if (self._epoch, self._given) == (epoch, skip) else START
+        if (batches := self._read(epoch, place)) is None:
+            self._context.tell("replay", _REPLAYS)
+            batches, place = self._verified(self._read(epoch, START) or iter(()), place), START
         first = list(islice(batches, 1))
-        if len(set(self._collectives.allgather_object(first[0][3] if first else None))) > 1:
+        return first, chain(first, batches), place.batches
+
+    def _verified(self, batches: _Placed, stored: Place) -> _Placed:
+        for batch, place in batches:
+            for worker, bookmark in stored.bookmarks.items() if place.round <= stored.round else ():
+                found = place.bookmarks.get(worker)
+                if found and found.number == bookmark.number and found.witness != bookmark.witness:
+                    self._context.tell("other samples", _LOST)
+            yield batch, place
+
+
+class SharedStreamFeed(_StreamFeed):
+    """Every rank reads the same stream, and keeps its cut of each global batch."""
+
+    def __init__(self, loader: DataLoader, context: FeedContext) -> None:
+        super().__init__(loader, context, readers=1)
+        self._sizes = [size or 0 for size in self._collectives.allgather_object(loader.batch_size)]
+        self._collation = context.collation(loader.collate_fn)
+        self.batch_size = sum(self._sizes)
+        self.batches_per_epoch = length_of(to_torch(loader, batch_size=self.batch_size))
+
+    def _prepared(self, epoch: int) -> tuple[Iterable[Any], int]:
+        # Without a generator of its own, the loader seeds its workers from the epoch's stream.
+        loader = DataLoader(
+            **{each.name: getattr(self._loader, each.name) for each in fields(DataLoader)}
+        )
+        loader.batch_size, loader.generator, loader.sharded = self.batch_size, None, True
+        loader.collate_fn = _Cutter(self._collation, self._sizes, self._collectives.rank)
+        return loader, derive(self._context.seed, epoch)
+
+    def _shares(self, epoch: int, skip: int) -> Iterator[tuple[Share, Place]]:
+        first, batches, index = self._open(epoch, skip)
+        found = self._collectives.allgather_object((index, first[0][0][1] if first else None))
+        if len({witness for start, witness in found if not start}) > 1:
             raise HarnessError(
                 "the iterable data set gives each rank other samples. If it splits itself by "
                 "rank, pass `sharded=True` to `harness.DataLoader`; if it shuffles, seed it alike "
                 "on all ranks."
             )
-        for batch, is_last in _after(skip, chain(first, batches), self._collectives):
-            yield Share(batch[0], batch[1], batch[2], is_last)
+        if skip:
+            replay(islice(batches, skip - index), self._collectives)
+        for (share, _), place in batches:
+            if self._collation.may_drop:
+                yield self._context.recounted(share), place
+            else:
+                yield share._replace(data=share.data.batch), place
 
 
-class OwnStreamFeed:
+class OwnStreamFeed(_StreamFeed):
     """Every rank has batches of its own. One that runs out early idles until all have."""
 
     def __init__(
-        self,
-        loader: Iterable[Any],
-        collectives: Collectives,
-        seed: int,
-        measure: Callable[[Any], int],
-        allows_copies: bool = False,
+        self, loader: Iterable[Any], context: FeedContext, allows_copies: bool = False
     ) -> None:
-        self._loader, self._collectives = loader, collectives
-        self._seed, self._measure, self._allows_copies = seed, measure, allows_copies
-        found = collectives.allgather_object((getattr(loader, "batch_size", 0), length_of(loader)))
-        sizes, lengths = zip(*found, strict=True)
-        self.batch_size: int | None = sum(sizes) if all(sizes) else None
-        self.batches_per_epoch: int | None = None if None in lengths else max(lengths)
+        super().__init__(loader, context, readers=context.collectives.size)
+        self._allows_copies = allows_copies
+        self._collation = None
+        if is_described(loader) and loader.batch_size is not None:
+            self._collation = context.collation(loader.collate_fn)
+        own = getattr(loader, "batch_size", 0), length_of(loader)
+        sizes, lengths = zip(*self._collectives.allgather_object(own), strict=True)
+        self.batch_size = sum(sizes) if all(sizes) else None
+        self.batches_per_epoch = None if None in lengths else max(lengths)
 
-    def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
-        for batch, is_last in _after(skip, self._in_step(epoch), self._collectives):
-            yield Share(*batch, is_last)
+    def _prepared(self, epoch: int) -> tuple[Iterable[Any], int]:
+        loader, seed = self._loader, derive(self._context.seed, epoch, self._collectives.rank)
+        if isinstance(loader, DataLoader):
+            _reseed_generators(loader, seed)
+        if self._collation:
+            loader = copy.copy(loader)
+            loader.collate_fn = self._collation
+        return loader, seed
 
-    def _in_step(self, epoch: int) -> Iterator[tuple[Any, int, int]]:
-        collectives = self._collectives
-        seed = derive(self._seed, epoch, collectives.rank)
-        if isinstance(self._loader, DataLoader):
-            _reseed_generators(self._loader, seed)
-        batches = _iterate(self._loader, seed, epoch)
-        first = list(islice(batches, 1))
-        latest = self._compare_first(first)
-        batches = chain(first, batches)
+    def _shares(self, epoch: int, skip: int) -> Iterator[tuple[Share, Place]]:
+        first, batches, index = self._open(epoch, skip)
+        self._refuse_copies(self._collated(first[0][0]).batch if first and not index else None)
+        latest = deque([(Collated(None) if self._collation else None, START)], maxlen=1)
+        if skip:
+            replay(map(latest.append, islice(batches, skip - index)), self._collectives)
         while True:
-            own = list(islice(batches, 1))
-            latest = own[0] if own else latest
-            samples = self._measure(latest) if own else 0
-            collectives.allreduce(total := torch.tensor([samples], device="cpu"))
-            if not total:
+            latest.extend(own := list(islice(batches, 1)))
+            collated, place = self._collated(latest[0][0]), latest[0][1]
+            samples = self._context.count(collated) if own else 0
+            if not (share := self._context.agree_on(collated.batch, samples, is_over=not own)):
                 return
-            yield latest, samples, int(total)
+            yield share, place
 
-    def _compare_first(self, first: list[Any]) -> Any:
-        """Refuse copies of one stream. Returns a batch to idle on, for a rank that has none."""
+    def _collated(self, item: Any) -> Collated:
+        return item if self._collation else Collated(item)
+
+    def _refuse_copies(self, first: Any) -> None:
         collectives = self._collectives
-        if collectives.size == 1:
-            return None
-        own = digest(first[0], unknown=b"%d" % collectives.rank) if first else None
-        digests = collectives.allgather_object(own)
-        if first and len(set(digests)) == 1 and not self._allows_copies:
+        if collectives.size == 1 or self._allows_copies:
+            return
+        own = None if is_empty(first) else digest(first, unknown=b"%d" % collectives.rank)
+        if len(set(collectives.allgather_object(own))) == 1 and own:
             raise HarnessError(
                 "the data loader is said to be sharded, but all ranks got the same first batch. "
                 "Split the data by `context.distributed.get_rank()`, or drop `sharded=True`."
             )
-        lenders = [rank for rank, found in enumerate(digests) if found]
-        if not lenders or len(lenders) == collectives.size:
-            return None
-        return collectives.broadcast_object(first[0] if first else None, lenders[0])
 
 
 class _Cutter:
     """Collates this rank's cut. With the first batch goes a digest of all of its samples."""
 
-    def __init__(self, collate: Callable[[Any], Any] | None, shares: list[int], rank: int) -> None:
-        self._collate, self._shares, self._rank = collate or data.default_collate, shares, rank
+    def __init__(self, collation: Collation, shares: list[int], rank: int) -> None:
+        self._collation, self._shares, self._rank = collation, shares, rank
         self._is_first = True
 
-    def __call__(self, samples: list[Any]) -> tuple[Any, int, int, bytes | None]:
+    def __call__(self, samples: list[Any]) -> tuple[Share, bytes | None]:
         witness, self._is_first = digest(samples) if self._is_first else None, False
         own = cut(len(samples), self._shares, self._rank)
         chosen = samples[own.start : own.stop] or samples[: len(samples) // len(self._shares) + 1]
         # Ranks collate different samples, which must not move their streams' generators apart.
         with PrivateStream.seeded(derive(int(torch.randint(2**31, ())), own.start)):
-            return self._collate(chosen), len(own), len(samples), witness
-
-
-def _after(skip: int, batches: Iterable[T], collectives: Collectives) -> Iterator[tuple[T, bool]]:
-    """The batches after the first `skip`, each with whether it is the last."""
-    marked = mark_last(batches)
-    for index, _ in enumerate(islice(marked, skip)):
-        collectives.heartbeat.mark(
-            index, "replaying the epoch"
-        )  # which may be slow, but is no hang
-    return marked
+            return Share(self._collation(chosen), len(own), len(samples), False), witness
 
 
 def _reseed_generators(loader: DataLoader, seed: int) -> None:
@@ -131,10 +220,3 @@ def _reseed_generators(loader: DataLoader, seed: int) -> None:
     for owner in (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
         if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
             generator.manual_seed(seed)
-
-
-def _iterate(loader: Iterable[Any], seed: int, epoch: int) -> Iterator[Any]:
-    for part in ("dataset", "sampler", "batch_sampler"):
-        if set_epoch := getattr(getattr(loader, part, None), "set_epoch", None):
-            set_epoch(epoch)
-    return PrivateStream.seeded(seed).iterate(loader)

@@ -1,0 +1,91 @@
+"""What a feed is, and what it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from harness.collectives import Collectives
+from harness.training.data.batches import Share, batch_length
+from harness.training.data.collation import Collated, Collation, is_empty
+
+_UNCOUNTED = (
+    "the `collate_fn` seems to leave out samples, but how many cannot be seen, so its batches "
+    "count as full ones. Define `get_batch_length(self, batch)` in the trial."
+)
+
+
+@dataclass(frozen=True)
+class FeedContext:
+    """What a feed needs of its run."""
+
+    collectives: Collectives
+    seed: int
+    is_training: bool
+    batch_length: Callable[[Any], int] | None
+    """The trial's own `get_batch_length`, if it has one."""
+    tell: Callable[[str, str], None]
+    """Shows the user a text, once for each cause."""
+
+    def collation(self, collate: Callable[[Any], Any] | None) -> Collation:
+        return Collation(collate, counts=self.batch_length is None)
+
+    def count(self, collated: Collated) -> int:
+        """The samples of a batch that a `collate_fn` has made, or that came finished."""
+        if is_empty(collated.batch):
+            return 0
+        if self.batch_length or collated.samples is None:
+            return (self.batch_length or batch_length)(collated.batch)
+        if collated.is_doubtful:
+            self.tell("uncounted", _UNCOUNTED)
+        return collated.samples
+
+    def agree_on(self, batch: Any, samples: int, is_over: bool = False) -> Share | None:
+        """Add up the ranks' samples, and lend a stand-in to any rank whose batch is empty.
+
+        None once the data of all ranks `is_over`.
+        """
+        collectives, lacks = self.collectives, not samples and is_empty(batch)
+        row = [0] * collectives.size + [int(lacks), int(not is_over)]
+        row[collectives.rank] = samples
+        collectives.allreduce(sums := torch.tensor(row, device="cpu"))
+        *by_rank, any_lacks, any_goes_on = sums.tolist()
+        if not any_goes_on:
+            return None
+        if any_lacks and any(by_rank):
+            lent = collectives.broadcast_object(batch, by_rank.index(max(by_rank)))
+            batch = lent if lacks else batch
+        return Share(batch, samples, sum(by_rank), ends_epoch=False)
+
+    def recounted(self, share: Share) -> Share:
+        """A share whose `data` is still `Collated`, with the samples that collating has left."""
+        agreed = self.agree_on(share.data.batch, share.samples and self.count(share.data))
+        assert agreed
+        return agreed._replace(ends_epoch=share.ends_epoch)
+
+
+class Feed(ABC):
+    """A source of this rank's shares of the global batches."""
+
+    batch_size: int | None
+    """Of a full global batch, where that is fixed."""
+    batches_per_epoch: int | None
+
+    @abstractmethod
+    def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
+        """This rank's share of each batch after the first `skip`. All ranks iterate together."""
+
+    def begin_epoch(self, epoch: int) -> None:  # noqa: B027
+        """Before the trial's callbacks hear of it, so that theirs is the last word."""
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """What spares a replay up to the share that was last given, if anything does."""
+        return None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:  # noqa: B027
+        """Called before `epoch`, which may be asked for another place than the state's."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop the workers."""
