@@ -46,7 +46,9 @@ class Collation:
         batch = self._collate(copy.copy(samples))  # which it may filter in place
         if is_empty(batch):
             return Collated(batch, 0)
-        given, sizes = len(samples), dict(_sizes(batch))
+        if (given := len(samples)) == 1:
+            return Collated(batch, 1)
+        sizes = dict(_sizes(batch))
         if self._sample_axes is None and _is_plainly_whole(sizes, given):
             self._sample_axes = _of_size(sizes, given)
         if self._sample_axes and self._sample_axes <= _of_size(sizes, given):
@@ -59,7 +61,7 @@ class Collation:
         axes = set(sizes).intersection(*(_of_size(alone, 1) for alone in kept))
         # A function may also fill the gap with another sample.
         count = given if not kept or axes & _of_size(sizes, given) else len(kept)
-        if kept and given > 1:
+        if kept and count > 1:
             self._sample_axes = axes & _of_size(sizes, count)
         # It may need several samples, or judge one by the others.
         has_shrunk = any(sizes.get(axis, given) < given for axis in earlier & axes)

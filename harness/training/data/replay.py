@@ -19,7 +19,7 @@ def replay(steps: Iterable[object], collectives: Collectives) -> None:
         deadline, is_done = time.monotonic() + _SECONDS_BETWEEN_MEETINGS, True
         for number, _ in numbered:
             heartbeat.mark(number, "replaying the epoch")  # so that it is not taken for a hang
-            if time.monotonic() > deadline:
+            if heartbeat.stop_requested or time.monotonic() > deadline:
                 is_done = False
                 break
         found = collectives.allgather_object((is_done, heartbeat.stop_requested))
