@@ -142,6 +142,7 @@ def _own_state(session: Session) -> Parts:
     models = session.context.models if session.run.collectives.rank else []
     return {
         "random": randomness.get_state(session.context.device),
+        "stream": session.training_feed.state_dict(),
         "reducers": session.run.reducers.state_dict(),
         "modes": [[m.training for m in model.modules()] for model in session.context.models],
         "buffers": [
@@ -162,6 +163,7 @@ def _restore_own(session: Session, own: Parts) -> None:
     for name, callback in session.callbacks.by_name.items():
         if name in own["callbacks"]:
             callback.load_state_dict(own["callbacks"][name])
+    session.training_feed.load_state_dict(own.get("stream"))
     randomness.set_state(own["random"], session.context.device)
 
 
