@@ -109,6 +109,7 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     load_loose_parameters(run.engine, load("parameters"))
     run.progress.load_state_dict(loop)
     run.training_metrics.merged = loop["unreported"]
+    session.held.look()  # for the schedulers that the trial has made again
     with _blaming(location), session.held.hyperparameters.loading(loop, changes):
         engines = [state["engine"] for state in inherited]
         run.engine.load_state_dict(load("optimizers"), engines, same_ranks)

@@ -34,7 +34,8 @@ class Holding(Simple):
         return 1.0
 
     def train_batch(self, batch, epoch_idx, batch_idx):
-        loss = self.loss(batch) * (1 + float(self.factor(batch[0], batch_idx)) % 1)
+        factor = self.context.distributed.mean(float(self.factor(batch[0], batch_idx)))
+        loss = self.loss(batch) * (1 + factor % 1)
         self.context.backward(loss)
         self.context.step_optimizer(self.optimizer)
         return {"loss": loss}
@@ -57,7 +58,9 @@ class Averages(Holding):
         self.averages["all"][0].update_parameters(self.model)
         for parameter, shadow in self.shadow.items():
             shadow.data.lerp_(parameter.data, 0.3)
-        return self.averages["all"][0](x).sum().detach() + sum(s.sum() for s in self.shadow.values())
+        return self.averages["all"][0](x).sum().detach() + sum(
+            s.sum() for s in self.shadow.values()
+        )
 
 
 class Metrics(Holding):
@@ -291,7 +294,7 @@ EXACT = [
     *(UnsavedBuffer, Averages, Metrics, PlainValues, Pointers, Schedulers, MadeAtTheStart),
     *(SetByHook, OwnGenerator, HardExamples, MadeAgain, CyclingAgain, LateOptimizerAgain),
 ]
-CONFIG = settings(checkpoint_policy="none")
+CONFIG = settings(10, checkpoint_policy="none")
 
 
 @pytest.fixture(scope="module")
@@ -299,14 +302,14 @@ def results(tmp_path_factory):
     root, jobs = tmp_path_factory.mktemp("runs"), {}
     for trial in EXACT:
         jobs[trial, "whole"] = trial, CONFIG
-        jobs |= in_stages(trial, trial, CONFIG, root / trial.__name__, (4, 6, 7))
+        jobs |= in_stages(trial, trial, CONFIG, root / trial.__name__, (4, 6))
     jobs |= {trial: (trial, CONFIG) for trial in (Unstorable, UnstorableLater)}
     return run_jobs(jobs, 2, "torch") | {"root": root}
 
 
 @pytest.mark.parametrize("trial", EXACT)
 def test_it_is_resumed_to_the_bit_and_nothing_is_said(results, trial):
-    assert results[trial, 7] == ["began at 6"] * 2
+    assert results[trial, 6] == ["began at 4"] * 2
     for whole, resumed in zip(results[trial, "whole"], results[trial, "resumed"], strict=True):
         torch.testing.assert_close(resumed.found, whole.found, rtol=0, atol=0)
         assert whole.notices == resumed.notices == []
@@ -327,7 +330,9 @@ def test_state_that_one_rank_cannot_store_is_an_error_on_all(results, trial):
 
 @pytest.mark.parametrize(("trial", "name"), [(MadeLate, "teacher"), (Cycling, "factors")])
 def test_what_cannot_be_stored_is_named(tmp_path, trial, name):
-    (notice,) = train_here(trial, settings(5, min_checkpoint_period={"batches": 1}), tmp_path).notices
+    (notice,) = train_here(
+        trial, settings(5, min_checkpoint_period={"batches": 1}), tmp_path
+    ).notices
     assert notice.startswith(f"`self.{name}` changes during training and is not in the checkpoint")
     (notice,) = train_here(trial, settings(7), tmp_path).notices
     assert notice.startswith(f"`self.{name}` is not as it was at the checkpoint")
@@ -404,6 +409,18 @@ def test_data_and_its_cache_are_neither_stored_nor_named(tmp_path):
     trial = type("Cached", (Holding,), {"build": lambda self: setattr(self, "data", Caching())})
     assert train_here(trial, settings(5), tmp_path).notices == []
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) < 1 << 16
+
+
+def test_a_generator_that_workers_copy_is_named_on_resuming(tmp_path):
+    class InWorkers(Holding):
+        workers = 1
+
+        def build(self):
+            self.data.rng = np.random.default_rng(0)
+
+    train_here(InWorkers, settings(1), tmp_path)
+    (notice,) = train_here(InWorkers, settings(2), tmp_path).notices
+    assert notice.startswith("`loader.dataset.rng` is a generator that each loader worker")
 
 
 def test_a_flag_is_not_restored_without_what_it_guards(tmp_path):

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from harness.errors import HarnessError, UsageError
+from harness.errors import UsageError
 from harness.optim import ManagedOptimizer
-from harness.runs.store.encoding import encode
-from harness.torch_internals import tree_leaves, tree_map
+from harness.torch_internals import tree_leaves, tree_map, tree_map_only
+from harness.training.held.summary import can_store
 from harness.training.run_state import RunState
 from optimizer_registry import Family
 
@@ -23,24 +22,29 @@ Settings = list[dict[str, Any]]
 
 _AS_BUILT = "<as built>"  # stands in a stored state for an object that the constructor gives
 _OF_THIS_PROCESS = "fused", "foreach", "capturable", "params"
+_MISSING = (
+    "the checkpoint has the scheduler `{}`, which the trial lacks. If a hook makes it during "
+    "training, make it again in the trial's `load_state_dict`."
+)
 _SHAPING_STATE = "amsgrad", "centered"
 
 
 class Hyperparameters:
     """A checkpoint has the values that each was built with, so that a change to those is seen."""
 
-    def __init__(self, run: RunState, find_schedulers: Callable[[bool], State]) -> None:
-        self._run, self._find_schedulers = run, find_schedulers
+    def __init__(self, run: RunState, schedulers: Callable[[], State]) -> None:
+        self._run, self._schedulers = run, schedulers
         self._settings = {each.name: _settings(each) for each in run.engine.optimizers}
-        self._built = {name: _numbers_in(each) for name, each in self._schedulers(False).items()}
+        self._built = {name: _numbers_in(each) for name, each in schedulers().items()}
         self._unclaimed: State = {}
-        self._groups: list[tuple[ManagedOptimizer, Settings]] = []
+        self._loaded: list[tuple[ManagedOptimizer, Settings]] = []
 
     def state_dict(self) -> State:
-        attributes = self._find_schedulers(False).items()
+        states = {name: _storable(each.state_dict()) for name, each in self._schedulers().items()}
+        wrapped = enumerate(self._run.schedulers)
         return {
-            "schedulers": [[_storable(s.state_dict()), s.counted] for s in self._run.schedulers],
-            "attributes": {name: _storable(each.state_dict()) for name, each in attributes},
+            "schedulers": [[states.pop(f"scheduler_{n}"), each.counted] for n, each in wrapped],
+            "attributes": states,
             "built_with": {
                 "optimizers": self._settings,
                 "schedulers": self._built,
@@ -56,66 +60,60 @@ class Hyperparameters:
         stored |= {name: each for name, each in state["attributes"].items() if each}
         for scheduler, (_, counted) in zip(run.schedulers, state["schedulers"], strict=False):
             scheduler.counted = counted
-        schedulers = {name: each for name, each in self._schedulers(True).items() if name in stored}
-        self._unclaimed = {name: stored[name] for name in stored.keys() - schedulers.keys()}
-        new = {
-            name: self._built.get(name) or _numbers_in(each) for name, each in schedulers.items()
-        }
+        schedulers = {name: each for name, each in self._schedulers().items() if name in stored}
+        self._unclaimed = {name: each for name, each in stored.items() if name not in schedulers}
+        new = {n: self._built.get(n) or _numbers_in(each) for n, each in schedulers.items()}
         old = {n: record.get("schedulers", {}).get(n) or _undone(new[n], changes) for n in new}
+        # One that is built at the batch that the run goes on from is not thereby another.
+        placed = [
+            name for name in new if old[name].get("last_epoch") != new[name].get("last_epoch")
+        ]
+        old |= {name: new[name] for name in placed}
 
         plans = []
         for optimizer in run.engine.optimizers:
+            own = {name: each for name, each in schedulers.items() if _schedules(each, optimizer)}
             now = self._settings.get(optimizer.name) or _settings(optimizer)
             before = record.get("optimizers", {}).get(optimizer.name) or _undone(now, changes)
-            own = _outermost({n: s for n, s in schedulers.items() if _schedules(s, optimizer)})
-            changed = _differing(before, now)
-            is_new_curve = any(old[name] != new[name] for name in own)
-            is_new_curve |= any(key.endswith(("lr", "_momentum")) for _, key in changed)
+            before = now if own.keys() & placed else before
+            keys = [key for _, key in _differing(before, now)]
+            is_new_curve = any(key.endswith(("lr", "_momentum")) for key in keys)
+            is_new_curve |= any(old[name] != new[name] for name in own)
             replayed = None
-            if is_new_curve and len(own) == 1 and _can_replay(own[name := next(iter(own))]):
+            if is_new_curve and (name := _replayable(own)):
                 replayed = _replay(own[name], stored[name], optimizer)
-                schedulers = {n: s for n, s in schedulers.items() if not _schedules(s, optimizer)}
+                schedulers = {n: each for n, each in schedulers.items() if n not in own}
             plans.append((optimizer, before, now, replayed))
         for name, scheduler in schedulers.items():
             loaded = _filled(stored[name], scheduler.state_dict())
             scheduler.load_state_dict(_merged(old[name], new[name], loaded))
         yield
-        for optimizer, *plan in plans:
+        for optimizer, before, now, replayed in plans:
             latest = record.get("latest", {}).get(optimizer.name) or _settings(optimizer)
-            self._tell(optimizer, latest, _take_effect(optimizer, *plan))
+            self._tell(optimizer, latest, _take_effect(optimizer, before, now, replayed))
         for name in new:
-            places = _differing([old[name]], [new[name]])
-            if keys := [k for _, k in places if not k.startswith("_") and k != "base_lrs"]:
-                shown = ", ".join(f"{k} {new[name][k]} in place of {old[name][k]}" for k in keys)
-                run.notify(f"from batch {run.progress.batches:,}, {name} has {shown}.")
-        self._groups = [(each, _settings(each)) for each in run.engine.optimizers]
+            keys = [key for _, key in _differing([old[name]], [new[name]])]
+            if shown := [_in_words(k, new[name], old[name]) for k in keys if _is_argument(k)]:
+                run.notify(f"from batch {run.progress.batches:,}, {name} has {', '.join(shown)}.")
+        self._loaded = [(each, _settings(each)) for each in run.engine.optimizers]
 
-    def note_built(self) -> None:
-        """After `on_training_start`, where a scheduler may have been made, and set the rate."""
-        for name, scheduler in self._schedulers(False).items():
-            if name in self._unclaimed:
-                scheduler.load_state_dict(
-                    _filled(self._unclaimed.pop(name), scheduler.state_dict())
-                )
-                for optimizer, settings in self._groups:
-                    if _schedules(scheduler, optimizer):
-                        _write(optimizer, settings, _differing(settings, _settings(optimizer)))
-        for name in self._unclaimed:
-            self._run.notify(
-                f"the checkpoint has the scheduler `{name}`, which the trial lacks. If a hook makes "
-                "it during training, make it again in the trial's `load_state_dict`."
-            )
-
-    def _schedulers(self, again: bool) -> State:
-        wrapped = {f"scheduler_{n}": each.scheduler for n, each in enumerate(self._run.schedulers)}
-        return wrapped | self._find_schedulers(again)
+    def load_late_schedulers(self) -> None:
+        """Those that `on_training_start` has made, which set the rate as they were made."""
+        for name, stored in self._unclaimed.items():
+            if not (scheduler := self._schedulers().get(name)):
+                self._run.notify(_MISSING.format(name))
+                continue
+            scheduler.load_state_dict(_filled(stored, scheduler.state_dict()))
+            for optimizer, settings in self._loaded:
+                if _schedules(scheduler, optimizer):
+                    _write(optimizer, settings, _differing(settings, _settings(optimizer)))
 
     def _tell(self, optimizer: ManagedOptimizer, latest: Settings, keys: set[str]) -> None:
-        now, shown = _settings(optimizer), {}
+        now = _settings(optimizer)
+        shown: dict[str, str] = {}
         for place, key in _differing(latest, now):
-            if key in keys and not key.startswith(("initial_", "_")):
-                values = tree_map(_rounded, (now[place][key], latest[place][key]))
-                shown.setdefault(key, "{} {} in place of {}".format(key, *values))
+            if key in keys and _is_argument(key):
+                shown.setdefault(key, _in_words(key, now[place], latest[place]))
         if shown:
             step = optimizer.position.closed - optimizer.position.dropped
             self._run.notify(
@@ -161,6 +159,8 @@ def _merged(old: Any, new: Any, loaded: Any) -> Any:
     if isinstance(loaded, dict) and type(old) is type(new) is dict:
         both = old.keys() & new.keys()
         return {k: _merged(old[k], new[k], v) if k in both else v for k, v in loaded.items()}
+    if hasattr(loaded, "shape"):
+        return loaded
     if old == loaded:
         return new
     sides = old, new, loaded
@@ -170,8 +170,13 @@ def _merged(old: Any, new: Any, loaded: Any) -> Any:
     return loaded / old * new if is_scalable and old else loaded
 
 
-def _can_replay(scheduler: Any) -> bool:
-    return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
+def _replayable(schedulers: State) -> str | None:
+    """The name of the one that governs the rate, if that depends on nothing but the step."""
+    inner = {id(leaf) for each in schedulers.values() for leaf in tree_leaves(vars(each))}
+    match [(name, each) for name, each in schedulers.items() if id(each) not in inner]:
+        case [(name, LRScheduler() as only)] if not isinstance(only, ReduceLROnPlateau):
+            return name
+    return None
 
 
 def _replay(scheduler: LRScheduler, stored: State, optimizer: ManagedOptimizer) -> Settings:
@@ -191,11 +196,6 @@ def _replay(scheduler: LRScheduler, stored: State, optimizer: ManagedOptimizer) 
 def _steps_in(state: State) -> int:
     """A chain of schedulers has no count of its own."""
     return int(state["last_epoch"]) if "last_epoch" in state else _steps_in(state["_schedulers"][0])
-
-
-def _outermost(schedulers: State) -> State:
-    inner = {id(leaf) for each in schedulers.values() for leaf in tree_leaves(vars(each))}
-    return {name: each for name, each in schedulers.items() if id(each) not in inner}
 
 
 def _schedules(scheduler: Any, optimizer: ManagedOptimizer) -> bool:
@@ -246,14 +246,9 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _numbers_in(scheduler: Any) -> State:
-    state = _storable(scheduler.state_dict())
-    return copy.deepcopy(
-        tree_map(lambda v: None if hasattr(v, "shape") and v.shape else _item(v), state)
-    )
-
-
-def _item(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor) else value
+    """Its state, in a form that `==` can compare."""
+    state = copy.deepcopy(_storable(scheduler.state_dict()))
+    return tree_map(lambda value: value.tolist() if hasattr(value, "tolist") else value, state)
 
 
 def _differing(first: Settings, second: Settings) -> list[tuple[int, str]]:
@@ -270,17 +265,13 @@ def _write(optimizer: ManagedOptimizer, settings: Settings, keys: list[tuple[int
             places[place][key] = settings[place][key]
 
 
-def _rounded(value: Any) -> Any:
-    return float(f"{value:.4g}") if isinstance(value, float) else value
+def _is_argument(key: str) -> bool:
+    return not key.startswith(("_", "initial_", "base_lrs"))
 
 
-def can_store(value: Any) -> bool:
-    try:
-        is_dense = isinstance(value, Tensor) and value.layout is torch.strided
-        encode(value.new_empty(0) if is_dense and type(value) is Tensor else value, "")
-    except HarnessError:
-        return False
-    return True
+def _in_words(key: str, new: Mapping[str, Any], old: Mapping[str, Any]) -> str:
+    values = tree_map_only(float, lambda value: float(f"{value:.4g}"), (new[key], old[key]))
+    return "{} {} in place of {}".format(key, *values)
 
 
 def _storable(state: Any) -> Any:

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from harness.errors import HarnessError
 from harness.optim import fingerprint
+from harness.runs.store.encoding import encode
 from harness.torch_internals import version
 
 SCALARS = type(None), bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device
@@ -88,6 +90,16 @@ class Summary:
 
     def _note(self, *facts: Any) -> None:
         self._hash.update(repr(facts).encode())
+
+
+def can_store(value: Any) -> bool:
+    if isinstance(value, Tensor) and Summary(value).bytes:  # which spares the copy
+        return True
+    try:
+        encode(value, "")
+    except HarnessError:
+        return False
+    return True
 
 
 def identity(value: Any) -> str:

@@ -24,9 +24,10 @@ from harness.torch_internals import uncompiled
 from harness.training.held.summary import SCALARS, Summary, identity
 from harness.training.reducers import MetricReducer
 
-LOADER = "loader"
+LOADER, VALIDATION_LOADER = "loader", "validation_loader"
 GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
 
+_USERS = "self", "callbacks"  # whose `state_dict` need not cover all that they hold
 _OBJECTS = 2_000  # beside modules
 _ITEMS = 500  # A longer container is data.
 _CLOSED = (
@@ -73,23 +74,33 @@ class Walk:
     def __init__(
         self, roots: Mapping[str, Any], managed: Mapping[str, Any], earlier: "Walk | None" = None
     ) -> None:
-        self._roots, self._managed = roots, {id(each) for each in managed.values()}
-        self._named = dict(managed) | dict(roots)
-        self._homes = {
-            id(each): name for name, each in (earlier.objects if earlier else {}).items()
-        }
+        self.roots = {name: root for name, root in roots.items() if root is not None}
+        self.managed = set(map(id, managed.values()))
+        self._named = {**managed, **self.roots}
+        known = earlier.objects if earlier else {}
+        self._homes = {id(each): name for name, each in known.items()}
         self._homes |= {id(each): name for name, each in reversed(self._named.items())}
         while displaced := self._walk():
             self._homes = {key: name for key, name in self._homes.items() if key not in displaced}
+
+    def again_from(self, root: str) -> "Walk":
+        others = {name: each for name, each in self._named.items() if name != root}
+        return Walk({root: self.roots.get(root)}, others, self)
+
+    def summarised(self) -> "Walk":
+        """Now, for comparing with later."""
+        for slot in self.slots.values():
+            _ = slot.summary
+        return self
 
     def _walk(self) -> set[int]:
         """Returns the objects whose names others have taken."""
         self.slots: dict[str, Slot] = {}
         self.objects: dict[str, Any] = dict(self._named)
-        homes, budget = dict(self._homes), _OBJECTS
-        seen = self._managed | set(map(id, self._roots.values()))
+        homes = dict(self._homes)
+        seen = self.managed | set(map(id, self.roots.values()))
         holders, displaced = {name: key for key, name in homes.items()}, set()
-        for root in self._roots:
+        for root in self.roots:
             queue, budget = deque([root]), _OBJECTS
             while queue:
                 owner = queue.popleft()
@@ -113,18 +124,17 @@ class Walk:
 
     def _slots_of(self, name: str) -> Iterator[tuple[str, Slot]]:
         owner = self.objects[name]
-        kind, is_whole = (
-            type(owner),
-            has_state(owner) and (name == LOADER or name not in self._roots),
-        )
+        kind = type(owner)
+        is_whole = has_state(owner) and not (name in self.roots and name.startswith(_USERS))
         if is_whole and not is_scheduler(owner):
-            if not (name.startswith(LOADER) and is_stream(name, owner)):  # The feed stores those.
+            is_stream = name in self.roots or isinstance(owner, IterableDataset)
+            if not (is_stream and is_in_data(name)):  # The feed stores the place in a stream.
                 yield ".state_dict()", Slot(name, Via.STATE, None, state_of(owner))
             return
         for key, value in _attributes(owner).items():
             slot = Slot(name, Via.ATTRIBUTE, key, uncompiled(value))
             if isinstance(owner, nn.Module):
-                is_wanted = not (isinstance(value, Tensor) and id(value) in self._managed)
+                is_wanted = not (isinstance(value, Tensor) and id(value) in self.managed)
             elif is_whole:  # A scheduler's state has its data, but not its objects.
                 is_wanted = not (is_library(kind) or _is_data(slot))
             else:
@@ -211,14 +221,13 @@ def set_state(owner: Any, state: Any) -> None:
 
 def is_scheduler(value: Any) -> bool:
     """Or a scaler: what all ranks step alike, beside an optimizer."""
-    is_scaler = isinstance(value, torch.amp.GradScaler)
-    is_optimizer = hasattr(type(value), "zero_grad")
-    has_optimizer = "optimizer" in getattr(value, "__dict__", ()) if has_state(value) else False
-    return has_state(value) and (is_scaler or (has_optimizer and not is_optimizer))
+    if not has_state(value) or hasattr(type(value), "zero_grad"):
+        return False
+    return isinstance(value, torch.amp.GradScaler) or "optimizer" in getattr(value, "__dict__", ())
 
 
-def is_stream(name: str, value: Any) -> bool:
-    return name == LOADER or isinstance(value, IterableDataset)
+def is_in_data(name: str) -> bool:
+    return name.startswith((LOADER, VALIDATION_LOADER))
 
 
 def is_resource(value: Any) -> bool:
