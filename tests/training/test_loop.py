@@ -370,7 +370,7 @@ def test_a_profile_changes_nothing_but_is_reported(tmp_path):
         ({"__init__": harness.Trial.__init__}, "has no optimizer"),
         ({"build_callbacks": lambda _: [harness.Callback()]}, "must return a dict"),
         ({"build_callbacks": lambda _: {"mine": print}}, "'mine' must be a subclass"),
-        ({"state_dict": lambda _: {"pipe": print}}, "['trial']['pipe']"),
+        ({"state_dict": lambda _: {"pipe": print}}, "trial['pipe']"),
     ],
 )
 def test_a_faulty_trial_is_told_what_to_change(methods, words):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from harness import randomness
@@ -260,7 +261,7 @@ def _is_of_loader(name: str) -> bool:
 
 
 def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.numel() > 1 and Summary(value).bytes > 0
+    return isinstance(value, Tensor) and value.layout is torch.strided and value.numel() > 1
 
 
 def _length_of(loader: Any) -> int | None:

@@ -79,7 +79,9 @@ class Summary:
     def _add_tensor(self, tensor: Tensor, sample: int, stands_for: float) -> None:
         self.writes += 0 if tensor.is_inference() else version(tensor)
         is_odd = tensor.is_meta or tensor.is_quantized or tensor.is_nested
-        if not is_odd and tensor.layout is torch.strided:
+        if tensor.is_sparse:
+            self._add([tensor._indices(), tensor._values()], sample, stands_for, 0)
+        elif not is_odd and tensor.layout is torch.strided:
             self.bytes += tensor.nbytes * stands_for
             values = tensor.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
             while values.numel() > sample and not values.is_contiguous():  # Reshaping would copy.
