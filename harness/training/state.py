@@ -110,9 +110,10 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     run.progress.load_state_dict(loop)
     run.training_metrics.merged = loop["unreported"]
     session.held.look()  # for the schedulers that the trial has made again
-    with _blaming(location), session.held.hyperparameters.loading(loop, changes):
+    optimizers = load("optimizers")
+    with _blaming(location), session.held.hyperparameters.loading(loop, optimizers, changes):
         engines = [state["engine"] for state in inherited]
-        run.engine.load_state_dict(load("optimizers"), engines, same_ranks)
+        run.engine.load_state_dict(optimizers, engines, same_ranks)
     for state in inherited:
         run.reducers.absorb(state["reducers"], is_own=same_ranks)
     _restore_own(session, own)

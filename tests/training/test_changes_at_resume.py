@@ -136,6 +136,27 @@ def test_a_plateau_keeps_its_cuts_under_a_new_rate(tmp_path):
     assert train_here(Cut, by_hand(7, ADAM, 0.4, None)[1], tmp_path).found == pytest.approx(0.1)
 
 
+@pytest.mark.parametrize(("lr", "other", "expected"), [(0.03, 0.2, 0.03), (0.1, 0.1, 0.1)])
+def test_a_change_reaches_an_optimizer_that_was_made_late(tmp_path, lr, other, expected):
+    class Late(OneBatch):
+        def load_state_dict(self, state=None):
+            late = ADAM(self.model.parameters(), self.context.get_hparam("lr"))
+            self.optimizer = self.context.wrap_optimizer(late)
+
+        def train_batch(self, batch, epoch_idx, batch_idx):
+            if batch_idx == 1:
+                self.load_state_dict()
+            return super().train_batch(batch, epoch_idx, batch_idx)
+
+        def found(self):
+            return self.optimizer.param_groups[0]["lr"]
+
+    for batches, values in ((3, {"lr": 0.1, "other": 0.2}), (4, {"lr": lr, "other": other})):
+        config = settings(batches, hyperparameters={"global_batch_size": 6} | values)
+        result = train_here(Late, config, tmp_path)
+    assert result.found == expected
+
+
 def test_a_setting_that_shapes_the_state_is_refused(tmp_path):
     train_here(*by_hand(STOP, ADAM, 0.1, None), tmp_path)
     refusal = train_here(*by_hand(END, partial(ADAM, amsgrad=True), 0.1, None), tmp_path)

@@ -53,17 +53,20 @@ class Hyperparameters:
         }
 
     @contextmanager
-    def loading(self, state: State, changes: Mapping[str, list[Any]]) -> Iterator[None]:
+    def loading(
+        self, state: State, optimizers: State, changes: Mapping[str, list[Any]]
+    ) -> Iterator[None]:
         """Around the loading of the optimizers. `changes` are the experiment file's."""
         run, record = self._run, state.get("built_with", {})
         stored = {f"scheduler_{n}": each for n, (each, _) in enumerate(state["schedulers"])}
         stored |= {name: each for name, each in state["attributes"].items() if each}
         for scheduler, (_, counted) in zip(run.schedulers, state["schedulers"], strict=False):
             scheduler.counted = counted
+        olds = _old_numbers(changes, (stored, optimizers))
         schedulers = {name: each for name, each in self._schedulers().items() if name in stored}
         self._unclaimed = {name: each for name, each in stored.items() if name not in schedulers}
         new = {n: self._built.get(n) or _numbers_in(each) for n, each in schedulers.items()}
-        old = {n: record.get("schedulers", {}).get(n) or _undone(new[n], changes) for n in new}
+        old = {n: record.get("schedulers", {}).get(n) or _undone(new[n], olds) for n in new}
         # One that is built at the batch that the run goes on from is not thereby another.
         placed = [
             name for name in new if old[name].get("last_epoch") != new[name].get("last_epoch")
@@ -74,7 +77,7 @@ class Hyperparameters:
         for optimizer in run.engine.optimizers:
             own = {name: each for name, each in schedulers.items() if _schedules(each, optimizer)}
             now = self._settings.get(optimizer.name) or _settings(optimizer)
-            before = record.get("optimizers", {}).get(optimizer.name) or _undone(now, changes)
+            before = record.get("optimizers", {}).get(optimizer.name) or _undone(now, olds)
             before = now if own.keys() & placed else before
             keys = [key for _, key in _differing(before, now)]
             is_new_curve = any(key.endswith(("lr", "_momentum")) for key in keys)
@@ -205,11 +208,16 @@ def _schedules(scheduler: Any, optimizer: ManagedOptimizer) -> bool:
     return any(id(p) in own for group in under.param_groups for p in group["params"])
 
 
-def _undone(values: Any, changes: Mapping[str, list[Any]]) -> Any:
-    """What they were, where the checkpoint does not say: the file's old numbers for its new."""
-    pairs = [pair for pair in changes.values() if all(isinstance(n, int | float) for n in pair)]
-    olds = {new: old for old, new in pairs if float in (type(old), type(new))}
-    return tree_map(lambda value: olds.get(value, value) if type(value) is float else value, values)
+def _old_numbers(changes: Mapping[str, list[Any]], stored: Any) -> dict[float, float]:
+    """For each new number in the file, the old one, if the checkpoint bears out that it was used."""
+    used = {leaf for leaf in tree_leaves(stored if changes else ()) if type(leaf) is float}
+    pairs = (pair for pair in changes.values() if all(type(n) in (int, float) for n in pair))
+    return {new: old for old, new in pairs if old in used and float in (type(old), type(new))}
+
+
+def _undone(values: Any, olds: Mapping[float, float]) -> Any:
+    """What they were built as before, where the checkpoint does not say."""
+    return tree_map_only(float, lambda value: olds.get(value, value), values)
 
 
 def families_in(family: Family) -> list[Family]:

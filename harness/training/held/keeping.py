@@ -78,6 +78,7 @@ class Held:
         self._schedulers: dict[str, Any] = {}
         self._baseline = Baseline(self._look(None))
         self._loaded: State = {}
+        self._may_be_rebuilt = False
         self._at_epoch_start: Entries = {}
         self._after_replay: Entries = {}
         self._length: int | None = None
@@ -114,21 +115,15 @@ class Held:
         self, own: State, first: State, has_new_settings: bool, same_ranks: bool
     ) -> None:
         """After the user's `load_state_dict`s. It takes effect at the end of `starting`."""
-        entries, slots, rebuilt = own["values"], self.look().slots, []
+        entries, slots = own["values"], self.look().slots
         for name, entry in list(entries.items()):
-            slot = slots.get(name)
             if entry.pop("as_rank_0", False):
                 entry["value"] = first["values"][name]["value"]
+            slot = slots.get(name)
             is_plain = slot and not slot.home and slot.owner in self._users
             if slot and is_plain and self._baseline.has_changed(name, slot):
                 del entries[name]  # The user has seen to it.
-            elif (has_new_settings or not same_ranks) and self._baseline.is_built_otherwise(
-                name, entry
-            ):
-                rebuilt.append(name)
-                del entries[name]
-                own["at_epoch_start"].pop(name, None)
-        self._tell(rebuilt, _REBUILT)
+        self._may_be_rebuilt = has_new_settings or not same_ranks
         is_cut_anew = not same_ranks and getattr(self._loader, "sharded", False)
         self._loaded = own | ({"length": None} if is_cut_anew else {})
 
@@ -172,6 +167,14 @@ class Held:
 
     def _resume(self, feed: Feed, state: State) -> None:
         entries, progress = state["values"], self._run.progress
+        if self._may_be_rebuilt:  # Otherwise a value that starts from another is a clock's, say.
+            rebuilt = [
+                n for n, each in entries.items() if self._baseline.is_built_otherwise(n, each)
+            ]
+            self._tell(rebuilt, _REBUILT)
+            for name in rebuilt:
+                del entries[name]
+                state["at_epoch_start"].pop(name, None)
         if isinstance(feed, IndexedFeed):
             feed.draw_until(progress.epoch)
         if progress.batches_in_epoch:

@@ -111,7 +111,8 @@ def identity(value: Any) -> str:
     if isinstance(value, type | FunctionType) or hasattr(type(value), "__self__"):
         return str(getattr(value, "__qualname__", ""))
     length = len(value) if isinstance(value, list | tuple | deque | set) else ""
-    return f"{type(value).__name__}{length}"
+    kind = getattr(type(value), "cls_to_become", None) or type(value)  # as a lazy module will
+    return f"{kind.__name__}{length}"
 
 
 def _stride(length: int, sample: int) -> int:
