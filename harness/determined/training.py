@@ -80,7 +80,7 @@ class Training:
         }
         # The trial may hold these, and may have put in them what JSON would not keep.
         own = {"hyperparameters": run.config.hyperparameters, "data": run.config.data}
-        config = run.config.model_copy(update=dict.fromkeys(own, {}))
+        config = run.config.model_copy(update={key: {} for key in own})
         config = amend(config, {key: value for key, value in changes.items() if value})
         run.amend_job(config=config.model_copy(update=own), test=run.job.test or fit.test_mode)
 

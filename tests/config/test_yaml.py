@@ -101,7 +101,7 @@ def test_json_is_read_too(read):
         ("name: a\nentrypoint: trial: Mine", 2, "single quotes"),
         ("name: a\ndescription:text\nlabels: []", 3, "from line 2"),
         ("data: {epochs:10}", 1, "space after the colon"),
-        ("name: 'a\nlabels: []", 4, "quoted scalar from line 1"),
+        ("name: 'a\nlabels: []", 1, "quoted scalar from line 1"),
         ("labels: [a, b\nname: a", 2, "flow sequence from line 1"),
         ("data:\n    x: 1\n  y: 2", 3, "indent evenly"),
         ("data:\n  x: 1\n    y: 2", 3, "indent evenly"),

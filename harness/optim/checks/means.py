@@ -68,7 +68,7 @@ class MeanCheck:
         self._earlier: dict[int, list[_Measures]] = {}
         self._gathered_rows: set[int] = set()
         self._steady: dict[tuple[int, int], tuple[float, float, int] | None] = {}
-        """By call and term: its coefficient and rows a sample, unless they vary; and the samples."""
+        """By call and term: the first coefficient, rows a sample and samples. None if they vary."""
 
     def begin_batch(self, continues_window: bool) -> None:
         self._batches_seen += 1
