@@ -38,7 +38,7 @@ def batch_statistics(loss: Tensor, samples: int) -> list[Candidate]:
     That derivative is constant if the loss is linear in the statistic. It is not for the root of
     a mean, the Dice loss of a batch, or the balance of a mixture of experts.
     """
-    found = []
+    found: list[Candidate] = []
     waiting: deque[Any] = deque([(loss.grad_fn, torch.ones_like(loss), (), ())])
     for _ in range(_MOST_NODES):
         if not waiting:
@@ -64,7 +64,7 @@ def batch_statistics(loss: Tensor, samples: int) -> list[Candidate]:
 
 def sample_pairs(loss: Tensor, samples: int, sides: Collection[int]) -> list[Candidate]:
     """Products with a row and a column for each sample, each with its two factors."""
-    found = []
+    found: list[Candidate] = []
     for route, node in _nearest(loss):
         names = _PAIRWISE.get(kind := kind_of(node))
         is_square = names and all(side in sides for side in node._input_metadata[0].shape)

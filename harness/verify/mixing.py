@@ -7,7 +7,7 @@ has a fixed size is a statistic of the batch, and the loss may only add statisti
 from collections.abc import Sequence
 from math import prod
 
-from harness.verify.trace import Operation
+from harness.verify.trace import ForwardOperation
 
 _LINEAR = {
     *("add", "sub", "rsub", "neg", "sum", "mean", "stack", "cat", "clone", "detach", "alias"),
@@ -18,7 +18,7 @@ _REORDERS = {"flip", "roll"}
 
 
 def first_mixing(
-    ours: Sequence[Operation], theirs: Sequence[Operation], samples: tuple[int, int]
+    ours: Sequence[ForwardOperation], theirs: Sequence[ForwardOperation], samples: tuple[int, int]
 ) -> str | None:
     """Says what mixes them, and where. None also if the two passes cannot be matched up."""
     if samples[0] == samples[1] or [op.name for op in ours] != [op.name for op in theirs]:
@@ -46,7 +46,7 @@ def first_mixing(
     return None
 
 
-def _ancestors_of_last(operations: Sequence[Operation]) -> set[int]:
+def _ancestors_of_last(operations: Sequence[ForwardOperation]) -> set[int]:
     """The last operation before a backward call is on its loss."""
     found = {len(operations) - 1}
     for number in reversed(range(len(operations))):

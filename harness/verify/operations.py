@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from harness.callers import user_line
 from harness.torch_internals import TorchDispatchMode, schema, tree_leaves, tree_map
 from harness.training.batch_norm import BatchNormCall, intercept_batch_norm
-from harness.verify.trace import Operation, RunSpec
+from harness.verify.trace import ForwardOperation, RunSpec
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
 _SUMS = {"mm", "addmm", "bmm", "baddbmm", "mv", "convolution", "convolution_backward", "sum"}
@@ -47,7 +47,7 @@ class Operations(TorchDispatchMode):
         super().__init__()
         self._run, self._is_paused, self._on_draw = run, is_paused, on_draw
         self._jitter = torch.Generator().manual_seed(0)
-        self.recorded: list[Operation] | None = None
+        self.recorded: list[ForwardOperation] | None = None
         """While this is a list, the operations are added to it."""
         self._makers = WeakIdKeyDictionary()
 
@@ -60,7 +60,7 @@ class Operations(TorchDispatchMode):
             self._record(self.recorded, func, args, result)
         return result
 
-    def _record(self, recorded: list[Operation], func: Any, args: Any, result: Any) -> None:
+    def _record(self, recorded: list[ForwardOperation], func: Any, args: Any, result: Any) -> None:
         given = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         if not (made := [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]):
             return
@@ -70,7 +70,7 @@ class Operations(TorchDispatchMode):
         is_on_first = name in ("flip", "roll") and args[-1] == [0]
         self._makers.update(dict.fromkeys(made, len(recorded)))
         shape = () if made[0].is_nested else tuple(made[0].shape)
-        recorded.append(Operation(name, user_line(), inputs, shape, is_learned, is_on_first))
+        recorded.append(ForwardOperation(name, user_line(), inputs, shape, is_learned, is_on_first))
 
     def _run_bent(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # A copy in place of what is viewed or written would break the tie to it.

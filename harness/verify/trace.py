@@ -79,7 +79,7 @@ class BatchTrace:
     """Adds up over any cut of the batch."""
 
 
-class Operation(NamedTuple):
+class ForwardOperation(NamedTuple):
     """One of torch's, in a forward pass."""
 
     name: str
@@ -120,7 +120,7 @@ class Trace:
     replicas_differ: str | None = None
     settings: dict[int, dict[str, float]] = field(default_factory=dict)
     """By batch: the optimizers' numbers, such as `lr`, as its real steps found them."""
-    forward: list[Operation] = field(default_factory=list)
+    forward: list[ForwardOperation] = field(default_factory=list)
     """Those that led up to the first backward call, on `forward_samples`."""
     forward_samples: int = 0
     notices: list[str] = field(default_factory=list)
