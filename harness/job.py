@@ -26,6 +26,8 @@ class Job:
     """Makes the trial from its context, in place of `config.entrypoint`."""
     test: bool = False
     profile: bool = False
+    start: str | None = None
+    """From `RunFolder.create`: the job writes to `folder` only while that is its last start."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from harness.job import Job
 from harness.launch.ranks import Placement
 from harness.launch.trial import evaluate_checkpoint, warm_up
 from harness.runs.checkpoints import Checkpoint, open_checkpoint
+from harness.runs.summary import project_or_here
 
 
 def evaluate(
@@ -58,7 +59,7 @@ def _experiment_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Experime
     defaults = dict.fromkeys(["resources", "distributed", "callbacks", "initial_weights"])
     trained = amend(Config.model_validate(checkpoint.info["config"]), defaults)
     fields = yaml.safe_load(dump_yaml(trained))
-    return load(fields, overrides, project=folder if folder.is_dir() else Path.cwd())
+    return load(fields, overrides, project=project_or_here(folder))
 
 
 def _project_of(checkpoint: Checkpoint, experiment: Experiment) -> Project:

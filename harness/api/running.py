@@ -14,7 +14,7 @@ from harness.config import Config, Experiment
 from harness.config.amend import amend, as_single
 from harness.errors import HarnessError, UsageError
 from harness.experiment.display import Display
-from harness.experiment.preflight import preflight, require_entrypoint
+from harness.experiment.preflight import check_storage, preflight, require_entrypoint
 from harness.experiment.project import Project
 from harness.experiment.result import Aborted, Result
 from harness.experiment.resume import check_folder, new_folder
@@ -26,7 +26,9 @@ from harness.launch.ranks import Placement, check_placement
 from harness.launch.signals import graceful_stop
 from harness.launch.trial import Work, dismiss_external_ranks, train, warm_up
 from harness.runs.lock import LOCK_FILE, lock_folder
-from harness.search.slots import check_gpus
+from harness.runs.paths import existing_or_expanded
+from harness.runs.summary import is_run_or_search
+from harness.search.slots import check_gpus, check_ranks_fit
 
 
 def run(
@@ -66,6 +68,7 @@ def run(
 def run_project(project: Project, *, output: Path | None, **options: Any) -> Result:
     """`run`, for a caller that has opened the file."""
     with project.entered():
+        output = output and Path(existing_or_expanded(output))
         return _run(project.to_train(output), project.work, output=output, **options)
 
 
@@ -95,6 +98,8 @@ def _run(
         raise UsageError(f"--resume {problem}.")
 
     rank = external_rank()
+    if rank is None:
+        check_ranks_fit(experiment)
     # A rank's output goes to its log as well, where a bar would be noise.
     display = Display(config.searcher.metric, quiet=quiet or bool(rank), bars=rank is None)
     runner = Runner(experiment, display, work or train, trial, test, profile)
@@ -103,10 +108,13 @@ def _run(
     with _telling_external_ranks(runner, HarnessError):
         warm_up(config)
         check_placement(Placement.from_config(config))
-        if output is not None and not Path(output, LOCK_FILE).exists():
+        if output is not None and not os.path.exists(output / LOCK_FILE):
             # Locking would leave a file in a folder that may not be ours to use.
             check_folder(output, search=is_search, resume=resume)
-        preflight(experiment)
+        resuming = resume and output is not None and is_run_or_search(output)
+        if not test:
+            check_storage(experiment, resuming=resuming)
+        preflight(experiment, resuming=resuming and not is_search)
         if is_search:
             check_gpus(config)
     with _telling_external_ranks(runner, UsageError), _folder(config.name, output, test) as folder:

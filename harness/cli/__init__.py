@@ -1,6 +1,7 @@
 """The `harness` command. Only the command that runs is imported, so that mistakes show at once."""
 
 import gc
+import io
 import sys
 from importlib import import_module
 from typing import Any
@@ -62,6 +63,8 @@ def _harness() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Its encoding may lack a name's letters.
     try:
         app(prog_name="harness")
     except HarnessError as error:
@@ -69,3 +72,8 @@ def main() -> None:
         if isinstance(error, UsageError):
             gc.freeze()  # The garbage collection at exit would add a tenth to the wait.
         sys.exit(error.exit_code)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"Cannot use {error.filename}: {error.strerror}.", file=sys.stderr)
+        sys.exit(UsageError.exit_code)

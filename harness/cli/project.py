@@ -48,9 +48,10 @@ def check(
     project = open_project(file, overrides or ())
 
     from harness.cli.plan import plan_lines  # Slow, so after the file's errors.
-    from harness.experiment.preflight import preflight
+    from harness.experiment.preflight import check_storage, preflight
 
     with project.entered():
+        check_storage(project.experiment)
         preflight(project.experiment)
         config, plan = project.dry_run()
     print(*plan_lines(project.experiment, config, plan), sep="\n")

@@ -1,6 +1,7 @@
 """`harness ls`, `show`, `compare`, `report` and `export`: the commands that read runs."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -97,7 +98,7 @@ def export(
         raise UsageError(f"{output} exists. Choose another name, or replace it with --force.")
     from harness.runs.checkpoints import export_weights, open_checkpoint
 
-    checkpoint = open_checkpoint(source, best=best)
+    checkpoint = open_checkpoint(source, best=best, notify=partial(typer.echo, err=True))
     models = export_weights(checkpoint, output, model=model, averaged=not raw)
     what = "the weights" if len(models) == 1 else f"the weights of {len(models)} models"
     _print(f"Wrote {what} of {checkpoint.location} to {output}")

@@ -26,6 +26,8 @@ from harness.config.problems import Problem, shown
 from optimizer_registry.importing import OBJECT_NAME
 from optimizer_registry.spec import Frequency, OptimizerSpec
 
+MAX_SLOTS = 4096
+
 
 class _Amount(Section):
     """A number in exactly one unit. Each unit is a field."""
@@ -129,9 +131,10 @@ class Optimizations(Section):
 class Resources(Section):
     """The ranks and devices to use."""
 
-    slots_per_trial: Count = Field(
+    slots_per_trial: Annotated[Count, Field(le=MAX_SLOTS)] = Field(
         default=1,
-        description="Ranks that train one trial, each on a GPU if any; 0 is one CPU process.",
+        description="Ranks that train one trial, each on a GPU if any; 0 is one CPU process. "
+        f"At most {MAX_SLOTS}.",
     )
     max_slots: PositiveCount | None = Field(
         default=None, description="The most slots that a search's trials use at once."
@@ -247,7 +250,8 @@ class CheckpointStorage(Section):
 
     url: Text | None = Field(
         default=None,
-        description="A folder or an fsspec URL (`s3://...`), in place of the run's folder.",
+        description="A folder or an fsspec URL (`s3://...`), in place of the run's folder. "
+        "`~` and `$NAME` are expanded.",
     )
     save_trial_latest: Count = Field(
         default=2, description="How many of the newest checkpoints to keep."
@@ -359,7 +363,9 @@ class Config(Section):
         default=0, description="How often a failed trial restarts from its latest checkpoint."
     )
     initial_weights: Text | None = Field(
-        default=None, description="A checkpoint, a run's folder or a weights file to start from."
+        default=None,
+        description="A checkpoint, a run's folder or a weights file to start from. "
+        "`~` and `$NAME` are expanded.",
     )
     callbacks: dict[str, CallbackSpec] = Field(default={}, description="Callbacks by name.")
     environment: Environment = Field(

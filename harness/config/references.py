@@ -15,8 +15,11 @@ SECTION = "hyperparameters"
 _OPENING = re.compile(r"\$\{")
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[^{}]*)(?P<closed>\})?")
 _SHELL_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*([^\w.].*)?")
-_SHELL_SECTIONS = ("entrypoint", "environment", "data", "description")
-"""Where `${HOME}` is left for a shell, or the trial, to expand."""
+_SHELL_SECTIONS = (
+    *("entrypoint", "environment", "data", "description"),
+    *("checkpoint_storage", "initial_weights"),
+)
+"""Where `${HOME}` is left for a shell, the trial, or whoever opens the path to expand."""
 
 
 class Undrawn:

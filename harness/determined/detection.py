@@ -15,7 +15,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness.errors import UsageError
 from harness.runs.files import refuse_newer_format
+from harness.runs.paths import existing_or_expanded
 
 if TYPE_CHECKING:
     from harness.runs.checkpoints import Checkpoint
@@ -28,7 +30,7 @@ _SIGNS = ("determined.", "harness.determined.", "harness.pytorch.")
 def needs_translation(raw: dict[str, Any], home: Path) -> bool:
     """A trial that has been rewritten for the harness does too, if it uses old checkpoints."""
     entrypoint, weights = raw.get("entrypoint"), raw.get("initial_weights")
-    is_old = isinstance(weights, str) and state_file(home / os.path.expanduser(weights))
+    is_old = isinstance(weights, str) and state_file(weights, home)
     starts_there = entrypoint and (is_old or "latest_checkpoint" in raw)
     return bool(starts_there) or is_determined(entrypoint, home)
 
@@ -40,9 +42,12 @@ def is_command(entrypoint: Any) -> bool:
     return isinstance(entrypoint, str) and bool(re.match(r"\s*(\./|\S*[^\s:]\s+\S)", entrypoint))
 
 
-def state_file(location: str | os.PathLike[str]) -> Path | None:
+def state_file(location: str | os.PathLike[str], home: Path = Path()) -> Path | None:
     """The file with the state, if `location` is a checkpoint of Determined's or that file."""
-    path = Path(location).expanduser()
+    try:
+        path = home / existing_or_expanded(location)
+    except UsageError:  # An unset variable, which whoever opens the location reports.
+        return None
     candidates = [path] if path.name == STATE_FILE else []
     candidates += [path / STATE_FILE, path / "determined" / STATE_FILE]
     return next(filter(os.path.isfile, candidates), None)

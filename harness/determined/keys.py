@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -107,8 +108,18 @@ def map_storage(storage: Section) -> Path | None:
     for key in ("type", *used):
         storage.pop(key, None)
     folder = Path(*parts).absolute()
+    if "url" not in storage and not _lies_in(folder, Path(parts[0])):
+        raise Problem(
+            ("checkpoint_storage", "storage_path"),
+            f"{os.path.normpath(folder)} is outside host_path; to keep checkpoints there, "
+            f"set checkpoint_storage.url={folder}",
+        )
     storage.setdefault("url", str(folder))
     return folder
+
+
+def _lies_in(path: Path, folder: Path) -> bool:
+    return Path(os.path.abspath(os.path.expandvars(path))).is_relative_to(os.path.abspath(folder))
 
 
 def take_variables(raw: Section) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from harness.errors import UsageError
+from harness.runs.paths import existing_or_expanded
 
 Use = Literal["weights", "warm start", "resume", "own"]
 """The models alone; all state, from batch 0; all state and the batch; or the run's own latest."""
@@ -25,10 +26,10 @@ class Origin:
 
 def locate(name: str, folders: Sequence[Path]) -> str:
     """The checkpoint that a path or a UUID names: in `folders`, or where local training stores."""
-    if "://" in name:
+    if "://" in (name := existing_or_expanded(name)):
         return name
     data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
-    places = [folder / os.path.expanduser(name) for folder in (*folders, data / "determined")]
+    places = [folder / name for folder in (*folders, data / "determined")]
     if found := next(filter(os.path.exists, places), None):
         return os.path.abspath(found)
     raise UsageError(

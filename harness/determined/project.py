@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from contextlib import AbstractContextManager
 from functools import partial
@@ -59,7 +58,7 @@ class DeterminedProject(Project):
 
     def to_verify(self) -> Experiment:
         weights = self.experiment.config.initial_weights
-        is_foreign = weights and state_file(self.experiment.project / os.path.expanduser(weights))
+        is_foreign = weights and state_file(weights, self.experiment.project)
         if is_foreign or self.translation.origin.location:
             print("Verifying starts from new weights, not from the checkpoint.", file=sys.stderr)
         changes = ["initial_weights=null"] if is_foreign else []

@@ -33,6 +33,7 @@ from harness.launch.signals import active_request
 from harness.launch.this_process import as_rank
 from harness.launch.trial import recording
 from harness.runs import RunFolder
+from harness.runs.lock import lock_folder
 
 
 @contextmanager
@@ -104,9 +105,10 @@ def _fit(training: Training, display: Display, trial: Any, fit: Fit) -> None:
 @contextmanager
 def _recording(training: Training, display: Display) -> Iterator[None]:
     run = training.run_state
-    job, ranks, folder = run.job, run.collectives, RunFolder(run.job.folder)
-    with folder.lock():
-        folder.create(run.config, job.project, job.seed)
+    job, ranks = run.job, run.collectives
+    with lock_folder(job.folder):
+        run.amend_job(start=RunFolder(job.folder).create(run.config, job.project, job.seed))
+        folder = RunFolder(job.folder, run.job.start)
         folder.update(backend=ranks.name, ranks=ranks.size, device=ranks.device.type)
         display.say(f"Starting {run.config.name} in {nearby(folder.path)}", "bold")
         with recording(folder) as finish:

@@ -18,6 +18,7 @@ from harness.determined.units import Epoch, Fit, TrainUnit
 from harness.errors import HarnessError, UsageError
 from harness.job import Ending, Job, Observer, Outcome
 from harness.runs import RunFolder
+from harness.runs.best import Notify
 from harness.runs.checkpoints import open_checkpoint
 from harness.training.data.batches import Share
 from harness.training.loop import Loop
@@ -49,7 +50,9 @@ class Training:
 
     def start_from(self, name: str, use: Use) -> None:
         run = self.run_state
-        found: Any = None if run.collectives.rank else _inspect(locate(name, [Path.cwd()]), use)
+        found: Any = (
+            None if run.collectives.rank else _inspect(locate(name, [Path.cwd()]), use, run.notify)
+        )
         self._state.origin, seed = run.collectives.broadcast_object(found)
         if seed is not None:  # It decides the order of the samples.
             run.amend_job(seed=seed)
@@ -96,12 +99,12 @@ class Training:
         # A search compares its trials' recorded lengths with its own, to see which are finished.
         searcher = self.run_state.config.searcher
         if searcher.name == "single":
-            folder = RunFolder(self.run_state.job.folder)
+            folder = RunFolder(self.run_state.job.folder, self.run_state.job.start)
             config = amend(folder.config(), {"searcher": searcher.model_dump(mode="json")})
             folder.update(config=config.model_dump(mode="json"))
 
     def _own_latest(self) -> Origin | None:
-        folder = RunFolder(self.run_state.job.folder)
+        folder = RunFolder(self.run_state.job.folder, self.run_state.job.start)
         latest = folder.exists() and folder.checkpoints().latest(lambda damage: None)
         return Origin(latest.location, "own", latest.batches) if latest else None
 
@@ -113,11 +116,11 @@ def length_of(fit: Fit, translation: Translation) -> dict[str, int] | None:
     return None if translation.length_from == "flag" else fit.length
 
 
-def _inspect(location: str, use: Use) -> tuple[Origin, int | None]:
+def _inspect(location: str, use: Use, notify: Notify) -> tuple[Origin, int | None]:
     """The origin, and the seed to go on under if that must be the checkpoint's."""
     if file := state_file(location):
         return Origin(location, use, checkpoints.batches_in(file) if use == "resume" else 0), None
-    checkpoint = open_checkpoint(location)
+    checkpoint = open_checkpoint(location, notify=notify)
     if use == "resume":
         return Origin(checkpoint.location, use, checkpoint.batches), checkpoint.info["seed"]
     return Origin(checkpoint.location, use), None

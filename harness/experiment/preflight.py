@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -10,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import optimizer_registry
 from harness.config import Config, ConfigError, Experiment, Problem
 from harness.config.problems import shown
-from harness.errors import HarnessError, InvalidHP
+from harness.errors import HarnessError, InvalidHP, UsageError
 from harness.job import Job
 from harness.launch.tracebacks import user_traceback
 from harness.project import (
@@ -19,6 +22,7 @@ from harness.project import (
     forgetting_imports,
     import_object,
 )
+from harness.runs.paths import existing_or_expanded, expand
 from optimizer_registry.errors import KeyPath
 from optimizer_registry.importing import OBJECT_NAME
 
@@ -26,7 +30,7 @@ if TYPE_CHECKING:
     from harness.training.offline import Plan
 
 
-def preflight(experiment: Experiment) -> None:
+def preflight(experiment: Experiment, *, resuming: bool = False) -> None:
     """Imports the trial and its callbacks, and checks each optimizer under every choice.
 
     Raises a ConfigError that lists the faults of the file, or a HarnessError with the user's
@@ -34,12 +38,27 @@ def preflight(experiment: Experiment) -> None:
     """
     faults: list[str] = []
     with enter_project(experiment.project), forgetting_imports(experiment.project):
-        checker = _Checker()
+        checker = _Checker(needs_weights=not resuming)
         for values in experiment.points_to_check():
             problems = checker.problems(experiment.resolve(values))
             faults += [str(experiment.error(each.path, each.message, values)) for each in problems]
     if faults:
         raise ConfigError.listing(faults)
+
+
+def check_storage(experiment: Experiment, *, resuming: bool = False) -> None:
+    """Whether `checkpoint_storage` names a place at all. Nothing is written there."""
+    config = experiment.config
+    if not (url := config.checkpoint_storage.url):
+        return
+    from harness.runs.custody import storage_root  # fsspec is slow to import.
+    from harness.runs.storage import Storage
+
+    try:
+        root = storage_root(config, experiment.project) if resuming else None
+        Storage(root or expand(url, config.environment.by_name))
+    except UsageError as error:
+        raise experiment.error(("checkpoint_storage", "url"), str(error)) from None
 
 
 def require_entrypoint(experiment: Experiment) -> None:
@@ -75,7 +94,8 @@ def dry_run(experiment: Experiment, trial: Callable[..., Any] | None = None) -> 
 class _Checker:
     """Checks what a config names, and each distinct optimizer only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, needs_weights: bool) -> None:
+        self._needs_weights = needs_weights
         self._seen: set[str] = set()
 
     def problems(self, config: Config) -> Iterator[Problem]:
@@ -91,9 +111,8 @@ class _Checker:
             path = ("callbacks", name, "callback")
             if ":" in callback.callback and (problem := _check_callable(callback.callback, path)):
                 yield problem
-        weights = config.initial_weights
-        if weights and "://" not in weights and not Path(weights).expanduser().exists():
-            yield Problem(("initial_weights",), f"{Path(weights).absolute()} does not exist")
+        if self._needs_weights and (problem := _check_weights(config)):
+            yield problem
 
     def _is_new(self, name: str, spec: optimizer_registry.OptimizerSpec) -> bool:
         key = repr((name, spec))
@@ -102,15 +121,33 @@ class _Checker:
         return is_new
 
 
+def _check_weights(config: Config) -> Problem | None:
+    try:
+        weights = existing_or_expanded(config.initial_weights or "", config.environment.by_name)
+    except UsageError as error:
+        return Problem(("initial_weights",), str(error))
+    if weights and "://" not in weights and not os.path.exists(weights):
+        return Problem(("initial_weights",), f"{Path(weights).absolute()} does not exist")
+    return None
+
+
 def _check_entrypoint(entrypoint: str | list[str] | None) -> Problem | None:
     if not isinstance(entrypoint, str) or " " in entrypoint:
         return None  # A command, or a trial that is given in Python.
-    if not OBJECT_NAME.fullmatch(entrypoint) and Path(entrypoint).is_file():
+    if not OBJECT_NAME.fullmatch(entrypoint) and os.path.isfile(entrypoint):
         if entrypoint.endswith(".py") and not entrypoint.startswith("./"):
             example = f"{entrypoint.removesuffix('.py').replace('/', '.')}:MyTrial"
             return Problem(("entrypoint",), f"name the trial's class too, as in {example}")
         return None
-    return _check_callable(entrypoint, ("entrypoint",))
+    if problem := _check_callable(entrypoint, ("entrypoint",)):
+        return problem
+    try:
+        with suppress(ValueError):  # Not everything that can be called has a signature.
+            inspect.signature(import_object(entrypoint)).bind_partial("context")
+    except TypeError:
+        message = "takes no context; name a subclass of `harness.Trial` whose constructor does"
+        return Problem(("entrypoint",), f"{shown(entrypoint)} {message}")
+    return None
 
 
 def _check_callable(reference: str, path: KeyPath) -> Problem | None:

@@ -15,6 +15,7 @@ from harness.errors import HarnessError
 from harness.experiment.display import STATE_STYLES, Display
 from harness.experiment.result import TrialResult
 from harness.formatting import brief, count, nearby, pairs
+from harness.runs import RunFolder
 from harness.runs.files import flatten
 from harness.runs.summary import best_first
 
@@ -44,10 +45,16 @@ def show_trial(display: Display, trial: TrialResult, metric: str, report: Path |
             "checkpoint": trial.checkpoint and nearby(trial.checkpoint),
         }
         if trial.best_checkpoint and trial.best_checkpoint != trial.checkpoint:
-            best = pairs({metric: trial.best_metric})
-            facts["best"] = f"{nearby(trial.best_checkpoint)} ({best})"
+            facts["best"] = best_checkpoint_text(trial, metric)
     show_facts(display, facts | {"report": report})
     show_profile(display, trial)
+
+
+def best_checkpoint_text(trial: TrialResult, metric: str) -> str:
+    """With the checkpoint's own metric: the best validation may have no checkpoint."""
+    assert trial.folder and trial.best_checkpoint
+    value = RunFolder(trial.folder).record().get("best_checkpoint_metric", trial.best_metric)
+    return f"{nearby(trial.best_checkpoint)} ({pairs({metric: value})})"
 
 
 def show_trials(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 import time
 from collections.abc import Mapping
@@ -85,8 +86,8 @@ def new_folder(name: str) -> Path:
 def check_folder(folder: Path, *, search: bool, resume: bool) -> bool:
     """Whether `folder` holds something to resume. Raises if using it would overwrite anything."""
     name = nearby(folder)
-    holds_search = (folder / SEARCH_FILE).is_file()
-    if not holds_search and not (folder / RECORD_FILE).is_file():
+    holds_search = os.path.isfile(folder / SEARCH_FILE)
+    if not holds_search and not os.path.isfile(folder / RECORD_FILE):
         if taken := [each for each in _WRITTEN if _is_taken(folder, each)]:
             raise UsageError(
                 f"{name} is not a run's folder, and a run would overwrite its {taken[0]}. "
@@ -112,8 +113,8 @@ _WRITTEN = (
 
 def _is_taken(folder: Path, name: str) -> bool:
     # A run that was killed while its folder was being made has left only a config and a lock.
-    ours = name == "config.yaml" and (folder / LOCK_FILE).exists()
-    return (folder / name).exists() and not ours
+    ours = name == "config.yaml" and os.path.exists(folder / LOCK_FILE)
+    return os.path.exists(folder / name) and not ours
 
 
 def _layout(spec: OptimizerSpec) -> dict[str, Any]:

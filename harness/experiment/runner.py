@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from harness.config import Config, Experiment
+from harness.errors import HarnessError
 from harness.experiment.display import Display
 from harness.experiment.result import TrialResult
 from harness.job import Job, Observer
@@ -39,9 +40,22 @@ class Runner:
             profile=self.profile,
         )
 
+    def take_custody(self, folder: RunFolder, config: Config, *, is_finished: bool) -> None:
+        """Find a resumed trial's checkpoints. Only one that has finished may do without them."""
+        try:
+            remarks = folder.take_custody(
+                folder.config() if is_finished else config, self.experiment.project
+            )
+        except HarnessError as error:
+            if not is_finished:
+                raise
+            remarks = [str(error)]
+        for remark in remarks:
+            self.display.warn(remark)
+
     def train(self, job: Job, placement: Placement, observer: Observer) -> TrialResult:
-        folder = RunFolder(job.folder)
-        folder.create(job.config, job.project, job.seed)
+        job = replace(job, start=RunFolder(job.folder).create(job.config, job.project, job.seed))
+        folder = RunFolder(job.folder, job.start)
         if self.test:
             folder.update(test=True)
         outcome = run_trial(job, placement, observer, self.work)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from harness.job import Outcome
 from harness.launch.ranks import Placement
 from harness.launch.trial import dismiss_external_ranks, run_external_rank
 from harness.runs import RunFolder
+from harness.runs.lock import check_still_held
 
 
 def run_single(runner: Runner, config: Config, path: Path, *, resuming: bool, keep: bool) -> Result:
@@ -29,12 +31,15 @@ def run_single(runner: Runner, config: Config, path: Path, *, resuming: bool, ke
         state: Any = trial.state
         dismiss_external_ranks(job, placement, Outcome(state, trial.batches, trial.metrics))
     else:
+        check_still_held(path)
         try:
             with display.live():
                 trial = runner.train(job, placement, partial(display.observe, 1))
         except (HarnessError, InvalidHP) as error:
-            if keep and folder.exists() and folder.record().get("batches"):
-                recap.write_report(path, display)
+            with suppress(HarnessError):  # A folder that is lost or damaged gets no report.
+                check_still_held(path)
+                if keep and folder.record().get("batches"):
+                    recap.write_report(path, display)
             if isinstance(error, InvalidHP):
                 raise HarnessError(f"The trial rejected its hyperparameters: {error}") from None
             raise
@@ -59,12 +64,14 @@ def _prepare_to_resume(runner: Runner, folder: RunFolder, config: Config) -> boo
     record, display = folder.record(), runner.display
     if record.get("test"):
         raise UsageError(f"{nearby(folder.path)} holds a --test run. Choose another --output.")
-    has_state = record.get("checkpoint") or folder.checkpoints().latest(lambda damage: None)
+    has_state = record.get("checkpoint") or folder.checkpoints().committed()
     if has_state:
         refuse_changes(folder.path, fixed_settings(folder.config()), fixed_settings(config))
     if changed := changes(folder.config().model_dump(mode="json"), config.model_dump(mode="json")):
         display.say("\n".join(["Changed since the run last started:", *map(str, changed)]))
-    if record["state"] in ("completed", "stopped") and not has_more_to_do(folder, config):
+    is_finished = record["state"] in ("completed", "stopped") and not has_more_to_do(folder, config)
+    runner.take_custody(folder, config, is_finished=is_finished)
+    if is_finished:
         display.say("This run has finished: nothing to do. A larger max_length continues it.")
         return False
     if has_state and (keys := [change.key for change in changed if change.is_overruled]):

@@ -45,7 +45,7 @@ def run_trial(job: Job, placement: Placement, observer: Observer, work: Work = t
     Raises InvalidHP if the trial rejects its hyperparameters, and RankFailure if it fails once
     more than `max_restarts` allows.
     """
-    folder = RunFolder(job.folder)
+    folder = RunFolder(job.folder, job.start)
     with recording(folder) as finish:
         outcome = _with_restarts(job, placement, partial(_record, folder, observer), work)
         finish(outcome)
@@ -106,7 +106,7 @@ def dismiss_external_ranks(job: Job, placement: Placement, reason: Outcome | Har
 
 
 def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Work) -> Outcome:
-    folder = RunFolder(job.folder)
+    folder = RunFolder(job.folder, job.start)
     # An external launcher's ranks are not ours to start again.
     allowed = job.config.max_restarts if external_rank() is None else 0
     restarts = 0

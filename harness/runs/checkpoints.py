@@ -14,12 +14,15 @@ import safetensors.torch
 import torch
 
 from harness.errors import UsageError
+from harness.runs.best import Notify, best_checkpoint, best_trial
 from harness.runs.files import reason, replacing, writing
 from harness.runs.folder import RECORD_FILE, RunFolder
+from harness.runs.paths import existing_or_expanded
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
 from harness.runs.store.store import CheckpointStore
 from harness.runs.summary import SEARCH_FILE, read_search
+from harness.runs.whereabouts import batch_of
 
 __all__ = [
     "Checkpoint",
@@ -35,9 +38,14 @@ SAFETENSORS_SUFFIX = ".safetensors"
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
 
-def open_checkpoint(location: str | os.PathLike[str], *, best: bool = False) -> Checkpoint:
-    """Open a checkpoint, a run's latest (or `best`) one, or the best of a search."""
-    storage = Storage(location)
+def open_checkpoint(
+    location: str | os.PathLike[str], *, best: bool = False, notify: Notify = warnings.warn
+) -> Checkpoint:
+    """Open a checkpoint, a run's latest (or `best`) one, or the best of a search.
+
+    `notify` is told when the checkpoint is not the one that was asked for.
+    """
+    storage = Storage(existing_or_expanded(location))
     try:
         names = storage.names()
     except Exception as error:  # Each file system has exceptions of its own.
@@ -45,32 +53,30 @@ def open_checkpoint(location: str | os.PathLike[str], *, best: bool = False) -> 
     if MANIFEST in names:
         return Checkpoint(storage)
     if SEARCH_FILE in names:
-        trial = read_search(Path(storage.location)).best_trial
-        if trial is None:
-            raise UsageError(f"No trial of the search in {location} has been validated yet.")
-        return open_checkpoint(trial.path, best=True)
+        trial = best_trial(read_search(Path(storage.location)), notify)
+        return open_checkpoint(trial, best=True, notify=notify)
     if RECORD_FILE in names:
-        store = RunFolder(storage.location).checkpoints()
+        folder = RunFolder(storage.location)
+        found = best_checkpoint(folder, notify) if best else folder.checkpoints().latest(notify)
     elif best:
         raise UsageError(f"{location} is not a run's folder, so it has no best checkpoint.")
+    elif names and batch_of(storage.location) is not None:
+        return Checkpoint(storage)  # It says that its manifest is missing.
     else:
-        store = CheckpointStore(storage.location)
-    if best and (found := store.best()):
-        return Checkpoint(Storage(found[0]))
-    if checkpoint := store.latest():
-        if best:
-            warnings.warn(
-                f"No checkpoint of {location} has a metric: using the latest.", stacklevel=2
-            )
-        return checkpoint
+        found = CheckpointStore(storage.location).latest(notify)
+    if found:
+        return found
     raise UsageError(f"There is no checkpoint in {location}. Give a run's folder or a checkpoint.")
 
 
-def load_weights(location: str | os.PathLike[str]) -> list[StateDict]:
+def load_weights(
+    location: str | os.PathLike[str], notify: Notify = warnings.warn
+) -> list[StateDict]:
     """Each model's state dict, from whatever `open_checkpoint` opens or from a file of weights."""
-    folder, _, name = Storage(location).location.rpartition("/")
-    if not name.endswith((SAFETENSORS_SUFFIX, *TORCH_SUFFIXES)) or os.path.isdir(location):
-        return _evaluation_weights(open_checkpoint(location))
+    path = Storage(existing_or_expanded(location)).location
+    folder, _, name = path.rpartition("/")
+    if not name.endswith((SAFETENSORS_SUFFIX, *TORCH_SUFFIXES)) or os.path.isdir(path):
+        return _evaluation_weights(open_checkpoint(location, notify=notify))
     try:
         with Storage(folder or "/").open(name) as file:
             is_safetensors = name.endswith(SAFETENSORS_SUFFIX)

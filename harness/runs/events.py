@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,8 +21,8 @@ class EventLog:
     resumed run keeps from the validation at the same step that it repeats.
     """
 
-    def __init__(self, folder: Path, keep_until: float) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, keep_until: float, guard: Callable[[], None]) -> None:
+        self._folder, self._guard = folder, guard
         self._file: BinaryIO | None = None
         for path in folder.glob("events.out.tfevents.*.harness"):
             _truncate(path, keep_until)
@@ -36,6 +36,7 @@ class EventLog:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         events = [Event(wall_time=wall_time, step=step, summary=Summary(value=values))]
         if self._file is None:
+            self._guard()
             self._folder.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads files in the order of their names.
             name = f"events.out.tfevents.{time.time():.6f}.harness"

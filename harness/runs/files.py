@@ -75,8 +75,11 @@ def refuse_newer_format(found: int, known: int, where: object) -> None:
         )
 
 
-def read_document(path: Path, known_format: int) -> dict[str, Any]:
-    """Read a JSON object that has a `format` number."""
+def read_document(path: Path, known_format: int, shape: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """Read a JSON object that has a `format` number.
+
+    `shape` gives the type, or the shape, under each key. One that ends in `?` may be left out.
+    """
     try:
         document = json.loads(path.read_bytes())
     except OSError as error:
@@ -86,7 +89,21 @@ def read_document(path: Path, known_format: int) -> dict[str, Any]:
     if not isinstance(document, dict) or not isinstance(document.get("format"), int):
         raise UsageError(f"{path} was not written by trial-harness: it has no format number.")
     refuse_newer_format(document["format"], known_format, path)
+    if misfit := next(_misfits(document, shape), None):
+        raise UsageError(f"{path} is damaged: {misfit} is missing or not valid.")
     return from_strict_json(document)
+
+
+def _misfits(document: dict[str, Any], shape: Mapping[str, Any]) -> Iterator[str]:
+    for entry, expected in shape.items():
+        key = entry.removesuffix("?")
+        if (value := document.get(key)) is None and entry.endswith("?"):
+            continue
+        is_nested = isinstance(expected, dict)
+        if key not in document or not isinstance(value, dict if is_nested else expected):
+            yield key
+        elif is_nested:
+            yield from (f"{key}.{inner}" for inner in _misfits(document[key], expected))
 
 
 def write_document(path: Path, document: Mapping[str, Any]) -> None:

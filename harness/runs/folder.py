@@ -11,25 +11,47 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import UsageError
-from harness.formatting import slug
+from harness.runs import whereabouts
 from harness.runs.files import read_document, write_document, write_file, writing
-from harness.runs.lock import exclusive, lock_folder
+from harness.runs.lock import FolderLost, exclusive, lock_folder
 from harness.runs.metrics import MetricsLog
 
 if TYPE_CHECKING:
     from harness.config import Config
+    from harness.runs.store.owned import RunCheckpoints
     from harness.runs.store.store import CheckpointStore
 
 FORMAT = 1
 RECORD_FILE = "run.json"
 
+_RECORD_SHAPE = {
+    **dict.fromkeys(["id", "state", "project"], str),
+    **dict.fromkeys(["created", "updated"], (int, float)),
+    "config": {
+        "hyperparameters": dict,
+        "searcher": {"max_length": dict, "smaller_is_better": bool},
+        "checkpoint_storage": {"url": str | None, "save_trial_latest": int, "save_trial_best": int},
+    },
+    **dict.fromkeys(["store?", "checkpoint?", "best_checkpoint?"], str),
+    **dict.fromkeys(["folder?", "metrics?"], dict),
+    "batches?": int,
+    "starts?": list,
+}
+_PROVENANCE_SHAPE = {
+    "git?": {"commit": str, "branch": str, "dirty": bool},
+    "hardware": {"host": str, "cpu": str, "cores": int | None, "memory_bytes": int, "gpus": list},
+    "packages": dict,
+}
+
 
 class RunFolder:
     """Where a trial keeps its record, config, metrics, logs and (by default) checkpoints."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], start: str | None = None) -> None:
+        """Given a `start` from `create`, it writes only while the folder is that start's."""
         # Absolute, because training moves to the project's folder.
         self.path = Path(os.path.abspath(path))
+        self._start = start
 
     def __repr__(self) -> str:
         return f"RunFolder({str(self.path)!r})"
@@ -47,88 +69,122 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     def exists(self) -> bool:
-        return (self.path / RECORD_FILE).is_file()
+        return os.path.isfile(self.path / RECORD_FILE)
 
     def lock(self) -> AbstractContextManager[None]:
         """Keep other commands out. A `running` run that nobody holds is shown as `died`."""
         return lock_folder(self.path)
 
-    def create(self, config: Config, project: Path, seed: int) -> None:
-        """Record a run as `running`. One that is there already keeps its results and identity."""
+    def create(self, config: Config, project: Path, seed: int) -> str:
+        """Record a run as `running`. One that is there already keeps its results and identity.
+
+        Returns the token of this start.
+        """
         from harness.config import dump_yaml
+        from harness.runs import custody
+        from harness.runs.storage import check_writable
 
-        project = Path(os.path.abspath(project))
-        record = self.record() if self.exists() else _new_record(config.name)
-        record |= {"name": config.name, "state": "running", "project": str(project), "seed": seed}
-        if config.checkpoint_storage.url:
-            from harness.runs.storage import check_writable
-
-            check_writable(_storage_url(config.checkpoint_storage.url, project))
-        self._refuse_to_abandon_checkpoints(record, config.checkpoint_storage.url)
+        project, start = Path(os.path.abspath(project)), secrets.token_hex(4)
+        if self.exists():
+            record = self.record()
+            record |= custody.take_custody(self.path, record, config, project)[0]
+            if record["store"]:
+                check_writable(os.path.dirname(record["store"]))
+        else:
+            record = {"format": FORMAT, "id": custody.new_id(config.name), "created": time.time()}
+            record["store"] = custody.first_store(config, project, record["id"])
         with writing(self.path):
             self.log_dir.mkdir(parents=True, exist_ok=True)
+            record["folder"] = whereabouts.identity(self.path)
         write_file(self.path / "config.yaml", dump_yaml(config).encode())
         self._write_provenance(project)
+        record |= {"name": config.name, "state": "running", "project": str(project), "seed": seed}
+        record["starts"] = [*record.get("starts", []), start]
         # The record comes last: it is what makes the folder a run.
         self._write_record(record | {"config": config.model_dump(mode="json")})
+        return start
+
+    def take_custody(self, config: Config, project: Path) -> list[str]:
+        """What `create` does about a run's checkpoints, ahead of it. Returns what to tell the user.
+
+        Raises UsageError if they are not found. A copy of a run gets copies of them.
+        """
+        from harness.runs.custody import take_custody
+
+        record = self.record()
+        fields, remark = take_custody(self.path, record, config, project)
+        if (fields["id"], fields["store"]) != (record["id"], record.get("store")):
+            write_document(self.path / RECORD_FILE, record := record | fields)
+        best = whereabouts.recorded_best(record)
+        loss = best is not None and self.recorded_checkpoints().loss_of(best)
+        return list(filter(None, [remark, loss and f"{loss} It was the run's best."]))
+
+    def check_is_own(self) -> None:
+        """Raise FolderLost if the folder has been removed, or has gone to another command."""
+        if self._start is None:
+            return
+        record = read_document(self.path / RECORD_FILE, FORMAT) if self.exists() else {}
+        if record.get("starts", [])[-1:] != [self._start]:
+            raise FolderLost(self.path)
 
     def record(self) -> dict[str, Any]:
+        """Its checkpoints' locations are today's, wherever the folder was when it was written."""
         if not self.exists():
             raise UsageError(f"{self.path} is not a run's folder: it has no {RECORD_FILE}.")
-        return read_document(self.path / RECORD_FILE, FORMAT)
+        record = read_document(self.path / RECORD_FILE, FORMAT, _RECORD_SHAPE)
+        return record | whereabouts.checkpoints_in(whereabouts.likeliest(self.path, record), record)
 
     def update(self, **fields: Any) -> None:
         """Change some of the record. The launcher and a rank may both do so at once."""
+        self.check_is_own()
         with exclusive(self.path / ".record.lock"):
             self._write_record(self.record() | fields)
 
     def provenance(self) -> dict[str, Any]:
-        """The code, packages and machine that the run started with."""
+        """The code, packages and machine that the run started with, or else an `error`."""
         path = self.path / "provenance.json"
-        return read_document(path, FORMAT) if path.exists() else {}
+        try:
+            return read_document(path, FORMAT, _PROVENANCE_SHAPE) if path.exists() else {}
+        except UsageError as error:
+            return {"error": str(error)}
 
     def config(self) -> Config:
+        from pydantic import ValidationError
+
         from harness.config import Config
 
-        return Config.model_validate(self.record()["config"])
+        try:
+            return Config.model_validate(self.record()["config"])
+        except ValidationError as error:
+            key = ".".join(map(str, ("config", *error.errors()[0]["loc"])))
+            raise UsageError(f"{self.path / RECORD_FILE} is damaged: {key} is not valid.") from None
 
     def metrics_log(self, keep_rows: int) -> MetricsLog:
-        return MetricsLog(self.metrics_file, self.tensorboard_dir, keep_rows)
+        return MetricsLog(self.metrics_file, self.tensorboard_dir, keep_rows, self.check_is_own)
 
     def checkpoints(self, config: Config | None = None) -> CheckpointStore:
-        """The run's checkpoints, as `config` or else the recorded config places and keeps them."""
+        """The run's checkpoints, kept as `config` or else the recorded config says."""
         from harness.runs.store.store import CheckpointStore
 
-        settings = config.model_dump(mode="json") if config else self.record()["config"]
-        storage = settings["checkpoint_storage"]
-        if self.exists():
-            self._refuse_to_abandon_checkpoints(self.record(), storage["url"])
-        return CheckpointStore(
-            self._checkpoint_root(storage["url"]),
-            keep_latest=storage["save_trial_latest"],
-            keep_best=storage["save_trial_best"],
-            smaller_is_better=settings["searcher"]["smaller_is_better"],
-        )
+        self.check_is_own()
+        if config is None or self.exists():
+            return self.recorded_checkpoints(config)
+        retention = _retention(config.model_dump(mode="json"))
+        return CheckpointStore(self.path / whereabouts.CHECKPOINTS, **retention)
 
-    def _checkpoint_root(self, url: str | None) -> str:
-        if not url:
-            return str(self.path / "checkpoints")
+    def recorded_checkpoints(self, config: Config | None = None) -> RunCheckpoints:
+        from harness.runs.store.owned import RunCheckpoints
+
         record = self.record()
-        return f"{_storage_url(url, Path(record['project']))}/{record['id']}"
-
-    def _refuse_to_abandon_checkpoints(self, record: dict[str, Any], url: str | None) -> None:
-        """Finding no checkpoint in a new place, a resumed run would silently start over."""
-        if not record.get("checkpoint") or url == record["config"]["checkpoint_storage"]["url"]:
-            return
-        from harness.runs.storage import Storage
-
-        old = self._checkpoint_root(record["config"]["checkpoint_storage"]["url"])
-        new = self._checkpoint_root(url)
-        if not Storage(new).names():
-            raise UsageError(
-                f"checkpoint_storage has changed, but this run's checkpoints are in {old}. "
-                f"Change it back, or copy them to {new}."
-            )
+        return RunCheckpoints(
+            whereabouts.likeliest(self.path, record),
+            self.path,
+            record,
+            is_original=bool(self._start) or whereabouts.is_original(self.path, record),
+            update=self.update,
+            guard=self.check_is_own,
+            **_retention(config.model_dump(mode="json") if config else record["config"]),
+        )
 
     def _write_record(self, record: dict[str, Any]) -> None:
         write_document(self.path / RECORD_FILE, record | {"updated": time.time()})
@@ -145,9 +201,9 @@ class RunFolder:
         write_document(self.path / f"provenance{suffix}.json", document)
 
 
-def _new_record(name: str) -> dict[str, Any]:
-    return {"format": FORMAT, "id": f"{slug(name)}-{secrets.token_hex(6)}", "created": time.time()}
-
-
-def _storage_url(url: str, project: Path) -> str:
-    return url.rstrip("/") if "://" in url else str(project / os.path.expanduser(url))
+def _retention(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "keep_latest": config["checkpoint_storage"]["save_trial_latest"],
+        "keep_best": config["checkpoint_storage"]["save_trial_best"],
+        "smaller_is_better": config["searcher"]["smaller_is_better"],
+    }

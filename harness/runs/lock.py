@@ -16,15 +16,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from harness.errors import UsageError
+from harness.errors import HarnessError, UsageError
 from harness.runs.files import reason, writing
 
 LOCK_FILE = ".lock"
 _TAKEN = (errno.EACCES, errno.EAGAIN)
 
-_held: set[str] = set()
+_held: dict[str, int] = {}
 _held_guard = threading.Lock()
 _exclusive_guard = threading.Lock()
+
+
+class FolderLost(HarnessError):
+    """A command's folder is no longer the one that it started in."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            f"{folder} was removed, moved or replaced while this command ran in it, so nothing "
+            "more is written there. If it was moved, resume it in its new place."
+        )
 
 
 def _start_afresh_in_child() -> None:
@@ -44,13 +54,22 @@ def lock_folder(folder: Path) -> Iterator[None]:
         if path in _held:
             raise _in_use(folder, "this process")
         descriptor = _acquire(folder)
-        _held.add(path)
+        _held[path] = descriptor
     try:
         yield
     finally:
         with _held_guard:
-            _held.discard(path)
+            _held.pop(path, None)
             os.close(descriptor)
+
+
+def check_still_held(folder: Path) -> None:
+    """Raise FolderLost unless the lock in `folder` is the very one that this process took."""
+    path = os.path.realpath(folder / LOCK_FILE)
+    with _held_guard, suppress(KeyError, FileNotFoundError, NotADirectoryError):
+        if os.path.samestat(os.fstat(_held[path]), os.stat(path)):
+            return
+    raise FolderLost(folder)
 
 
 def is_locked(folder: Path) -> bool:

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,13 +23,21 @@ _DECODER = json.JSONDecoder()
 class MetricsLog:
     """Appends rows. Opening drops those after the first `keep_rows`, to be written again."""
 
-    def __init__(self, path: Path, tensorboard_dir: Path, keep_rows: int) -> None:
+    def __init__(
+        self,
+        path: Path,
+        tensorboard_dir: Path,
+        keep_rows: int,
+        guard: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`guard` is called before a file is opened, and raises to forbid that."""
+        guard()
         self.path = path
         self.tensorboard = True
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._last_time = _truncate(path, keep_rows)
-            self._events = EventLog(tensorboard_dir, keep_until=self._last_time)
+            self.rows_kept, self._last_time = _truncate(path, keep_rows)
+            self._events = EventLog(tensorboard_dir, keep_until=self._last_time, guard=guard)
             self._file = path.open("ab")
 
     def append(
@@ -96,14 +104,14 @@ def scalars(metrics: dict[str, Any], prefix: str = "") -> dict[str, float]:
     return found
 
 
-def _truncate(path: Path, keep_rows: int) -> float:
-    """Cut the file after `keep_rows` whole lines. Returns the time of the last that remains."""
-    size, last = 0, b""
+def _truncate(path: Path, keep_rows: int) -> tuple[int, float]:
+    """Cut the file after `keep_rows` whole lines. Returns how many remain, and the last's time."""
+    rows, size, last = 0, 0, b""
     with path.open("a+b") as file:
         file.seek(0)
         for line in itertools.islice(file, keep_rows):
             if line.endswith(b"\n"):
-                size, last = size + len(line), line
+                rows, size, last = rows + 1, size + len(line), line
         file.truncate(size)
     row = _parse_row(last.decode("utf-8-sig", "replace"))
-    return row["time"] if row else time.time() if last else 0.0
+    return rows, row["time"] if row else time.time() if last else 0.0

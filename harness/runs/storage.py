@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from copy import copy
 from functools import cache
@@ -26,7 +26,11 @@ _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}
 class Storage:
     """One folder, which need not exist yet. Using it never draws from the global `random`."""
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, location: str | os.PathLike[str], guard: Callable[[], None] = lambda: None
+    ) -> None:
+        self.guard = guard
+        """Called before each change, here or below. It raises to forbid that."""
         location = os.fspath(location)
         if "://" in location:
             self.location = location.rstrip("/")
@@ -65,6 +69,7 @@ class Storage:
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         """Open a new file, whose content is durable once the block ends."""
+        self.guard()
         if not self._is_object_store:
             self._files.makedirs(self._path, exist_ok=True)
         with closing(self._files.open(f"{self._path}/{name}", "wb")) as file:
@@ -75,6 +80,7 @@ class Storage:
 
     def publish(self, name: str, content: bytes) -> None:
         """Make `name` appear or change in one step, after every file that was created before."""
+        self.guard()
         path = f"{self._path}/{name}"
         if self._is_local:
             _sync_folder(self._path)
@@ -89,10 +95,12 @@ class Storage:
             self._files.mv(f"{path}.tmp", path)
 
     def remove(self, name: str) -> None:
+        self.guard()
         with suppress(FileNotFoundError):
             self._files.rm_file(f"{self._path}/{name}")
 
     def remove_all(self) -> None:
+        self.guard()
         # Except on a local disk, `rm` reads its path as a pattern, which may match another run's.
         with suppress(FileNotFoundError):
             self._files.rm(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -61,6 +62,17 @@ class RunSummary:
             if isinstance(value, int | float) and math.isfinite(value):
                 return value
         return None
+
+    @property
+    def best_checkpoint_text(self) -> str | None:
+        """With its own metric, where that is not the run's best."""
+        location, own = (
+            self.record.get("best_checkpoint"),
+            self.record.get("best_checkpoint_metric"),
+        )
+        if location and isinstance(own, float) and own != self.score:
+            return f"{location} ({self.metric} {own:.6g})"
+        return location
 
     @property
     def elapsed(self) -> float | None:
@@ -159,7 +171,7 @@ def gather(paths: Iterable[str | os.PathLike[str]]) -> list[RunSummary | SearchS
 
 
 def is_run_or_search(folder: Path) -> bool:
-    return (folder / RECORD_FILE).is_file() or (folder / SEARCH_FILE).is_file()
+    return os.path.isfile(folder / RECORD_FILE) or os.path.isfile(folder / SEARCH_FILE)
 
 
 def project_of(file: Path) -> Path | None:
@@ -168,8 +180,16 @@ def project_of(file: Path) -> Path | None:
     with suppress(KeyError, UsageError):
         name, known_format = beside[file.name]
         project = Path(read_document(file.parent / name, known_format)["project"])
-        return project if project.is_dir() else Path.cwd()
+        return project_or_here(project)
     return None
+
+
+def project_or_here(project: Path) -> Path:
+    """A recorded project, or the working directory if it has moved."""
+    if project.is_dir():
+        return project
+    warnings.warn(f"The project {project} is gone: using the code in {Path.cwd()}.", stacklevel=1)
+    return Path.cwd()
 
 
 def runs_of(entries: Iterable[RunSummary | SearchSummary]) -> list[RunSummary]:

@@ -49,7 +49,7 @@ def run_details(run: RunSummary) -> str:
         "state": state,
         "batches": count_text(record["batches"]) if record.get("batches") else None,
         f"best {run.metric}": run.score,
-        "best checkpoint": record.get("best_checkpoint"),
+        "best checkpoint": run.best_checkpoint_text,
         "checkpoint": record.get("checkpoint"),
     }
     return _paragraphs(
@@ -74,7 +74,7 @@ def search_details(search: SearchSummary) -> str:
         overview |= {
             "best trial": nearby(best.path),
             f"best {best.metric}": best.score,
-            "best checkpoint": best.record.get("best_checkpoint"),
+            "best checkpoint": best.best_checkpoint_text,
         }
     return _paragraphs(_facts(overview), _error(search.record.get("error")), trial_listing(search))
 

@@ -53,6 +53,7 @@ def setting_facts(run: RunSummary, provenance: Mapping[str, Any]) -> dict[str, s
         "back end": value_text(record.get("backend")),
         "ranks": value_text(record.get("ranks")),
         "project": record.get("project"),
+        "provenance": provenance.get("error"),
         "git": git and _git_text(git),
         "machine": hardware and _machine_text(hardware),
         "gpus": "; ".join(hardware.get("gpus", [])),

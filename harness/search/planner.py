@@ -19,6 +19,7 @@ from harness.config import Config, Experiment
 from harness.config.amend import amend
 from harness.errors import UsageError
 from harness.experiment.result import TrialResult
+from harness.runs.files import writing
 from harness.search import asha
 from harness.search.sampling import Grid, Point, Random, Tpe, derive_seed, values_at
 
@@ -112,7 +113,7 @@ class Planner:
         return next((i for i, b in enumerate(self._brackets) if taken[i] < b.quota), None)
 
     def _record(self, entry: dict[str, Any]) -> None:
-        with self._journal.open("a") as file:
+        with writing(self._journal), self._journal.open("a") as file:
             file.write(json.dumps(entry) + "\n")
             file.flush()
             os.fsync(file.fileno())

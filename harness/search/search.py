@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from harness.config import Config, ConfigError, Experiment, dump_yaml
 from harness.config.amend import as_single
-from harness.errors import HarnessError, InvalidHP
+from harness.errors import HarnessError, InvalidHP, UsageError
 from harness.experiment import recap
 from harness.experiment.result import Result, State, TrialResult
 from harness.experiment.resume import changes, fixed_settings, refuse_changes
@@ -21,7 +23,10 @@ from harness.formatting import count, nearby, pairs
 from harness.job import Event, Observer, Started, Validated
 from harness.runs import RunFolder
 from harness.runs.files import read_document, write_document, write_file
+from harness.runs.folder import RECORD_FILE
+from harness.runs.lock import check_still_held
 from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT, best_first
+from harness.runs.whereabouts import is_original
 from harness.search import asha
 from harness.search.planner import MOST_REJECTIONS_IN_A_ROW, PlannedTrial, Planner
 from harness.search.slots import SlotGroup, slot_groups
@@ -32,6 +37,13 @@ BEST_FILE = "best.yaml"
 # Keys under "fixed" in search.json. Messages show them, but rewording one changes the format.
 _STORED_ORDER = "order of the ranges"
 _STORED_RUNGS = "the searcher's rungs"
+
+# A trial's record has only the text of its error: the harness's own, or that of the trial's code.
+_STORAGE_FAULT = re.compile(
+    r"^Cannot (write|read|list|use) |^Checkpoint .* is damaged|but none is found:"
+    r"|is in use by a copy|nothing more is written there|No space left on device|quota exceeded",
+    re.MULTILINE,
+)
 
 
 class Search:
@@ -46,9 +58,11 @@ class Search:
         self._planner = Planner(runner.experiment, folder / JOURNAL_FILE)
         self._results: dict[int, TrialResult] = {}
         self._unfinished: deque[PlannedTrial] = deque()
+        self._check_journal()
         for trial in self._planner.trials:
             # When nothing worked, the user has probably mended the code since.
             self._restore_trial(trial, retry_failed=earlier.get("state") == "failed")
+        self._take_custody()
 
     def run(self, stop_requested: Callable[[], bool]) -> Result:
         if self._unfinished or len(self._planner.trials) < self._planner.size:
@@ -85,6 +99,7 @@ class Search:
                     self._display.trial_ended(result, self._searched(result.number))
 
     def _next_trial(self) -> PlannedTrial | None:
+        check_still_held(self._folder)
         return self._unfinished.popleft() if self._unfinished else self._planner.next_trial()
 
     def _run_trial(self, trial: PlannedTrial, group: SlotGroup) -> TrialResult:
@@ -94,13 +109,17 @@ class Search:
         except ConfigError as error:  # The file was checked at its ranges' ends, not in between.
             return TrialResult(trial.number, "invalid", {}, error=str(error))
         job = self._runner.job(config, folder.path, trial.number)
-        with folder.lock():
-            try:
+        try:
+            with folder.lock():
                 return self._runner.train(job, group.place(config), self._observer(trial, config))
-            except (HarnessError, InvalidHP):
-                if not folder.exists():
-                    raise  # The storage is at fault, and would fail every trial.
-                return recorded(folder, trial.number)
+        except (HarnessError, InvalidHP) as error:
+            check_still_held(self._folder)
+            if not folder.exists():
+                raise  # The storage is at fault, and would fail every trial.
+            result = recorded(folder, trial.number)
+            if result.error == (str(error) or None):
+                return result
+            return replace(result, state="failed", error=str(error))  # It could not be recorded.
 
     def _observer(self, trial: PlannedTrial, config: Config) -> Observer:
         started: Started | None = None
@@ -123,7 +142,7 @@ class Search:
         result = recorded(folder, trial.number) if folder.exists() else None
         if (
             result is None
-            or result.state == "interrupted"
+            or _is_unfinished(result)
             or (retry_failed and result.state in ("failed", "invalid"))
             or has_more_to_do(folder, self._config)
         ):
@@ -131,9 +150,40 @@ class Search:
         else:
             self._finish(result)
 
+    def _check_journal(self) -> None:
+        """A trial that was drawn again might get another's hyperparameters, and its checkpoints."""
+        unknown = self._folder / "trials" / f"{len(self._planner.trials) + 1:04}"
+        if RunFolder(unknown).exists():
+            raise UsageError(
+                f"{self._folder / JOURNAL_FILE} has no record of {nearby(unknown)}, so the search "
+                "cannot be resumed. Restore the file, or start a new search in another folder."
+            )
+
+    def _take_custody(self) -> None:
+        """Before any trial trains, so that all whose checkpoints are missing are named at once."""
+        problems = []
+        for trial in self._planner.trials:
+            folder, is_finished = self._folder_of(trial), trial.number in self._results
+            if not folder.exists():
+                if folder.metrics_file.exists():
+                    remedy = "Restore it, or remove the folder to start that trial over."
+                    problems.append(f"{folder.path} has lost its {RECORD_FILE}. {remedy}")
+                continue
+            record = folder.record()
+            is_outside = record["config"]["checkpoint_storage"]["url"]
+            if is_finished and (not is_outside or is_original(folder.path, record)):
+                continue
+            try:
+                config = self._planner.config(trial)
+                self._runner.take_custody(folder, config, is_finished=is_finished)
+            except UsageError as error:
+                problems.append(str(error))
+        if problems:
+            raise UsageError("\n".join(problems))
+
     def _finish(self, result: TrialResult) -> None:
         self._results[result.number] = result
-        if result.state != "interrupted":
+        if not _is_unfinished(result):
             self._planner.finish(result)
 
     def _close(self) -> Result:
@@ -160,6 +210,11 @@ class Search:
                 f"The search gave up: {MOST_REJECTIONS_IN_A_ROW} trials in a row rejected their "
                 "hyperparameters. Narrow the ranges to values that the trial accepts."
             )
+        if held_up := [str(each.number) for each in trials if _failed_for_storage(each)]:
+            return "interrupted", (
+                f"The search is not finished: the storage failed trial {', '.join(held_up)}. "
+                "Mend that, and --resume goes on from there."
+            )
         if sum(each.state != "interrupted" for each in trials) < self._planner.size:
             return "interrupted", None
         if best is None:
@@ -175,21 +230,26 @@ class Search:
         heading = f"# Trial {best.number} of the search in this folder: `harness run` repeats it.\n"
         text = heading + dump_yaml(as_single(RunFolder(best.folder).config()))
         write_file(self._folder / BEST_FILE, text.encode())
-        file, checkpoint = nearby(self._folder / BEST_FILE), best.best_checkpoint or best.checkpoint
+        file, metric = nearby(self._folder / BEST_FILE), self._config.searcher.metric
+        checkpoint = best.checkpoint and nearby(best.checkpoint)
+        if best.best_checkpoint:
+            checkpoint = recap.best_checkpoint_text(best, metric)
         return {
-            "best": f"trial {best.number}, {pairs({self._config.searcher.metric: best.score})}",
-            "checkpoint": checkpoint and nearby(checkpoint),
+            "best": f"trial {best.number}, {pairs({metric: best.score})}",
+            "checkpoint": checkpoint,
             "repeat it": file if self._runner.trial else shlex.join(["harness", "run", file]),
         }
 
     def _check_resumable(self) -> dict[str, Any]:
-        earlier = read_document(self._folder / SEARCH_FILE, SEARCH_FORMAT)
+        shape = {"fixed": dict, "config": dict}
+        earlier = read_document(self._folder / SEARCH_FILE, SEARCH_FORMAT, shape)
         refuse_changes(self._folder, earlier["fixed"], self._record["fixed"])
         if found := changes(earlier["config"], self._record["config"]):
             self._display.say("\n".join(["Changed since the search last ran:", *map(str, found)]))
         return earlier
 
     def _save(self, **fields: Any) -> None:
+        check_still_held(self._folder)
         write_document(self._folder / SEARCH_FILE, self._record | fields | {"updated": time.time()})
 
     def _folder_of(self, trial: PlannedTrial) -> RunFolder:
@@ -198,6 +258,15 @@ class Search:
     def _searched(self, number: int) -> dict[str, Any]:
         values = self._planner.values(self._planner.trials[number - 1])
         return {".".join(path): value for path, value in values.items()}
+
+
+def _failed_for_storage(result: TrialResult) -> bool:
+    return result.state == "failed" and bool(_STORAGE_FAULT.search(result.error or ""))
+
+
+def _is_unfinished(result: TrialResult) -> bool:
+    """Whether it ended for a reason that says nothing of its hyperparameters."""
+    return result.state == "interrupted" or _failed_for_storage(result)
 
 
 def _new_record(experiment: Experiment) -> dict[str, Any]:

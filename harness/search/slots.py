@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from harness.collectives.rank_info import RankInfo
-from harness.config import Config
+from harness.config import Config, Experiment
 from harness.launch.placement import Placement, usable_cores
+
+MOST_LOCAL_RANKS = 256
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,16 @@ class SlotGroup:
 
     def place(self, config: Config) -> Placement:
         return replace(Placement.from_config(config), gpus=self.gpus, threads=self.threads)
+
+
+def check_ranks_fit(experiment: Experiment) -> None:
+    """Refuse a number of ranks that would only bring this machine down."""
+    config, most = experiment.config, max(MOST_LOCAL_RANKS, usable_cores())
+    if config.resources.slots_per_trial > most and not config.distributed.hosts:
+        raise experiment.error(
+            ("resources", "slots_per_trial"),
+            f"at most {most} ranks start on one machine; name others in distributed.hosts",
+        )
 
 
 def check_gpus(config: Config) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from harness.optim import EngineObserver, Phase
+from harness.runs import RunFolder
 from harness.training.data.batches import Share
 from harness.training.run_state import RunState
 
@@ -69,6 +70,7 @@ class Profiler(EngineObserver):
         if trace := self._trace:
             self._trace = None
             trace.stop()
+            RunFolder(self._run.job.folder, self._run.job.start).check_is_own()
             trace.export_chrome_trace(str(self._run.job.folder / "trace.json"))
 
     @contextmanager

@@ -19,7 +19,7 @@ class Records:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._folder = RunFolder(session.run.job.folder)
+        self._folder = RunFolder(session.run.job.folder, session.run.job.start)
         self._is_chief = session.run.collectives.rank == 0
         with randomness.preserved():
             self._store = self._folder.checkpoints(session.run.config) if self._is_chief else None
@@ -42,6 +42,9 @@ class Records:
             session.load_initial_weights()
         if self._is_chief:
             self._log = self._folder.metrics_log(keep_rows=session.run.progress.metric_rows)
+            if lost := session.run.progress.metric_rows - self._log.rows_kept:
+                session.run.notify(f"{self._log.path} has lost {lost} of its rows.")
+                session.run.progress.metric_rows -= lost
 
     def log(self, kind: Literal["training", "validation"], metrics: dict[str, Any]) -> None:
         session = self._session

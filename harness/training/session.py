@@ -77,7 +77,7 @@ class Session:
         if location := self.run.config.initial_weights:
             collectives = self.run.collectives
             with randomness.preserved():
-                states = [] if collectives.rank else load_weights(location)
+                states = [] if collectives.rank else load_weights(location, self.run.notify)
             load_models(self.context.models, collectives.broadcast_object(states), location)
 
     def begin_epoch(self) -> None:

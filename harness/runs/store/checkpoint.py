@@ -41,6 +41,8 @@ class Checkpoint:
         self.metric: float | None = from_strict_json(self._manifest["metric"])
         self.info: dict[str, Any] = from_strict_json(self._manifest["info"])
         self.parts: list[str] = list(self._manifest["parts"])
+        self.start: str | None = self._manifest.get("start")
+        """The token of the run's start that wrote it."""
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.location}>"
@@ -60,8 +62,14 @@ class Checkpoint:
     def verify(self) -> None:
         """Read every file, and raise DamagedCheckpoint for one that has changed."""
         for name in self._manifest["files"]:
-            with self._reading(name), self._storage.open(name) as file:
-                self._check(name, iter(lambda: file.read(CHUNK_BYTES), b""))
+            self._check(name, self._chunks(name))
+
+    def copy_to(self, target: Storage) -> None:
+        with self._reading(MANIFEST):
+            manifest = self._storage.read(MANIFEST)
+        for name in self._manifest["files"]:
+            _write(target, name, self._chunks(name))
+        target.publish(MANIFEST, manifest)
 
     def superseded(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that belong to another version of this checkpoint, not to a user."""
@@ -72,6 +80,10 @@ class Checkpoint:
         return [
             name for name in names if ours.fullmatch(name) and name not in self._manifest["files"]
         ]
+
+    def _chunks(self, name: str) -> Iterator[bytes]:
+        with self._reading(name), self._storage.open(name) as file:
+            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
 
     def _read(self, name: str) -> bytes:
         with self._reading(name):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,6 +12,7 @@ from typing import Any
 
 from harness.errors import HarnessError
 from harness.runs.files import reason, to_strict_json
+from harness.runs.lock import FolderLost
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import (
     MANIFEST,
@@ -21,8 +21,7 @@ from harness.runs.store.checkpoint import (
     write_checkpoint,
 )
 from harness.runs.store.encoding import Snapshot, encode
-
-_FOLDER_NAME = re.compile(r"batch-(\d{9,})")
+from harness.runs.whereabouts import CHECKPOINT_NAME
 
 
 class CheckpointStore:
@@ -35,8 +34,9 @@ class CheckpointStore:
         keep_latest: int = 2,
         keep_best: int = 1,
         smaller_is_better: bool = True,
+        guard: Callable[[], None] = lambda: None,
     ) -> None:
-        self._root = Storage(location)
+        self._root = Storage(location, guard)
         self.location = self._root.location
         self._keep_latest = max(keep_latest, 1)  # A run can always be resumed.
         self._keep_best = keep_best
@@ -81,7 +81,7 @@ class CheckpointStore:
         """The newest whole checkpoint. `on_damage` is told of each newer one that is not."""
         self.wait()
         problems: list[str] = []
-        for batches in reversed(self._committed()):
+        for batches in reversed(self.committed()):
             try:
                 checkpoint = Checkpoint(self._folder(batches))
                 checkpoint.verify()
@@ -93,8 +93,7 @@ class CheckpointStore:
                 on_damage(f"{problem} Using the one at batch {batches} instead.")
             return checkpoint
         if problems:
-            advice = f"None is whole. Restore one, or remove {self.location} to start over."
-            raise DamagedCheckpoint("\n".join([*problems, advice]))
+            raise DamagedCheckpoint("\n".join([*problems, f"None is whole. {self._remedy()}"]))
         return None
 
     def best(self) -> tuple[str, float] | None:
@@ -102,6 +101,16 @@ class CheckpointStore:
         self.wait()
         ranked = self._ranked(self._readable())
         return (self._folder(ranked[0][0]).location, ranked[0][1]) if ranked else None
+
+    def committed(self) -> list[int]:
+        """The batches that have a manifest, in order."""
+        return [each for each in self._folders() if MANIFEST in self._folder(each).names()]
+
+    def _remedy(self) -> str:
+        return f"Restore one, or remove {self.location} to start over."
+
+    def _note_best(self, batches: int, metric: float) -> None:
+        """Told of the best checkpoint that is to stay, before others are removed."""
 
     def _store(
         self,
@@ -125,6 +134,8 @@ class CheckpointStore:
             if header["metric"] is None and (replaced := self._open(batches)):
                 header["metric"] = replaced.metric  # The weights are the same, so it still holds.
             write_checkpoint(self._folder(batches), snapshots, header)
+        except FolderLost:
+            raise
         except Exception as error:  # Each file system has exceptions of its own.
             with suppress(Exception):
                 self._remove_leftovers()
@@ -140,9 +151,12 @@ class CheckpointStore:
             past = [each for each in self._readable() if each.batches <= newest]
             keep = {each.batches for each in past[-self._keep_latest :]}
             keep |= {batches for batches, _ in self._ranked(past)[: self._keep_best]}
-            for batches in self._committed():
+            if ranked := self._ranked([each for each in past if each.batches in keep]):
+                self._note_best(*ranked[0])
+            for batches in self.committed():
                 if batches < newest and batches not in keep:
                     self._folder(batches).remove(MANIFEST)
+            self._damaged = {batches for batches in self._damaged if batches > newest}
             self._remove_leftovers()
         except Exception as error:  # The new checkpoint is safe, so training can go on.
             message = f"Cannot remove old checkpoints from {self.location}: {reason(error)}."
@@ -153,7 +167,7 @@ class CheckpointStore:
         for batches in self._folders():
             folder = self._folder(batches)
             names = folder.names()
-            if MANIFEST not in names:
+            if MANIFEST not in names and batches not in self._damaged:
                 folder.remove_all()
             elif checkpoint := self._open(batches):
                 for name in checkpoint.superseded(names):
@@ -176,15 +190,12 @@ class CheckpointStore:
                 return Checkpoint(self._folder(batches))
         return None
 
-    def _committed(self) -> list[int]:
-        return [each for each in self._folders() if MANIFEST in self._folder(each).names()]
-
     def _folders(self) -> list[int]:
         try:
             names = self._root.names()
         except Exception as error:
             raise HarnessError(f"Cannot list {self.location}: {reason(error)}.") from None
-        return sorted(int(found[1]) for found in map(_FOLDER_NAME.fullmatch, names) if found)
+        return sorted(int(found[1]) for found in map(CHECKPOINT_NAME.fullmatch, names) if found)
 
     def _folder(self, batches: int) -> Storage:
         return self._root / f"batch-{batches:09d}"

@@ -1,0 +1,85 @@
+"""Before a run goes on: finds its checkpoints, and sees that their place is its alone."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness.errors import UsageError
+from harness.formatting import slug
+from harness.runs.paths import exists, expand, within
+from harness.runs.storage import check_writable
+from harness.runs.whereabouts import (
+    CHECKPOINTS,
+    Record,
+    checkpoints_in,
+    identity,
+    is_original,
+    places,
+)
+
+if TYPE_CHECKING:
+    from harness.config import Config
+
+
+def new_id(name: str) -> str:
+    return f"{slug(name)}-{secrets.token_hex(6)}"
+
+
+def storage_root(config: Config, project: Path) -> str | None:
+    """`checkpoint_storage` in full. The first release made folders with names such as `$HOME`."""
+    if not (url := config.checkpoint_storage.url):
+        return None
+    try:
+        return within(project, expand(url, config.environment.by_name))
+    except UsageError:
+        if exists(literal := within(project, os.path.expanduser(url))):
+            return literal
+        raise
+
+
+def first_store(config: Config, project: Path, run_id: str) -> str | None:
+    """A place for a run that has none. None is its own folder."""
+    if root := storage_root(config, project):
+        check_writable(root)
+    return root and f"{root}/{run_id}"
+
+
+def take_custody(
+    folder: Path, record: Record, config: Config, project: Path
+) -> tuple[Record, str | None]:
+    """What to change in the record, and what to tell the user. Nothing is ever removed."""
+    from harness.runs.store.owned import RunCheckpoints  # It imports torch.
+
+    root, inside = storage_root(config, project), str(folder / CHECKPOINTS)
+    wanted = f"{root}/{record['id']}" if root else inside
+    locations = dict.fromkeys([wanted, *places(folder, record)])
+    original = is_original(folder, record)
+    stores = [RunCheckpoints(each, folder, record, is_original=original) for each in locations]
+    recorded, held = stores[0].recorded, {store: store.committed() for store in stores}
+    found = max(stores, key=lambda store: (recorded in held[store], bool(held[store])))
+    if recorded is not None and not held[found]:
+        raise found.all_missing(stores)
+
+    run_id, store, remark = record["id"], found.location, None
+    if found.is_shared:
+        run_id = new_id(config.name)
+        store = first_store(config, project, run_id) or inside
+        found.copy_to(store)
+        if held[found]:
+            remark = (
+                f"{folder} is a copy, or came from another file system, so it now has checkpoints "
+                f"of its own in {store}. Those in {found.location} are left to the original."
+            )
+    elif store != wanted:
+        if config.checkpoint_storage.url != record["config"]["checkpoint_storage"]["url"]:
+            first_store(config, project, run_id)
+            raise UsageError(
+                f"checkpoint_storage has changed, but this run's checkpoints are in {store}. "
+                f"Change it back, or copy them to {wanted}."
+            )
+        remark = f"The checkpoints of {folder} are in {store}, not in {wanted}. They stay there."
+    fields = {"id": run_id, "store": None if store == inside else store, "folder": identity(folder)}
+    return fields | checkpoints_in(store, record), remark

@@ -1,0 +1,131 @@
+"""A store of checkpoints as one run sees it, whose record says what ought to be there."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from harness.errors import HarnessError, UsageError
+from harness.runs.files import reason
+from harness.runs.storage import Storage
+from harness.runs.store.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
+from harness.runs.store.encoding import Snapshot
+from harness.runs.store.store import CheckpointStore
+from harness.runs.whereabouts import CHECKPOINTS, Record, batch_of
+
+
+class RunCheckpoints(CheckpointStore):
+    """Misses what is gone, and leaves out what a copy of the run's folder, or its original, wrote.
+
+    Each start of a run adds a token to its record, and signs its checkpoints with that.
+    """
+
+    def __init__(
+        self,
+        location: str,
+        folder: Path,
+        record: Record,
+        *,
+        is_original: bool,
+        update: Callable[..., None] = lambda **fields: None,
+        **options: Any,
+    ) -> None:
+        super().__init__(location, **options)
+        self._run, self._record, self._update = folder, record, update
+        self._starts: list[str | None] = [None, *record.get("starts", [])]
+        self._is_outside = self.location != str(folder / CHECKPOINTS)
+        self._is_original = is_original
+        self.recorded = batch_of(record.get("checkpoint"))
+
+    @cached_property
+    def is_shared(self) -> bool:
+        """Whether the location is another folder's, and so may only be read."""
+        return self._is_outside and (not self._is_original or bool(self._foreign()))
+
+    def latest(self, on_damage: Callable[[str], None] = warnings.warn) -> Checkpoint | None:
+        found, recorded = super().latest(on_damage), self.recorded
+        if recorded is None or recorded in self._damaged:
+            return found
+        if found is None:
+            raise self.all_missing([self])
+        if found.batches < recorded:
+            self._damaged.add(recorded)
+            on_damage(f"{self.loss_of(recorded)} Using the one at batch {found.batches} instead.")
+        return found
+
+    def loss_of(self, batches: int) -> str | None:
+        """Why there is no opening that checkpoint, or None if there is."""
+        folder = self._folder(batches)
+        if batches not in self._folders():
+            why = ": the run that this folder is a copy of may have removed it" * self.is_shared
+            return f"Checkpoint {folder.location} is missing{why}."
+        try:
+            Checkpoint(folder)
+        except DamagedCheckpoint as damage:
+            return str(damage)
+        return None
+
+    def all_missing(self, searched: Sequence[RunCheckpoints]) -> UsageError:
+        lines = [f"{self._run} recorded a checkpoint at batch {self.recorded}, but none is found:"]
+        lines += [f"  {each.location} {each.contents()}" for each in searched]
+        return UsageError("\n".join([*lines, f"Nothing was changed. {self._remedy()}"]))
+
+    def contents(self) -> str:
+        """What is there in place of a checkpoint."""
+        if self.is_shared and self._foreign(after=self.recorded):
+            return "belongs to the run that this folder is a copy of, which has trained on since"
+        if names := [f"batch-{batches:09d}" for batches in self._folders()]:
+            return f"has no {MANIFEST} in {', '.join(names[-3:])}"
+        return "holds no checkpoint" if self._root.names() else "does not exist, or is empty"
+
+    def copy_to(self, location: str) -> None:
+        """Those that are damaged stay behind, and are missed like any other."""
+        try:
+            for checkpoint in self._readable():
+                with suppress(DamagedCheckpoint):
+                    checkpoint.copy_to(Storage(location) / checkpoint.location.rpartition("/")[2])
+        except Exception as error:  # Each file system has exceptions of its own.
+            with suppress(Exception):
+                Storage(location).remove_all()
+            raise UsageError(
+                f"{self._run} is a copy, and its checkpoints cannot be copied from "
+                f"{self.location} to {location}: {reason(error)}."
+            ) from None
+
+    def _remedy(self) -> str:
+        return f"Restore a checkpoint there, or remove {self._run} to start over."
+
+    def _write(self, snapshots: dict[str, Snapshot], header: dict[str, Any]) -> None:
+        self._root.guard()
+        if self.is_shared or (self._is_outside and self._foreign()):
+            raise HarnessError(
+                f"{self.location} is in use by a copy of {self._run}. "
+                "Resume this run, and it gets storage of its own."
+            )
+        super()._write(snapshots, header | {"start": self._starts[-1]})
+        self.recorded = header["batches"]
+
+    def _note_best(self, batches: int, metric: float) -> None:
+        best = {"best_checkpoint": self._folder(batches).location, "best_checkpoint_metric": metric}
+        if not best.items() <= {key: self._record.get(key) for key in best}.items():
+            self._update(**best)
+            self._record = self._record | best
+
+    def _folders(self) -> list[int]:
+        if not self.is_shared:
+            return super()._folders()
+        foreign = self._foreign(after=-1 if self.recorded is None else self.recorded)
+        return [batches for batches in super()._folders() if batches not in foreign]
+
+    def _foreign(self, after: int | None = None) -> set[int]:
+        """Those that another folder's start has signed, and all that come `after` a batch."""
+        return {
+            batches
+            for batches in super()._folders()
+            if (after is not None and batches > after)
+            or ((checkpoint := self._open(batches)) and checkpoint.start not in self._starts)
+        }
