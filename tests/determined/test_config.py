@@ -55,6 +55,18 @@ def test_checkpoints_go_to_a_shared_folder_only_if_this_machine_has_it(tmp_path)
     assert "checkpoint_storage.host_path" in project.notices[0]
 
 
+@pytest.mark.parametrize("path", ["../outside", "{}/outside"])
+def test_storage_path_may_not_leave_host_path(tmp_path, path):
+    (host := tmp_path / "host").mkdir()
+    storage = f"checkpoint_storage={{type: shared_fs, host_path: {host}, storage_path: %s}}"
+    with pytest.raises(ConfigError, match="outside is outside host_path") as refusal:
+        read(storage % path.format(tmp_path))
+    url = str(refusal.value).rpartition("url=")[2]
+    config, _ = read(storage % path.format(tmp_path), f"checkpoint_storage.url={url}")
+    assert config.checkpoint_storage.url == url
+    assert read(storage % (host / "in"))[0].checkpoint_storage.url == str(host / "in")
+
+
 def test_searchers_and_retention_are_mapped():
     config, _ = read(
         "searcher={name: async_halving, metric: m, num_rungs: 3, max_trials: 9, "

@@ -1,0 +1,221 @@
+"""Whatever befalls a run's folder and storage, it gives its own result or says why it cannot."""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+
+from harness.runs import RunFolder, read_metrics
+from harness.runs.checkpoints import Checkpoint, DamagedCheckpoint
+from harness.runs.storage import Storage
+from tests.runs.helpers import exit_code, fork
+from tests.runs.in_process import BEST, Slope, export, one_rank_here, serial, train, write_project
+
+CHOICE = st.integers(0, 59)
+"""An index, modulo however many there are. What is drawn must not depend on where a kill fell."""
+CAUSE = re.compile(r"is damaged|is missing|none is found|is not a run's folder|no checkpoint in")
+EXCUSE = re.compile(r"Using the one at batch|has no whole checkpoint")
+
+
+@dataclass
+class Run:
+    """What the test knows of one folder."""
+
+    name: str
+    slopes: list[int] = field(default_factory=list)
+    """What each batch was trained on. Each start has a slope of its own, so a mix-up shows."""
+    store: str | None = None
+    """The name of its folder in `checkpoint_storage`."""
+    harmed: bool = False
+    """It may fail or fall back: its files were damaged, or its original has trained on."""
+
+
+class Folders(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.stack = ExitStack()
+        self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory())).resolve()
+        self.patch = self.stack.enter_context(one_rank_here())
+        self.patch.setenv("SCRATCH", str(self.root / "scratch"))
+        self.patch.setattr(Slope, "before_batch", staticmethod(self.note_batch))
+        self.project, self.numbers = self.root / "home/project", itertools.count(1)
+        self.runs, self.writers = [Run("first")], {}
+
+    def teardown(self):
+        self.stack.close()
+
+    @initialize(storage=st.sampled_from(["../store", "$SCRATCH/store", "store", None]))
+    def start(self, storage):
+        self.storage = storage
+        write_project(self.project, storage)
+        self.resume(0, 3)
+
+    @rule(choice=CHOICE, checkpoints=st.integers(1, 3))
+    def resume(self, choice, checkpoints):
+        run = self.pick(choice)
+        length = len(run.slopes) // 2 * 2 + 2 * checkpoints + len(run.slopes) % 2 * 2
+        result = self.watch(run, lambda slope: self.train(run, length, slope))
+        if result.code:
+            assert run.harmed and CAUSE.search(result.text), result.text
+            return
+        assert len(run.slopes) == length
+        assert export(self.folder(run)).weight == serial(run.slopes)
+        rows = read_metrics(self.folder(run) / "metrics.jsonl")
+        validated = [row["batches"] for row in rows if row["kind"] == "validation"]
+        assert validated == sorted(set(validated))
+        assert run.harmed or validated == list(range(2, length + 1, 2))
+
+    @rule(choice=CHOICE, writes=CHOICE)
+    def kill(self, choice, writes):
+        """With SIGKILL, before one of the next so many changes to the record or the storage."""
+        run, left = self.pick(choice), itertools.count(-writes)
+
+        def be_killed(slope):
+            def countdown(folder):
+                if next(left) == 0:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+            RunFolder.check_is_own = countdown
+            assert self.train(run, 1000, slope).code and run.harmed
+
+        code = self.watch(run, lambda slope: exit_code(fork(lambda: be_killed(slope))))
+        assert code in (0, -signal.SIGKILL)
+
+    @rule(choice=CHOICE)
+    def copy(self, choice):
+        run = self.pick(choice)
+        self.runs.append(replace(run, name=f"copy-{next(self.numbers)}"))
+        shutil.copytree(self.folder(run), self.folder(self.runs[-1]))
+
+    @rule(choice=CHOICE)
+    def move(self, choice):
+        old = self.folder(run := self.pick(choice))
+        run.name = f"deeper/moved-{next(self.numbers)}"
+        os.renames(old, self.folder(run))
+
+    @rule()
+    def move_project(self):
+        old, self.project = self.project, self.root / f"home-{next(self.numbers)}/project"
+        self.project.parent.mkdir()
+        old.rename(self.project)
+
+    @rule(
+        choice=CHOICE,
+        pattern=st.sampled_from(
+            ["*/manifest.json", "*/models.safetensors", "batch-*", "run.json", "metrics.jsonl"]
+        ),
+        which=st.none() | CHOICE,
+        delete=st.booleans(),
+    )
+    def harm(self, choice, pattern, which, delete):
+        """Delete or cut short one of the files that match, or all of them."""
+        run = self.pick(choice)
+        stores = self.root.rglob(run.store) if run.store else [self.folder(run) / "checkpoints"]
+        paths = sorted(path for top in [*stores, self.folder(run)] for path in top.glob(pattern))
+        for path in paths if which is None or not paths else [paths[which % len(paths)]]:
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif delete:
+                path.unlink()
+            else:
+                os.truncate(path, path.stat().st_size // 2)
+        for each in [run, *self.sharing(run)]:
+            each.harmed = True
+
+    @rule(choice=CHOICE, best=st.booleans())
+    def export(self, choice, best):
+        run, before = self.pick(choice), self.whole_checkpoints()
+        result = export(self.folder(run), *["--best"] * best)
+        assert self.whole_checkpoints() == before
+        if result.code:
+            assert run.harmed and CAUSE.search(result.text), result.text
+            return
+        batches = int(re.search(r"Wrote .*batch-(\d+) to", result.text)[1])
+        assert result.weight == serial(run.slopes[:batches])
+        is_wanted = batches == BEST if best else batches >= self.recorded_batch(run)
+        # With the metrics gone too, nothing is left to show that there was a better one.
+        assert is_wanted or (run.harmed and (EXCUSE.search(result.text) or self.forgot(run)))
+
+    def watch(self, run, action):
+        """Do what trains `run`, and check where it began and what it removed."""
+        before, recorded = self.whole_checkpoints(), self.recorded_batch(run)
+        slope, log = next(self.numbers), self.root / "trained"
+        log.write_text("")
+        result = action(slope)
+        if trained := list(map(int, log.read_text().split())):
+            assert 0 < trained[0] <= len(run.slopes) or not run.slopes, "it started over"
+            if trained[0] < recorded:
+                assert run.harmed
+                assert isinstance(result, int) or EXCUSE.search(result.text), result.text
+            run.slopes = run.slopes[: trained[0]] + [slope] * len(trained)
+        if self.storage and (record := self.record(run)):
+            run.store = record["id"]
+        if run.store and trained:
+            assert self.writers.setdefault(run.store, run) is run, "two folders share a store"
+            assert run.store in self.writers and sum(r is run for r in self.writers.values()) == 1
+            for each in self.sharing(run):
+                each.harmed = True
+
+        after = self.whole_checkpoints()
+        for lost in before - after:
+            assert trained and lost.name != f"batch-{BEST:09}"
+            assert lost.parent.name == run.store or lost.parent.parent == self.folder(run)
+            assert sum(each.name > lost.name for each in lost.parent.iterdir()) >= 2
+        return result
+
+    def train(self, run, batches, slope):
+        file = self.project / "experiment.yaml"
+        return train(file, self.folder(run), batches, f"hyperparameters.slope={slope}")
+
+    def note_batch(self, context, index):
+        with (self.root / "trained").open("a") as log:
+            print(index, file=log)
+
+    def whole_checkpoints(self):
+        whole = set()
+        for manifest in self.root.rglob("manifest.json"):
+            try:
+                Checkpoint(Storage(manifest.parent)).verify()
+            except DamagedCheckpoint:
+                continue
+            whole.add(manifest.parent)
+        return whole
+
+    def pick(self, choice):
+        return self.runs[-1 - choice % len(self.runs)]
+
+    def folder(self, run):
+        return self.project / "runs" / run.name
+
+    def sharing(self, run):
+        return [each for each in self.runs if each is not run and each.store == (run.store or "")]
+
+    def record(self, run):
+        try:
+            return json.loads((self.folder(run) / "run.json").read_text())
+        except (OSError, ValueError):
+            return {}
+
+    def recorded_batch(self, run):
+        return int(self.record(run).get("checkpoint", "0")[-9:])
+
+    def forgot(self, run):
+        return BEST not in (r["batches"] for r in read_metrics(self.folder(run) / "metrics.jsonl"))
+
+
+TestFolders = Folders.TestCase
+TestFolders.settings = settings(
+    max_examples=int(os.environ.get("FOLDER_EXAMPLES", 12)),
+    stateful_step_count=15,
+    phases=[Phase.generate],
+)
