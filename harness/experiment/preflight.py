@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -141,9 +142,11 @@ def _check_entrypoint(entrypoint: str | list[str] | None) -> Problem | None:
         return None
     if problem := _check_callable(entrypoint, ("entrypoint",)):
         return problem
+    found = import_object(entrypoint)
+    call = partial(found.__init__, "self") if inspect.isclass(found) else found
     try:
         with suppress(ValueError):  # Not everything that can be called has a signature.
-            inspect.signature(import_object(entrypoint)).bind_partial("context")
+            inspect.signature(call).bind_partial("context")
     except TypeError:
         message = "takes no context; name a subclass of `harness.Trial` whose constructor does"
         return Problem(("entrypoint",), f"{shown(entrypoint)} {message}")
