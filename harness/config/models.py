@@ -134,7 +134,7 @@ class Resources(Section):
     slots_per_trial: Annotated[Count, Field(le=MAX_SLOTS)] = Field(
         default=1,
         description="Ranks that train one trial, each on a GPU if any; 0 is one CPU process. "
-        f"At most {MAX_SLOTS}.",
+        f"At most {MAX_SLOTS}; on one machine, 256 or one per core.",
     )
     max_slots: PositiveCount | None = Field(
         default=None, description="The most slots that a search's trials use at once."

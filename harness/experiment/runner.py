@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Config, Experiment
-from harness.errors import HarnessError
+from harness.errors import HarnessError, UsageError
 from harness.experiment.display import Display
 from harness.experiment.result import TrialResult
 from harness.job import Job, Observer
@@ -48,7 +48,7 @@ class Runner:
             )
         except HarnessError as error:
             if not is_finished:
-                raise
+                raise UsageError(str(error)) from None  # No work has started.
             remarks = [str(error)]
         for remark in remarks:
             self.display.warn(remark)

@@ -65,6 +65,7 @@ def take_custody(
 
     run_id, store, remark = record["id"], found.location, None
     if found.is_shared:
+        found.latest(lambda damage: None)  # If none is whole, it is there that one is restored.
         run_id = new_id(config.name)
         store = first_store(config, project, run_id) or inside
         found.copy_to(store)

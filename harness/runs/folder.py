@@ -116,7 +116,7 @@ class RunFolder:
         if (fields["id"], fields["store"]) != (record["id"], record.get("store")):
             write_document(self.path / RECORD_FILE, record := record | fields)
         best = whereabouts.recorded_best(record)
-        loss = best is not None and self.recorded_checkpoints().loss_of(best)
+        loss = None if best is None else self.recorded_checkpoints().loss_of(best)
         return list(filter(None, [remark, loss and f"{loss} It was the run's best."]))
 
     def check_is_own(self) -> None:

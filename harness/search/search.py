@@ -228,7 +228,9 @@ class Search:
         """Write the file that repeats the best trial, and return what to say of it."""
         assert best.folder is not None
         heading = f"# Trial {best.number} of the search in this folder: `harness run` repeats it.\n"
-        text = heading + dump_yaml(as_single(RunFolder(best.folder).config()))
+        config = (folder := RunFolder(best.folder)).config()
+        self._runner.take_custody(folder, config, is_finished=True)  # It tells of what is missing.
+        text = heading + dump_yaml(as_single(config))
         write_file(self._folder / BEST_FILE, text.encode())
         file, metric = nearby(self._folder / BEST_FILE), self._config.searcher.metric
         checkpoint = best.checkpoint and nearby(best.checkpoint)

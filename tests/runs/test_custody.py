@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.runs import RunFolder
+from harness.runs import RunFolder, open_checkpoint
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import write_checkpoint
 from tests.runs.helpers import make_config
@@ -21,6 +21,7 @@ from tests.runs.in_process import (
     train,
     write_project,
 )
+from tests.runs.test_store import save
 
 SEARCH = {"name": "random", "max_trials": 2, "max_concurrent_trials": 1}
 SEARCH |= {"max_length": {"batches": 6}}
@@ -183,6 +184,13 @@ def test_a_best_validation_that_has_no_checkpoint_is_told_of():
     assert "loss 0.1 at batch 2, has no whole checkpoint" in result.text
     assert result.weight == serial([1] * 4)
     assert "batch-000000004 (loss 2.1)" in command("show", "a").text
+
+
+def test_a_best_checkpoint_that_retention_removed_is_not_taken_for_lost():
+    trained({"save_trial_best": 0, "save_trial_latest": 1})
+    save(RunFolder("a").checkpoints(), 7)
+    with pytest.warns(match="has a metric: using the latest"):
+        assert open_checkpoint("a", best=True).batches == 7
 
 
 def test_the_second_best_trial_does_not_stand_in_for_a_damaged_one():

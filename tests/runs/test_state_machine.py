@@ -162,7 +162,7 @@ class Folders(RuleBasedStateMachine):
             run.store = record["id"]
         if run.store and trained:
             assert self.writers.setdefault(run.store, run) is run, "two folders share a store"
-            assert run.store in self.writers and sum(r is run for r in self.writers.values()) == 1
+            assert sum(each is run for each in self.writers.values()) == 1, "it left its store"
             for each in self.sharing(run):
                 each.harmed = True
 
@@ -215,7 +215,7 @@ class Folders(RuleBasedStateMachine):
 
 TestFolders = Folders.TestCase
 TestFolders.settings = settings(
-    max_examples=int(os.environ.get("FOLDER_EXAMPLES", 12)),
+    max_examples=12,
     stateful_step_count=15,
     phases=[Phase.generate],
 )

@@ -109,9 +109,10 @@ class RunCheckpoints(CheckpointStore):
         super()._write(snapshots, header | {"start": self._starts[-1]})
         self.recorded = header["batches"]
 
-    def _note_best(self, batches: int, metric: float) -> None:
-        best = {"best_checkpoint": self._folder(batches).location, "best_checkpoint_metric": metric}
-        if not best.items() <= {key: self._record.get(key) for key in best}.items():
+    def _note_best(self, batches: int | None, metric: float | None) -> None:
+        location = None if batches is None else self._folder(batches).location
+        best = {"best_checkpoint": location, "best_checkpoint_metric": metric}
+        if any(self._record.get(key) != value for key, value in best.items()):
             self._update(**best)
             self._record = self._record | best
 

@@ -109,8 +109,8 @@ class CheckpointStore:
     def _remedy(self) -> str:
         return f"Restore one, or remove {self.location} to start over."
 
-    def _note_best(self, batches: int, metric: float) -> None:
-        """Told of the best checkpoint that is to stay, before others are removed."""
+    def _note_best(self, batches: int | None, metric: float | None) -> None:
+        """Told of the best checkpoint that is to stay, if any, before others are removed."""
 
     def _store(
         self,
@@ -151,8 +151,8 @@ class CheckpointStore:
             past = [each for each in self._readable() if each.batches <= newest]
             keep = {each.batches for each in past[-self._keep_latest :]}
             keep |= {batches for batches, _ in self._ranked(past)[: self._keep_best]}
-            if ranked := self._ranked([each for each in past if each.batches in keep]):
-                self._note_best(*ranked[0])
+            ranked = self._ranked([each for each in past if each.batches in keep])
+            self._note_best(*(ranked[0] if ranked else (None, None)))
             for batches in self.committed():
                 if batches < newest and batches not in keep:
                     self._folder(batches).remove(MANIFEST)
