@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import shutil
 import signal
 import threading
 import time
@@ -82,6 +83,16 @@ def test_runs_share_a_url_and_keep_their_own_checkpoints(s3, tmp_path):
     assert value_of(open_checkpoint(location)) == 4
     assert value_of(open_checkpoint(first.path, best=True)) == 1
     assert load_weights(second.path)[0]["weight"].tolist() == [100] * 4
+
+
+def test_a_copy_of_a_run_gets_copies_of_its_checkpoints(s3, tmp_path):
+    original = run_on("s3://bucket/copies", tmp_path / "a")
+    original.update(checkpoint=save(original.checkpoints(), 1))
+    copy = run_on("s3://bucket/copies", shutil.copytree(original.path, tmp_path / "b"))
+    assert value_of(open_checkpoint(copy.path)) == 1
+    for batches in (2, 3):
+        save(copy.checkpoints(), batches)
+    assert (kept(original.checkpoints()), kept(copy.checkpoints())) == ([1], [2, 3])
 
 
 def test_a_write_cut_short_is_not_seen_and_damage_is(s3, tmp_path, monkeypatch):

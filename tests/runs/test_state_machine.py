@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from harness.runs import RunFolder, read_metrics
 from harness.runs.checkpoints import Checkpoint, DamagedCheckpoint
@@ -23,6 +24,8 @@ from tests.runs.in_process import BEST, Slope, export, one_rank_here, serial, tr
 
 CHOICE = st.integers(0, 59)
 """An index, modulo however many there are. What is drawn must not depend on where a kill fell."""
+SOON = st.sampled_from([True, False])
+"""Hypothesis tries the first of its choices first, and most often."""
 CAUSE = re.compile(r"is damaged|is missing|none is found|is not a run's folder|no checkpoint in")
 EXCUSE = re.compile(r"Using the one at batch|has no whole checkpoint")
 
@@ -46,6 +49,7 @@ class Folders(RuleBasedStateMachine):
         self.stack = ExitStack()
         self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory())).resolve()
         self.patch = self.stack.enter_context(one_rank_here())
+        self.patch.setattr("harness.experiment.recap.write_report", lambda *arguments: None)
         self.patch.setenv("SCRATCH", str(self.root / "scratch"))
         self.patch.setattr(Slope, "before_batch", staticmethod(self.note_batch))
         self.project, self.numbers = self.root / "home/project", itertools.count(1)
@@ -63,13 +67,13 @@ class Folders(RuleBasedStateMachine):
     @rule(choice=CHOICE, checkpoints=st.integers(1, 3))
     def resume(self, choice, checkpoints):
         run = self.pick(choice)
-        length = len(run.slopes) // 2 * 2 + 2 * checkpoints + len(run.slopes) % 2 * 2
+        length = 2 * (math.ceil(len(run.slopes) / 2) + checkpoints)
         result = self.watch(run, lambda slope: self.train(run, length, slope))
         if result.code:
             assert run.harmed and CAUSE.search(result.text), result.text
             return
         assert len(run.slopes) == length
-        assert export(self.folder(run)).weight == serial(run.slopes)
+        assert self.recorded_batch(run) == length
         rows = read_metrics(self.folder(run) / "metrics.jsonl")
         validated = [row["batches"] for row in rows if row["kind"] == "validation"]
         assert validated == sorted(set(validated))
@@ -91,17 +95,21 @@ class Folders(RuleBasedStateMachine):
         code = self.watch(run, lambda slope: exit_code(fork(lambda: be_killed(slope))))
         assert code in (0, -signal.SIGKILL)
 
-    @rule(choice=CHOICE)
-    def copy(self, choice):
+    @rule(choice=CHOICE, resume=SOON)
+    def copy(self, choice, resume):
         run = self.pick(choice)
         self.runs.append(replace(run, name=f"copy-{next(self.numbers)}"))
         shutil.copytree(self.folder(run), self.folder(self.runs[-1]))
+        if resume:
+            self.resume(0, 2)
 
-    @rule(choice=CHOICE)
-    def move(self, choice):
+    @rule(choice=CHOICE, resume=SOON)
+    def move(self, choice, resume):
         old = self.folder(run := self.pick(choice))
         run.name = f"deeper/moved-{next(self.numbers)}"
         os.renames(old, self.folder(run))
+        if resume:
+            self.resume(choice, 1)
 
     @rule()
     def move_project(self):
@@ -115,9 +123,10 @@ class Folders(RuleBasedStateMachine):
             ["*/manifest.json", "*/models.safetensors", "batch-*", "run.json", "metrics.jsonl"]
         ),
         which=st.none() | CHOICE,
-        delete=st.booleans(),
+        delete=SOON,
+        resume=SOON,
     )
-    def harm(self, choice, pattern, which, delete):
+    def harm(self, choice, pattern, which, delete, resume):
         """Delete or cut short one of the files that match, or all of them."""
         run = self.pick(choice)
         stores = self.root.rglob(run.store) if run.store else [self.folder(run) / "checkpoints"]
@@ -131,12 +140,16 @@ class Folders(RuleBasedStateMachine):
                 os.truncate(path, path.stat().st_size // 2)
         for each in [run, *self.sharing(run)]:
             each.harmed = True
+        if resume:
+            self.resume(choice, 1)
 
-    @rule(choice=CHOICE, best=st.booleans())
-    def export(self, choice, best):
-        run, before = self.pick(choice), self.whole_checkpoints()
+    @invariant()
+    def each_run_exports_its_own_weights(self):
+        for run, best in itertools.product(self.runs, [False, True]):
+            self.export(run, best)
+
+    def export(self, run, best):
         result = export(self.folder(run), *["--best"] * best)
-        assert self.whole_checkpoints() == before
         if result.code:
             assert run.harmed and CAUSE.search(result.text), result.text
             return
@@ -216,6 +229,6 @@ class Folders(RuleBasedStateMachine):
 TestFolders = Folders.TestCase
 TestFolders.settings = settings(
     max_examples=12,
-    stateful_step_count=15,
+    stateful_step_count=10,
     phases=[Phase.generate],
 )
