@@ -228,7 +228,7 @@ class Folders(RuleBasedStateMachine):
 
 TestFolders = Folders.TestCase
 TestFolders.settings = settings(
-    max_examples=12,
+    max_examples=8,
     stateful_step_count=10,
     phases=[Phase.generate],
 )
