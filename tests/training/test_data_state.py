@@ -146,6 +146,12 @@ class Unstorable(Counted):
         return {"generator": random.Random()}
 
 
+class Refusing(Counted):
+    def load_state_dict(self, state):
+        if state["position"]:
+            raise IndexError
+
+
 class Reading(Recorder):
     def found(self):
         return self.model[0].item(), getattr(self.loader.dataset, "reads", None)
@@ -174,6 +180,7 @@ STREAMS = {
 }
 REPLAYED = {
     "leaves out a shuffle buffer": lambda n, _: Loader(Buffered(), n),
+    "fails to bring back": lambda n, _: Loader(Refusing(), n),
     "cannot be checkpointed": lambda n, _: Loader(Unstorable(), n),
 }
 

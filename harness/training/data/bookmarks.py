@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, count, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch.utils import data
 
@@ -90,6 +90,10 @@ def read(loader: Iterable[Any], seed: int, place: Place) -> Iterator[tuple[Any, 
     return _placed(chain(first_round, entries), place)
 
 
+_Opened = tuple[Iterator[list[Any]], dict[str, Any]]
+"""A stream's batches; and the stream and its iterator, as far as they have a state."""
+
+
 class _Entry(NamedTuple):
     """One batch of one worker."""
 
@@ -115,55 +119,63 @@ class _Reader(data.IterableDataset[_Entry | None]):
 
     def __iter__(self) -> Iterator[_Entry | None]:
         worker = info.id if (info := data.get_worker_info()) else 0
-        loaded, untouched = self.place.bookmarks.get(worker), None
-        if loaded:
-            with suppress(Exception):  # A stream may have no state until it has been read.
-                untouched = self.stream.state_dict()
-        items, holders = self._open(loaded)
+        loaded = self.place.bookmarks.get(worker)
+        if not (opened := self._reopen(loaded) if loaded else self._open({})):
+            yield None
+            return
+        batches, holders = opened
         draws, due = (loaded.draws, loaded.next_number) if loaded else (False, 1)
-
         for number in count(loaded.number if loaded else 0):
             state = _pickled(holders) if holders and number == due else None
             before = randomness.get_state() if holders and number else None
-            samples = list(islice(items, self.batch_size or 1))
-            bookmark, is_first = None, loaded and number == loaded.number
-            if loaded and is_first:
-                if _witness(samples) != loaded.witness:
-                    if untouched is not None:
-                        self.stream.load_state_dict(untouched)
-                    yield None
-                    return
-                if not draws:
-                    randomness.set_state(pickle.loads(loaded.generators))
-            elif before:
-                draws = draws or bool(randomness.moved_since(before))
-            if len(samples) < ((self.batch_size or 1) if self.drop_last else 1):
+            if not (samples := next(batches, None)):
                 return
+            draws = draws or bool(before and randomness.moved_since(before))
+            bookmark = None
             if state is not None:
                 bookmark = Bookmark(number, state, pickle.dumps(before), draws, _witness(samples))
                 due = bookmark.next_number
-            is_short = len(samples) < (self.batch_size or 1)
             batch = self.collate(samples if self.batch_size else samples[0])
             if number >= self.place.round:
                 yield _Entry(batch, worker, number, bookmark)
-            if is_short:
-                return
 
-    def _open(self, bookmark: Bookmark | None) -> tuple[Iterator[Any], dict[str, Any]]:
-        """The stream's iterator, and those of the two that have a state."""
-        state = pickle.loads(bookmark.state) if bookmark else {}  # type: ignore[arg-type]
+    def _open(self, state: dict[str, Any]) -> _Opened:
         holders = {"stream": self.stream} if _has_state(self.stream) else {}
-        if holders and "stream" in state:
+        if "stream" in state:
             self.stream.load_state_dict(state["stream"])
         items = iter(self.stream)
         # A loader's state, unlike a data set's, includes that of its iterator.
         if _has_state(items) and (isinstance(self.stream, data.Dataset) or not holders):
             holders["iterator"] = items
-            if "iterator" in state:
-                items.load_state_dict(state["iterator"])
-        if bookmark and bookmark.draws:
-            randomness.set_state(pickle.loads(bookmark.generators))
-        return items, holders
+        if "iterator" in state:
+            items.load_state_dict(state["iterator"])
+        return self._batches(items), holders
+
+    def _reopen(self, bookmark: Bookmark) -> _Opened | None:
+        """None, with the stream as it was, unless it gives the batch that it gave before."""
+        generators, untouched = pickle.loads(bookmark.generators), None
+        with suppress(Exception):  # A stream may have no state until it has been read.
+            untouched = self.stream.state_dict()
+        with suppress(
+            Exception
+        ):  # It may refuse its own state. Any other fault a replay meets too.
+            batches, holders = self._open(pickle.loads(cast(bytes, bookmark.state)))
+            if bookmark.draws:
+                randomness.set_state(generators)
+            if _witness(first := next(batches)) == bookmark.witness:
+                if not bookmark.draws:
+                    randomness.set_state(generators)
+                return chain([first], batches), holders
+        if untouched is not None:
+            self.stream.load_state_dict(untouched)
+        return None
+
+    def _batches(self, items: Iterator[Any]) -> Iterator[list[Any]]:
+        size = self.batch_size or 1
+        while len(samples := list(islice(items, size))) == size:
+            yield samples
+        if samples and not self.drop_last:
+            yield samples
 
 
 def _reading(loader: Any, place: Place) -> tuple[Iterable[Any], int]:

@@ -102,10 +102,15 @@ class IndexedFeed(Feed):
             stop = min(start + size, length)
             yield list(range(start, stop)) if order is None else order[start:stop].tolist()
 
+    def draw_until(self, epoch: int) -> None:
+        """Draw the epochs that a resumed run has missed: a sampler may have state of its own."""
+        for missed in () if self._own_order is None else range(self._epochs_drawn, epoch):
+            self._pass_over(*self._draw(missed), None)
+        self._epochs_drawn = max(epoch, self._epochs_drawn)
+
     def _users_order(self, epoch: int, skip: int) -> tuple[Iterator[list[Any]], int]:
         """Its batches after the first `skip`, and how many samples those had."""
-        for missed in range(self._epochs_drawn, epoch):  # a sampler may have state of its own
-            self._pass_over(*self._draw(missed), None)
+        self.draw_until(epoch)
         self._epochs_drawn = epoch + 1
         items, generators = self._draw(epoch)
         per_batch = self.batch_size or (self._collectives.size if self._deals else 1)

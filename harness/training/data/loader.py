@@ -94,8 +94,8 @@ def from_torch(loader: data.DataLoader[Any], kind: type[DataLoader] = DataLoader
     return kind(loader.dataset, collate_fn=loader.collate_fn, **order, **worker_options(loader))
 
 
-def to_torch(loader: DataLoader, batch_size: int | None = None) -> data.DataLoader[Any]:
-    """With the batches that it has on one rank, unless they are to be of `batch_size`."""
+def to_torch(loader: DataLoader, **changes: Any) -> data.DataLoader[Any]:
+    """With the batches that it has on one rank, unless `batch_size` is among the changes."""
     options: dict[str, Any] = {
         # With fewer samples than ranks, a share can be empty.
         "batch_size": 1 if loader.batch_size == 0 else loader.batch_size,
@@ -106,12 +106,12 @@ def to_torch(loader: DataLoader, batch_size: int | None = None) -> data.DataLoad
         "drop_last": loader.drop_last,
         "generator": loader.generator,
     }
-    if batch_size := batch_size or loader.whole_batch_size:
-        if isinstance(stock := loader.batch_sampler, data.BatchSampler):
+    if batch_size := changes.pop("batch_size", None) or loader.whole_batch_size:
+        if type(stock := loader.batch_sampler) is data.BatchSampler:
             options["batch_sampler"] = data.BatchSampler(stock.sampler, batch_size, stock.drop_last)
         else:
             options["batch_size"] = batch_size
-    return data.DataLoader(loader.dataset, **options, **worker_options(loader))
+    return data.DataLoader(loader.dataset, **(options | worker_options(loader) | changes))
 
 
 def worker_options(loader: DataLoader | data.DataLoader[Any]) -> dict[str, Any]:

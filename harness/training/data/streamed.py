@@ -27,8 +27,8 @@ _UNSTORABLE = (
     "epoch. {}"
 )
 _REPLAYS = (
-    "the training stream's `state_dict()` does not lead back to the same samples, as happens when "
-    "it leaves out a shuffle buffer. The epoch so far is replayed instead."
+    "the training stream's `state_dict()` fails to bring back the same samples, as it does if it "
+    "leaves out a shuffle buffer. The epoch so far is replayed instead."
 )
 _LOST = (
     "the training stream gives other samples than it gave before the checkpoint, so this run will "
