@@ -170,3 +170,12 @@ def test_asking_about_samples_leaves_no_mark_on_the_function():
     make = partial(indexed, (counter := Counter()).collate)
     train_here(partial(Fitting, make, lambda x: x[0]), settings(3))
     assert counter.calls == 3 + 6  # the batches of training, and of validation
+
+
+def test_a_trial_that_makes_up_its_data_trains_on_placeholders():
+    class Inventing(Measuring):
+        def train_batch(self, batch, epoch_idx, batch_idx):
+            return super().train_batch("made up", epoch_idx, batch_idx)
+
+    trial = partial(Inventing, lambda n, _: [None] * 3, lambda _: torch.ones(1))
+    assert train_here(trial, settings(1)).found[0].item() == pytest.approx(0.05 * 2)

@@ -9,6 +9,9 @@ from torch.utils import data
 
 import harness
 from harness import DataLoader as Loader
+from harness.determined.data import DataLoader as DeterminedLoader
+from harness.training.data.lengths import foresee
+from harness.training.data.loader import DealingLoader, from_torch
 from tests.jobs import assert_same_weights, run_jobs
 from tests.training.test_data import NUMBERS, RAGGED, Stream, uneven
 from tests.training.trials import settings, train_here
@@ -169,3 +172,10 @@ def test_steps_that_cannot_be_known_are_not_guessed(make, count, words):
 
 def test_counting_before_the_frequency_is_known_is_refused():
     assert "Call it after `wrap_optimizer`" in train_here(counts_too_soon, config())
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_determineds_loader_keeps_its_length_and_its_batches_are_dealt(ranks):
+    loader = DeterminedLoader(NUMBERS, batch_sampler=RAGGED)
+    extent = foresee(from_torch(loader, DealingLoader), ranks, None)
+    assert (len(loader), extent.batches_per_epoch) == (3, [3, 2, 1][ranks - 1])

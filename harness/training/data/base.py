@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ _UNCOUNTED = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class FeedContext:
     """What a feed needs of its run."""
 
@@ -28,6 +29,7 @@ class FeedContext:
     """The trial's own `get_batch_length`, if it has one."""
     tell: Callable[[str, str], None]
     """Shows the user a text, once for each cause."""
+    _has_had_samples: bool = False
 
     def collation(self, collate: Callable[[Any], Any] | None) -> Collation:
         return Collation(collate, counts=self.batch_length is None)
@@ -35,6 +37,9 @@ class FeedContext:
     def count(self, collated: Collated) -> int:
         """The samples of a batch that a `collate_fn` has made, or that came finished."""
         if is_empty(collated.batch):
+            with suppress(Exception):  # The trial may count a placeholder, or not expect one.
+                if self.batch_length and collated.samples is None:
+                    return self.batch_length(collated.batch)
             return 0
         if self.batch_length or collated.samples is None:
             return (self.batch_length or batch_length)(collated.batch)
@@ -54,6 +59,9 @@ class FeedContext:
         *by_rank, any_lacks, any_goes_on = sums.tolist()
         if not any_goes_on:
             return None
+        self._has_had_samples |= any(by_rank)
+        if self.is_training and not self._has_had_samples:  # A trial may make up its own data.
+            return Share(batch, 1, collectives.size, ends_epoch=False)
         if any_lacks and any(by_rank):
             lent = collectives.broadcast_object(batch, by_rank.index(max(by_rank)))
             batch = lent if lacks else batch
