@@ -187,7 +187,7 @@ def _reading(loader: Any, place: Place) -> tuple[Iterable[Any], int]:
     size = None if loader.batch_size is None else loader.batch_size or 1
     collate = loader.collate_fn or data.default_convert
     reader = _Reader(stream, place, size, loader.drop_last, collate, loader.worker_init_fn)
-    options = worker_options(loader) | {"worker_init_fn": reader.start_worker}
+    options: dict[str, Any] = worker_options(loader) | {"worker_init_fn": reader.start_worker}
     entries = data.DataLoader(
         reader, None, collate_fn=as_it_is, generator=loader.generator, **options
     )
