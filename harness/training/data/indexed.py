@@ -106,7 +106,7 @@ class IndexedFeed(Feed):
         """Draw the epochs that a resumed run has missed: a sampler may have state of its own."""
         for missed in () if self._own_order is None else range(self._epochs_drawn, epoch):
             self._pass_over(*self._draw(missed), None)
-        self._epochs_drawn = epoch
+        self._epochs_drawn = max(epoch, self._epochs_drawn)
 
     def _users_order(self, epoch: int, skip: int) -> tuple[Iterator[list[Any]], int]:
         """Its batches after the first `skip`, and how many samples those had."""

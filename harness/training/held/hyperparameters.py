@@ -209,7 +209,7 @@ def _schedules(scheduler: Any, optimizer: ManagedOptimizer) -> bool:
 
 
 def _old_numbers(changes: Mapping[str, list[Any]], stored: Any) -> dict[float, float]:
-    """For each new number in the file, the old one, if the checkpoint bears out that it was used."""
+    """For each new number in the file, the old one, if the checkpoint shows that it was used."""
     used = {leaf for leaf in tree_leaves(stored if changes else ()) if type(leaf) is float}
     pairs = (pair for pair in changes.values() if all(type(n) in (int, float) for n in pair))
     return {new: old for old, new in pairs if old in used and float in (type(old), type(new))}

@@ -29,6 +29,7 @@ from harness.training.run_state import RunState
 
 State = dict[str, Any]
 
+_DATA_SET = f"{LOADER}.dataset"
 _REMEDY = (
     "Return what it takes to make it again from the `state_dict` of the trial or of a callback, "
     "and make it again in `load_state_dict`."
@@ -179,9 +180,11 @@ class Held:
             feed.draw_until(progress.epoch)
         if progress.batches_in_epoch:
             self._at_epoch_start = state["at_epoch_start"]
-            if feed.state_dict() is None:  # so it will replay
-                self._after_replay = {n: entries.pop(n) for n in list(entries) if _is_of_loader(n)}
-                entries |= copy.deepcopy(self._at_epoch_start)
+            latest = {name: entries.pop(name) for name in list(entries) if _is_of_loader(name)}
+            entries |= copy.deepcopy(self._at_epoch_start)
+            # A stream that can seek answers for its own state, but not for its `collate_fn`'s.
+            if feed.state_dict() is None or not all(n.startswith(_DATA_SET) for n in latest):
+                self._after_replay = latest
         missing, walk = self._restore(entries), self.look()
         for name, digest in state["lost"].items():
             slot = walk.slots.get(name)
@@ -195,7 +198,7 @@ class Held:
         persists = getattr(self._loader, "persistent_workers", False)
         if getattr(self._loader, "num_workers", 0) and (is_skipping or persists):
             found = (name for name, each in walk.objects.items() if isinstance(each, GENERATORS))
-            self._tell([n for n in found if n.startswith(f"{LOADER}.dataset")], _IN_WORKERS)
+            self._tell([n for n in found if n.startswith(_DATA_SET)], _IN_WORKERS)
         self._length = _length_of(self._loader)
         lengths = state["length"], self._length
         if None not in lengths and lengths[0] != lengths[1]:
