@@ -132,7 +132,7 @@ def _groups_of(stepper: Stepper, index: ParameterIndex) -> list[list[int]]:
 
 def _in_own_order(stepper: Stepper, index: ParameterIndex, state: State) -> State:
     """Optimizers load by position, so each parameter's state is moved to where it is now."""
-    stored, groups = state.get("whole_groups", state["groups"]), _groups_of(stepper, index)
+    stored, groups = state.get("whole_groups") or state["groups"], _groups_of(stepper, index)
     if stored == groups or len(stored) != len(groups):  # Loading will say if groups are missing.
         return state["state"]
     if strays := sorted({*chain(*stored)} ^ {*chain(*groups)}):

@@ -15,7 +15,7 @@ from harness.optim import Engine
 from harness.project import enter_project, forgetting_imports
 from harness.runs.checkpoints import Checkpoint, open_checkpoint
 from harness.training.context import TrialContext
-from harness.training.held import Held
+from harness.training.held import HeldState
 from harness.training.run_state import RunState
 from harness.training.session import make_trial, open_session
 from harness.training.validation import Validation
@@ -97,13 +97,15 @@ def load_trial(
     with forgetting_imports(folder), enter_project(folder), randomness.preserved():
         run = RunState(job, SingleProcess(device))
         loaded = make_trial(job, TrialContext(run))
-        _load_for_evaluation(run.engine, loaded, Held(run, loaded), checkpoint)
+        _load_for_evaluation(run.engine, loaded, HeldState(run, loaded), checkpoint)
     for model in run.engine.models:
         model.eval()
     return loaded
 
 
-def _load_for_evaluation(engine: Engine, trial: Any, held: Held, checkpoint: Checkpoint) -> None:
+def _load_for_evaluation(
+    engine: Engine, trial: Any, held: HeldState, checkpoint: Checkpoint
+) -> None:
     prefix = "evaluation_" if "evaluation_models" in checkpoint.parts else ""
     own = checkpoint.load("rank-0")
     trial.load_state_dict(own["trial"])

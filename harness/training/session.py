@@ -24,7 +24,7 @@ from harness.training.data.base import Feed, FeedContext
 from harness.training.data.feed import make_feed
 from harness.training.data.lengths import Extent
 from harness.training.data.loader import DataLoader, DealingLoader, set_batch_sizes
-from harness.training.held import Held
+from harness.training.held import HeldState
 from harness.training.run_state import RunState
 from harness.training.trial import Trial
 from harness.training.weights import load_models
@@ -69,7 +69,7 @@ class Session:
         for model in context.models:
             randomness.initialise_lazily_from(shared, model)
         self.reseed_rank()
-        self.held = Held(run, trial, self.callbacks.by_name, loader, self.validation_loader)
+        self.held = HeldState(run, trial, self.callbacks.by_name, loader, self.validation_loader)
 
     def build_training_loader(self) -> Any:
         return self.trial.build_training_data_loader()

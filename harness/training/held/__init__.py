@@ -5,6 +5,6 @@ Start at `keeping.py`. `walk.py` finds what is held, `summary.py` says whether i
 optimizers' settings.
 """
 
-from harness.training.held.keeping import Held
+from harness.training.held.keeping import HeldState
 
-__all__ = ["Held"]
+__all__ = ["HeldState"]

@@ -55,7 +55,7 @@ _LENGTH = (
 )
 
 
-class Held:
+class HeldState:
     """One rank's. Make it once the trial is built, and before anything is loaded."""
 
     def __init__(
@@ -99,7 +99,7 @@ class Held:
             self._tell(lost, _UNSTORED)
         entries |= self._after_replay
         if (collectives := self._run.collectives).size > 1:  # One copy of a teacher is enough.
-            values = {name: entry.get("value") for name, entry in entries.items()}
+            values: State = {name: entry.get("value") for name, entry in entries.items()}
             own = {n: (v.shape, fingerprint(v)) for n, v in values.items() if _is_dense(v)}
             for name, first in collectives.broadcast_object(own).items():
                 if collectives.rank and own.get(name) == first:

@@ -53,8 +53,10 @@ class Summary:
 
     def _add(self, value: Any, sample: int, stands_for: float, depth: int) -> None:
         self.items += stands_for
-        if isinstance(value, SCALARS) and not isinstance(value, enum.Enum):
-            self._note(value[:: len(value) // sample + 1] if type(value) in (str, bytes) else value)
+        if type(value) in (str, bytes):
+            self._note(value[:: _stride(len(value), sample)])
+        elif isinstance(value, SCALARS) and not isinstance(value, enum.Enum):
+            self._note(value)
         elif type(value) is np.ndarray and not value.dtype.hasobject:
             self.bytes += value.nbytes * stands_for
             self._note(value.shape, value.flat[:: _stride(value.size, sample)].tobytes())

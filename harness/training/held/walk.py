@@ -123,6 +123,7 @@ class Walk:
         return displaced & self._homes.keys()
 
     def _slots_of(self, name: str) -> Iterator[tuple[str, Slot]]:
+        key: Any
         owner = self.objects[name]
         kind = type(owner)
         is_whole = has_state(owner) and not (name in self.roots and name.startswith(_USERS))
@@ -165,7 +166,7 @@ def _is_data(slot: Slot) -> bool:
 
 def _attributes(owner: Any) -> dict[str, Any]:
     """Without running any property."""
-    kind = type(owner)
+    kind: Any = type(owner)
     if is_resource(owner):
         return {}
     found = dict(vars(owner)) if kind.__dictoffset__ else {}
@@ -241,7 +242,6 @@ def is_ours(kind: type) -> bool:
     return str(kind.__module__).partition(".")[0] in ("harness", "optimizer_registry")
 
 
-@cache
 def is_library(kind: type) -> bool:
     if file := getattr(sys.modules.get(kind.__module__), "__file__", None):
         return is_ours(kind) or file.startswith(_INSTALLED)
