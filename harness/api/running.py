@@ -24,6 +24,7 @@ from harness.formatting import nearby, pairs
 from harness.launch.external import external_rank
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.signals import graceful_stop
+from harness.launch.streams import lossy_streams
 from harness.launch.trial import Work, dismiss_external_ranks, train, warm_up
 from harness.runs.lock import LOCK_FILE, lock_folder
 from harness.search.slots import check_gpus
@@ -65,7 +66,7 @@ def run(
 
 def run_project(project: Project, *, output: Path | None, **options: Any) -> Result:
     """`run`, for a caller that has opened the file."""
-    with project.entered():
+    with lossy_streams(), project.entered():
         return _run(project.to_train(output), project.work, output=output, **options)
 
 

@@ -41,7 +41,9 @@ def run(
     from harness.formatting import nearby
     from harness.launch.external import external_rank
     from harness.launch.failure import RankFailure
+    from harness.launch.streams import make_streams_lossy
 
+    make_streams_lossy()
     overrides = overrides or []
     try:
         project = open_project(file, overrides)

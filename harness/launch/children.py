@@ -1,11 +1,13 @@
-"""What SIGTERM does to the processes that a rank forks."""
+"""The processes that a rank forks: what SIGTERM does to them, and what they leave behind."""
 
 import atexit
 import functools
 import mmap
-import multiprocessing.util  # noqa: F401  Its exit handler must be registered before ours.
+import multiprocessing.util  # Its exit handler must be registered before ours.
 import os
+import shutil
 import signal
+from typing import NoReturn
 
 from harness.torch_internals import in_every_loader_worker
 
@@ -18,13 +20,45 @@ def prepare_children() -> None:
     dies of it, before the checkpoint that the signal asks for.
     """
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-
     # At exit, multiprocessing terminates the workers that are left, and waits for them.
-    rank_is_exiting = mmap.mmap(-1, 1)
-    atexit.register(rank_is_exiting.write_byte, True)
+    atexit.register(_rank_is_exiting().write, b"\1")
+    in_every_loader_worker(_guard_worker)
+
+
+def exit_at_once(code: int) -> NoReturn:
+    """Ends this rank and its workers without the exit handlers, which may be stuck."""
+    _rank_is_exiting()[0] = True
+    try:
+        for child in multiprocessing.active_children():
+            child.terminate()
+        _remove_temporary_folder()
+    finally:
+        os._exit(code)
+
+
+@functools.cache
+def _rank_is_exiting() -> mmap.mmap:
+    """A flag that the rank shares with its children."""
+    return mmap.mmap(-1, 1)
+
+
+def _guard_worker() -> None:
+    inherited = _temporary_folder()
 
     def on_sigterm(*_: object) -> None:
-        if rank_is_exiting[0]:
+        if _rank_is_exiting()[0]:
+            if not inherited:
+                _remove_temporary_folder()
             os._exit(0)
 
-    in_every_loader_worker(lambda: signal.signal(signal.SIGTERM, on_sigterm))
+    signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def _temporary_folder() -> str | None:
+    """The `pymp-*` folder, which multiprocessing makes on demand and removes at a normal exit."""
+    return multiprocessing.current_process()._config.get("tempdir")  # type: ignore[attr-defined]  # noqa: SLF001
+
+
+def _remove_temporary_folder() -> None:
+    if folder := _temporary_folder():
+        shutil.rmtree(folder, ignore_errors=True)

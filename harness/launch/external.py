@@ -1,8 +1,12 @@
 """Recognises a process that horovodrun, torchrun or srun started as one of several."""
 
+import functools
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+
+import psutil
 
 from harness.errors import UsageError
 
@@ -35,9 +39,14 @@ def external_launch() -> ExternalLaunch | None:
         return _read(
             "horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE", f"{server}_ADDR", f"{server}_PORT"
         )
-    if _number("OMPI_COMM_WORLD_SIZE") <= 1 and (step := _slurm_step()):
+    copies = _number("OMPI_COMM_WORLD_SIZE")
+    if copies <= 1 and "SLURM_PTY_PORT" in os.environ and _is_run_from_a_tasks_shell():
+        copies = _number("MPI_LOCALNRANKS")  # MPICH's own: PMI_SIZE may be the step's.
+    elif copies <= 1 and (step := _slurm_step()):
         return step
-    if (copies := max(_number("OMPI_COMM_WORLD_SIZE"), _number("PMI_SIZE"))) > 1:
+    else:
+        copies = max(copies, _number("PMI_SIZE"))
+    if copies > 1:
         raise UsageError(
             f"MPI started {copies} processes, and each would train a copy of its own. "
             "Start them with `horovodrun --gloo`, torchrun or srun, or run the command by itself."
@@ -53,6 +62,20 @@ def _read(launcher: str, rank: str, size: str, host: str, port: str) -> External
             f"unset {rank}."
         )
     return ExternalLaunch(launcher, _number(rank), _number(size), os.environ[host], _number(port))
+
+
+@functools.cache  # The answer must not change when the terminal closes.
+def _is_run_from_a_tasks_shell() -> bool:
+    """After `srun --ntasks 4 --pty bash`, a command has the variables of task 0, but runs alone.
+
+    The tasks of a further srun inherit SLURM_PTY_PORT from that shell, but have no terminal.
+    """
+    if not (os.isatty(0) or psutil.Process().terminal()):
+        return False
+    with suppress(psutil.Error):  # All tasks of `srun --pty harness run ...` do run the command.
+        arguments = psutil.Process(_number("SLURM_TASK_PID")).cmdline()[1:]
+        return all(each.startswith("-") for each in arguments)
+    return True
 
 
 def _slurm_step() -> ExternalLaunch | None:

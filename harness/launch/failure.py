@@ -41,6 +41,14 @@ class Hang(RankFailure):
     """No rank made progress for `distributed.timeout` seconds."""
 
 
+@dataclass(eq=False)
+class StoppedAtRendezvous(RankFailure):
+    """A signal asked for a stop while ranks were missing, so there was nothing to checkpoint."""
+
+    message: str = "Stopped before all ranks had arrived."
+    exit_code: int = 128 + signal.SIGINT
+
+
 def raised(error: BaseException, rank_info: RankInfo, snapshot: HeartbeatSnapshot) -> RankFailure:
     who = f"Rank {rank_info.rank}" if rank_info.size > 1 else "The trial"
     message = str(error) if isinstance(error, HarnessError) else user_traceback(error)

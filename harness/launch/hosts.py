@@ -9,11 +9,9 @@ import re
 import shlex
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import IPv4Interface
-from multiprocessing.connection import wait
 from pathlib import Path
 
 from harness.collectives.network import is_this_machine, own_addresses
@@ -21,8 +19,8 @@ from harness.errors import HarnessError
 from harness.launch.monitor import monitor_rank
 from harness.launch.placement import Placement
 from harness.launch.processes import ConnectedProcess, connect_to_launcher, python_command
-from harness.launch.signals import active_request
 from harness.launch.supervisor import WorkerGroup
+from harness.launch.waiting import named, wait_until
 
 _SSH_OPTIONS = ("BatchMode=yes", "StrictHostKeyChecking=accept-new", "ServerAliveInterval=30")
 # Any user can read a command line, so it carries only what Python needs to start. The rest of the
@@ -73,21 +71,30 @@ def _greetings(
     sessions: list[ConnectedProcess], hosts: list[str], placement: Placement
 ) -> list[list[IPv4Interface]]:
     """Waits until every monitor runs, and returns the addresses of each one's machine."""
-    output, greetings = [b""] * len(sessions), {}
-    deadline = time.monotonic() + placement.start_timeout
-    while waiting := {
-        s.connection: rank for rank, s in enumerate(sessions) if rank not in greetings
-    }:
-        if active_request().forced:
-            raise KeyboardInterrupt
-        ready = wait(list(waiting), 0.1)
-        for connection, rank in waiting.items():
-            data = os.read(connection.fileno(), 1 << 16) if connection in ready else None
-            if data == b"" or time.monotonic() > deadline:
-                raise _cannot_start(hosts[rank], sessions[rank])
-            output[rank] += data or b""
+    output = [b""] * len(sessions)
+    greetings: dict[int, list[IPv4Interface]] = {}
+
+    def silent() -> list[int]:
+        return [rank for rank in range(len(sessions)) if rank not in greetings]
+
+    def all_have_greeted() -> bool:
+        for rank in silent():
+            if sessions[rank].connection.poll():
+                if not (data := os.read(sessions[rank].connection.fileno(), 1 << 16)):
+                    raise _cannot_start(hosts[rank], sessions[rank])
+                output[rank] += data
             if found := _GREETING.search(output[rank]):
                 greetings[rank] = list(map(IPv4Interface, found[1].decode().split()))
+        return not silent()
+
+    def waiting() -> str:
+        names = ", ".join(dict.fromkeys(hosts[rank] for rank in silent()))
+        return f"The run is waiting for {named(silent())} to start on {names}"
+
+    try:
+        wait_until(all_have_greeted, waiting, placement.start_timeout)
+    except TimeoutError:
+        raise _cannot_start(hosts[silent()[0]], sessions[silent()[0]]) from None
     return [greetings[rank] for rank in range(len(sessions))]
 
 

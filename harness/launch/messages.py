@@ -23,6 +23,7 @@ class Assignment:
     environment: dict[str, str]
     path: list[str]
     cwd: str
+    stop_signals: tuple[int, ...]
 
 
 class Order(Enum):

@@ -6,13 +6,16 @@ the launcher is gone, however that happened.
 
 import ctypes
 import faulthandler
+import multiprocessing.util
 import os
 import select
+import shutil
 import signal
 import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
@@ -24,7 +27,7 @@ from harness.collectives.heartbeat import Heartbeat
 from harness.launch.messages import Assignment, Exited, Order, StackDump
 from harness.launch.processes import set_title
 from harness.launch.rank import run_rank
-from harness.launch.signals import STOP_SIGNALS
+from harness.system import temporary_environment
 
 _SNAPSHOT_INTERVAL = 0.25
 _DUMP_SIGNAL = signal.SIGUSR2
@@ -53,11 +56,12 @@ class _RankMonitor:
         self._dumped = 0
         self._oom_kills = _oom_kills()
         self._code: int | None = None
+        self._scratch = _multiprocessing_folder(assignment.environment)
         self._rank, rank_end = Pipe()
         self._output, output_end = os.pipe()
 
         # Schedulers signal every process of a job. The rank inherits these handlers.
-        for number in STOP_SIGNALS:
+        for number in assignment.stop_signals:
             signal.signal(number, lambda *_: self._heartbeat.request_stop())
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(_DUMP_SIGNAL, signal.SIG_IGN)
@@ -147,6 +151,7 @@ class _RankMonitor:
                         with suppress(psutil.Error):
                             child.kill()
                     time.sleep(0.002)
+        shutil.rmtree(self._scratch, ignore_errors=True)
         return self._code
 
     def report_exit(self, code: int) -> None:
@@ -175,6 +180,16 @@ class _RankMonitor:
         data = os.pread(self._dumps.fileno(), 1 << 20, self._dumped)
         self._dumped += len(data)
         return data.decode(errors="replace")
+
+
+def _multiprocessing_folder(environment: Mapping[str, str]) -> str:
+    """Makes the `pymp-*` folder that the rank and its workers inherit.
+
+    Else each would make its own, and leave it behind when it is killed.
+    """
+    tempfile.tempdir = None
+    with temporary_environment(environment):
+        return multiprocessing.util.get_temp_dir()
 
 
 def _prctl(option: int, value: int) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from harness.errors import HarnessError
 from harness.launch.processes import python_command, set_title
+from harness.launch.streams import flush_output, make_streams_lossy
 
 _TAIL_BYTES, _TAIL_LINES = 2000, 8
 _LONGEST_LINE = 1 << 16
@@ -77,14 +78,9 @@ def redirect_output(rank: int, log_dir: Path) -> Iterator[None]:
             logger.wait(1)
 
 
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):  # The trial closed or replaced it.
-            stream.flush()
-
-
 def _log_stdin(rank: int, log_dir: str) -> None:
     set_title(f"logger of rank {rank}")
+    make_streams_lossy()
     with closing(RankOutput(rank, Path(log_dir))) as output:
         while data := os.read(0, _LONGEST_LINE):
             output.write(data)

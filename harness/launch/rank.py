@@ -21,8 +21,8 @@ from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.launch.failure import raised
 from harness.launch.messages import Assignment, Finished, Joined, RankEvent, Shared
-from harness.launch.output import flush_output
 from harness.launch.processes import set_title
+from harness.launch.streams import flush_output
 
 if TYPE_CHECKING:
     from harness.collectives import Collectives

@@ -25,6 +25,7 @@ from harness.launch.output import RankOutput
 from harness.launch.placement import Placement
 from harness.launch.processes import absolute_path
 from harness.launch.rank import Link, RankFunction
+from harness.launch.signals import heeded_signals
 from harness.launch.supervisor import Supervisor, WorkerGroup
 from harness.system import temporary_environment
 
@@ -73,8 +74,9 @@ def launch(
             if remote
             else _local_group(placement, environment, preload)
         )
+        signals = heeded_signals()
         assignments = [
-            Assignment(pickled, info, group.peer, placement, environment, path, directory)
+            Assignment(pickled, info, group.peer, placement, environment, path, directory, signals)
             for info in (RankInfo.among(group.machines, rank) for rank in ranks)
         ]
         return Supervisor(group, outputs, on_event).run(assignments, Judge(placement))

@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+
+
+def heeded_signals() -> tuple[signal.Signals, ...]:
+    """The stop signals, less SIGHUP if this process ignores it, as under `nohup`."""
+    is_detached = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return tuple(each for each in STOP_SIGNALS if not (is_detached and each == signal.SIGHUP))
 
 
 @dataclass
@@ -39,7 +45,7 @@ def active_request() -> StopRequest:
 
 @contextmanager
 def graceful_stop() -> Iterator[StopRequest]:
-    """Turns SIGTERM, SIGUSR1 and Ctrl-C into a stop request to the launches of all threads.
+    """Turns the `heeded_signals` into a stop request to the launches of all threads.
 
     A second Ctrl-C kills their ranks and raises KeyboardInterrupt in each of them. When nested, or
     off the main thread, where Python allows no handlers, it changes nothing.
@@ -49,7 +55,7 @@ def graceful_stop() -> Iterator[StopRequest]:
         yield active_request()
         return
     request = _active = StopRequest()
-    previous = {number: signal.signal(number, request.handle) for number in STOP_SIGNALS}
+    previous = {number: signal.signal(number, request.handle) for number in heeded_signals()}
     try:
         yield request
     finally:

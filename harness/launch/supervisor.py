@@ -1,5 +1,6 @@
 """The launcher's side of a launch: hears every rank, and ends them all at the first failure."""
 
+import math
 import pickle
 import time
 from collections.abc import Callable, Sequence
@@ -11,13 +12,21 @@ from typing import Any
 import cloudpickle
 
 from harness.collectives.heartbeat import HeartbeatSnapshot
-from harness.launch.failure import Disagreement, Hang, RankDied, RankFailure, died
+from harness.launch.failure import (
+    Disagreement,
+    Hang,
+    RankDied,
+    RankFailure,
+    StoppedAtRendezvous,
+    died,
+)
 from harness.launch.judge import Judge, RankStatus
 from harness.launch.messages import Exited, Finished, Joined, Order, RankEvent, Shared, StackDump
 from harness.launch.output import RankOutput
 from harness.launch.processes import ConnectedProcess
 from harness.launch.signals import active_request
 from harness.launch.tracebacks import dumped_stack
+from harness.launch.waiting import STOP_GRACE
 
 _TICK = 0.05
 # Seconds allowed for:
@@ -71,15 +80,17 @@ class Supervisor:
         return list(map(pickle.loads, self._results))
 
     def _supervise(self, judge: Judge) -> None:
-        stop, stopping = active_request(), False
+        stop, meet_by = active_request(), math.inf
         while not (verdict := judge.verdict(self._statuses)):
             if all(each.finished for each in self._statuses):
                 return
             if stop.forced:
                 raise KeyboardInterrupt
-            if stop.requested and not stopping:
+            if stop.requested and meet_by == math.inf:
                 self._tell(Order.STOP)
-                stopping = True
+                meet_by = time.monotonic() + STOP_GRACE
+            if time.monotonic() > meet_by and not all(each.joined for each in self._statuses):
+                raise StoppedAtRendezvous()
             self._listen()
         if isinstance(verdict, Disagreement | Hang):
             self._fetch_stacks()

@@ -11,13 +11,14 @@ from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
 from harness.launch.external import external_launch
-from harness.launch.failure import raised
+from harness.launch.failure import StoppedAtRendezvous, raised
 from harness.launch.joining import join
 from harness.launch.judge import Judge
 from harness.launch.output import RankOutput, redirect_output
 from harness.launch.placement import Placement
 from harness.launch.signals import graceful_stop
 from harness.launch.store import store_of_group, store_of_launch
+from harness.launch.streams import lossy_streams
 from harness.launch.watchdog import Watchdog
 
 
@@ -36,6 +37,9 @@ def as_rank(
     """
     heartbeat = Heartbeat()
     with ExitStack() as stack:
+        if not wrap_errors:
+            stack.enter_context(_exiting_if_stopped())
+        stack.enter_context(lossy_streams())
         stop = stack.enter_context(graceful_stop())
         stop.listeners.append(heartbeat.request_stop)
         if stop.requested:
@@ -67,10 +71,20 @@ def as_rank(
             failure = raised(error, rank_info, heartbeat.read())
             output.log(f"{failure}\n".encode(errors="replace"))
             verdict = watchdog.end(failure) or failure
+            if isinstance(error, StoppedAtRendezvous):
+                raise
             if failure.secondary or (wrap_errors and not isinstance(error, KeyboardInterrupt)):
                 raise verdict from None
             raise
         _finish(watchdog, collectives)
+
+
+@contextmanager
+def _exiting_if_stopped() -> Iterator[None]:
+    try:
+        yield
+    except StoppedAtRendezvous as stopped:
+        raise SystemExit(stopped.exit_code) from None
 
 
 def _finish(watchdog: Watchdog, collectives: Collectives) -> None:

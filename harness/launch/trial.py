@@ -15,7 +15,7 @@ from harness.config import Config
 from harness.errors import HarnessError, InvalidHP, UsageError
 from harness.job import Event, Job, Notice, Observer, Outcome, Started, Validated
 from harness.launch.external import external_rank
-from harness.launch.failure import RankFailure, qualified_name
+from harness.launch.failure import RankFailure, StoppedAtRendezvous, qualified_name
 from harness.launch.fork_server import request_monitors
 from harness.launch.rank import Link, RankFunction
 from harness.launch.ranks import Placement, launch
@@ -92,7 +92,12 @@ def run_external_rank(
     job: Job, placement: Placement, log_dir: Path | None, work: Work = train
 ) -> tuple[Path, Outcome]:
     """Under an external launch, train as a rank other than 0, in the folder that rank 0 names."""
-    folder, outcome = launch_job(job, placement, partial(_on_rank, job, work), log_dir=log_dir)[0]
+    try:
+        [(folder, outcome)] = launch_job(
+            job, placement, partial(_on_rank, job, work), log_dir=log_dir
+        )
+    except StoppedAtRendezvous:
+        return job.folder, Outcome("interrupted", 0)
     if isinstance(outcome, HarnessError):
         raise outcome
     return folder, outcome
@@ -102,7 +107,8 @@ def dismiss_external_ranks(job: Job, placement: Placement, reason: Outcome | Har
     """Under an external launch, tell the other ranks, which are waiting, that none will train."""
     if external_rank() is not None:
         message = (job.folder, reason)
-        launch_job(job, placement, lambda collectives, _: collectives.broadcast_object(message))
+        with suppress(StoppedAtRendezvous):  # The reason is still to be told.
+            launch_job(job, placement, lambda collectives, _: collectives.broadcast_object(message))
 
 
 def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Work) -> Outcome:
@@ -115,6 +121,8 @@ def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Wor
             on_rank = partial(_on_rank, job, work)
             results = launch_job(job, placement, on_rank, log_dir=folder.log_dir, on_event=observer)
             return results[0][1]
+        except StoppedAtRendezvous:
+            return _as_before(folder)
         except RankFailure as failure:
             if failure.cause_type == qualified_name(_Rejected):
                 raise InvalidHP(str(failure)) from None
@@ -124,6 +132,14 @@ def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Wor
             restarts += 1
             folder.update(restarts=folder.record().get("restarts", 0) + 1)
             observer(Notice(f"{failure}\nRestarting ({restarts} of {allowed})."))
+
+
+def _as_before(folder: RunFolder) -> Outcome:
+    """The outcome of a launch that was interrupted before it could train."""
+    record = folder.record()
+    results = ("metrics", "checkpoint", "best_metric", "best_checkpoint")
+    known = {key: record[key] for key in results if record.get(key) is not None}
+    return Outcome("interrupted", record.get("batches") or 0, **known)
 
 
 class _Rejected(HarnessError):

@@ -13,14 +13,16 @@ import torch.distributed as dist
 from pydantic import TypeAdapter
 
 from harness.collectives.heartbeat import Heartbeat
-from harness.launch.failure import RankFailure
+from harness.launch.children import exit_at_once
+from harness.launch.failure import RankFailure, StoppedAtRendezvous, qualified_name
 from harness.launch.judge import CAUSE_TIMEOUT, Judge, RankStatus
-from harness.launch.output import flush_output
 from harness.launch.store import POLL_INTERVAL, RendezvousStore
+from harness.launch.streams import flush_output
 from harness.launch.tracebacks import thread_stack
 
 _TICK = 0.5
 _PATIENCE = CAUSE_TIMEOUT + 2  # Seconds to wait for a rank that may be dead or stuck.
+_EXIT_TIMEOUT = 3 * _PATIENCE  # Seconds for the exit handlers, `_sign_off` among them.
 # Posts are JSON, not pickles: a launcher's store may be open to the network.
 _STATUS, _FAILURE = TypeAdapter(RankStatus), TypeAdapter(RankFailure)
 
@@ -52,6 +54,8 @@ class Watchdog:
         self._ended.set()
         self._thread.join()
         os.close(self._stderr)
+        if self._verdict:
+            _limit_exit(self._verdict.exit_code)
         return self._verdict
 
     def _watch(self) -> None:
@@ -74,7 +78,7 @@ class Watchdog:
                 os.write(self._stderr, f"{self._verdict}\n".encode(errors="replace"))
             if reporter == self._rank:
                 self._sign_off()
-            os._exit(1)
+            exit_at_once(self._verdict.exit_code)
 
     def _await_verdict(self) -> tuple[int | None, RankFailure | None]:
         """The rank that reports, and what this one is to say. Both are None if all went well."""
@@ -85,11 +89,13 @@ class Watchdog:
             if self._ended.wait(_TICK):
                 time.sleep(POLL_INTERVAL)
             self._post_status()
-            if self._rank == 0:
+            if self._rank == 0 and self._store.posted("status", self._ranks):
                 self._judge_all()
         reporter, fields = json.loads(self._store.read("verdict", [0])[0])
         verdict = fields and _FAILURE.validate_python(fields)
-        if verdict and reporter != self._rank:
+        if verdict and verdict.cause_type == qualified_name(StoppedAtRendezvous):
+            verdict = StoppedAtRendezvous()
+        elif verdict and reporter != self._rank:
             kind = verdict.cause_type.rpartition(".")[2]
             message = f"Rank {self._rank} stopped: see the {kind} that rank {reporter} reports."
             verdict = replace(verdict, message=message)
@@ -118,3 +124,16 @@ class Watchdog:
             self._store.post("done")
             if self._rank == 0:  # It may be serving the store, which the others still need.
                 self._store.posted("done", self._ranks, within=_PATIENCE)
+
+
+def _limit_exit(code: int) -> None:
+    """Ends the process if its exit is slow: a back end's shutdown may wait for a lost peer."""
+    exiting = threading.Event()
+
+    def wait_and_exit() -> None:
+        exiting.wait()
+        time.sleep(_EXIT_TIMEOUT)
+        exit_at_once(code)
+
+    threading.Thread(target=wait_and_exit, name="exit timer", daemon=True).start()
+    atexit.register(exiting.set)  # The last to be registered runs first.

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import HarnessError, UsageError
 from harness.project import import_object
 
 if TYPE_CHECKING:
-    from harness.config import Config
     from harness.training.context import TrialContext
+    from harness.training.run_state import RunState
 
 _BUILT_IN = {"mlflow": "harness.training.mlflow:MLflow"}
 
@@ -70,16 +70,22 @@ class Callback:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
 
+class Tracker(Callback):
+    """A callback of the harness's own, whose warnings are shown as the run's."""
+
+    notify: Callable[[str], None]
+
+
 class Callbacks:
     """Those of the trial and those of the experiment file, by name."""
 
     def __init__(
-        self, context: TrialContext, of_trial: Mapping[str, Callback], config: Config
+        self, context: TrialContext, of_trial: Mapping[str, Callback], run: RunState
     ) -> None:
         if not isinstance(of_trial, Mapping):
             raise HarnessError("`build_callbacks` must return a dict: names key the saved state.")
         self.by_name = dict(of_trial)
-        for name, spec in config.callbacks.items():
+        for name, spec in run.config.callbacks.items():
             if name in self.by_name:
                 raise HarnessError(f"callbacks.{name}: the trial has a callback of that name too.")
             make = import_object(_BUILT_IN.get(spec.callback, spec.callback))
@@ -93,6 +99,8 @@ class Callbacks:
                 raise HarnessError(f"callback {name!r} must be a subclass of `harness.Callback`.")
             if not hasattr(callback, "context"):
                 callback.context = context
+            if isinstance(callback, Tracker):
+                callback.notify = run.notify
 
     def call(self, hook: str, *args: Any, **kwargs: Any) -> None:
         for callback in self.by_name.values():

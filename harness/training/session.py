@@ -41,7 +41,7 @@ class Session:
         self.run, self.context = run, context
         self.trial: Trial = trial
         self.cleanup = ExitStack()
-        self.callbacks = Callbacks(context, trial.build_callbacks(), run.config)
+        self.callbacks = Callbacks(context, trial.build_callbacks(), run)
         loader = self.build_training_loader()
         self.training_feed = self.feed(loader, "training")
         self._check_batch_size(loader)

@@ -1,0 +1,64 @@
+"""A stdout and a stderr that a run can do without."""
+
+import functools
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+
+class _LossyFile(io.FileIO):
+    """Drops what it cannot write: to a closed pipe, a terminal that has hung up, or a full disk."""
+
+    def write(self, data: Any) -> int:
+        with suppress(OSError):
+            if written := super().write(data):
+                return written
+        return len(data)
+
+
+def make_streams_lossy() -> list[str]:
+    """From now on, no print fails. Returns the names of the streams that it has replaced.
+
+    A stream that a notebook or the caller has set is left alone.
+    """
+    flush_output()
+    replaced = []
+    for name in "stdout", "stderr":
+        stream = getattr(sys, name)
+        if stream and stream is getattr(sys, f"__{name}__") and not stream.closed:
+            setattr(sys, name, _lossy(stream))
+            replaced.append(name)
+    return replaced
+
+
+@contextmanager
+def lossy_streams() -> Iterator[None]:
+    """`make_streams_lossy` for the length of a block, in a program that is not ours."""
+    replaced = make_streams_lossy()
+    try:
+        yield
+    finally:
+        flush_output()
+        for name in replaced:
+            if getattr(sys, name) is _lossy(original := getattr(sys, f"__{name}__")):
+                setattr(sys, name, original)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):  # The trial closed or replaced it.
+            stream.flush()
+
+
+@functools.cache  # Once collected it would close its buffer, which a trial may have wrapped anew.
+def _lossy(stream: io.TextIOWrapper) -> io.TextIOWrapper:
+    file = _LossyFile(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(
+        file if stream.write_through else io.BufferedWriter(file),
+        stream.encoding,
+        stream.errors,
+        line_buffering=True,
+        write_through=stream.write_through,
+    )
