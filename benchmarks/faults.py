@@ -1,25 +1,32 @@
 """Kills training at random moments, resumes it, and compares the end with an unbroken run's.
 
-    python benchmarks/faults.py [--kills 100] [--seed 0] [--ranks 2] [--backend auto]
+    python benchmarks/faults.py [--kills 100] [--mishaps 12] [--seed 0] [--ranks 2] [--backend auto]
 
 Each run is killed five times with SIGKILL: while the trial is being built or restored, a moment
 after some batch starts, or while a checkpoint is half written. The victim is a rank, or now and
 then the whole command. A kill counts as survived if its run ends with the same bits in its final
 checkpoint, and the same rows of metrics. The seed fixes the plan; the scheduler has its say too.
+
+Further runs each meet one mishap in their surroundings, at a random batch, and are judged alike.
 """
 
 import argparse
+import itertools
 import json
 import os
+import pty
 import random
+import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +40,15 @@ from harness.runs import read_metrics
 from harness.runs.checkpoints import open_checkpoint
 
 BATCHES, KILLS_PER_RUN, KILLS_PER_COMMAND = 30, 5, 20
+# The command's exit code after each. With 130 it has stopped at a checkpoint.
+MISHAPS = {
+    "closed pipe": 0,
+    "full disk": 0,
+    "closed terminal": 130,
+    "closed terminal under nohup": 0,
+    "tracker down": 0,
+    "tracker hangs": 0,
+}
 EXPERIMENT = {
     "entrypoint": "fault_trial:Noisy",
     "hyperparameters": {"global_batch_size": 12},
@@ -85,7 +101,10 @@ class Noisy(harness.Trial):
         return {"loss": nn.functional.mse_loss(self.model(batch[0]), batch[1])}
 
     def train_batch(self, batch, epoch_idx, batch_idx):
+        if "FAULTS_PRINT" in os.environ:
+            print("batch", batch_idx, file=sys.stderr if batch_idx % 2 else sys.stdout)
         self.saboteur.before(batch_idx)
+        await_mishap(self.context, batch_idx)
         loss = self.evaluate_batch(batch)["loss"]
         self.context.backward(loss)
         self.context.step_optimizer(self.optimizer)
@@ -123,6 +142,18 @@ class Saboteur:
         time.sleep(self.fault["delay"])
         is_command = self.fault["victim"] == "command"
         os.kill(int(Path("command.pid").read_text()) if is_command else os.getpid(), signal.SIGKILL)
+
+
+def await_mishap(context, batch):
+    """Holds the run at the batch that `mishap.json` names, until the mishap has happened."""
+    orders, heartbeat = Path("mishap.json"), context._run.collectives.heartbeat
+    if context.distributed.rank or not orders.exists():
+        return
+    mishap = json.loads(orders.read_text())
+    if batch == mishap["batch"]:
+        orders.rename(reached := Path("reached"))
+        while reached.exists() or (mishap["stops"] and not heartbeat.stop_requested):
+            time.sleep(0.01)
 
 
 def is_half_written(checkpoints):
@@ -180,12 +211,31 @@ class Project:
         return is_half_written(self.path / name / "checkpoints")
 
     def _run_command_until_killed(self, name):
-        command = [sys.executable, "-m", "harness", "run", self.file, "-o", name, "--resume"]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen(command, cwd=self.path, **output) as process:
+        with subprocess.Popen(self._command(name), cwd=self.path, **output) as process:
             (self.path / "command.pid").write_text(str(process.pid))
             printed, _ = process.communicate()
         assert process.returncode == -signal.SIGKILL, printed
+
+    def run_through(self, name, mishap, batch):
+        """Runs the command, which must end as `MISHAPS` says, and with its report."""
+        orders = {"batch": batch, "stops": MISHAPS[mishap] != 0}
+        (self.path / "mishap.json").write_text(json.dumps(orders))
+        with ExitStack() as stack:
+            command, output, strike = _surround(self._command(name), mishap, stack)
+            options = dict.fromkeys(["stdin", "stdout", "stderr"], output)
+            options["env"] = os.environ | {"FAULTS_PRINT": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
+            process = stack.enter_context(subprocess.Popen(command, cwd=self.path, **options))
+            stack.callback(process.kill)
+            while process.poll() is None and not (self.path / "reached").exists():
+                time.sleep(0.01)
+            strike()
+            (self.path / "reached").unlink(missing_ok=True)
+            assert process.wait() == MISHAPS[mishap], f"{mishap}: exit code {process.returncode}"
+        assert (self.path / name / "report.html").exists(), f"{mishap}: no report"
+
+    def _command(self, name):
+        return [sys.executable, "-m", "harness", "run", self.file, "-o", name, "--resume"]
 
     def ending(self, name):
         """All that a run has computed: its weights, optimizer, generators and metrics."""
@@ -194,7 +244,45 @@ class Project:
             row | {"time": None, "metrics": row["metrics"] | {"samples_per_second": None}}
             for row in read_metrics(self.path / name / "metrics.jsonl")
         ]
-        return {"rows": rows} | {part: _bits(checkpoint.load(part)) for part in checkpoint.parts}
+        parts = {part: _bits(checkpoint.load(part)) for part in checkpoint.parts}
+        for part in parts.values():
+            if isinstance(part, dict):
+                part.pop("callbacks", None)  # The tracker's name for the run.
+        return {"rows": rows} | parts
+
+
+def _surround(command, mishap, stack):
+    """The command to run, its output, and the call that makes the mishap happen."""
+    if mishap.startswith("tracker"):
+        server = stack.enter_context(socket.socket())
+        server.bind(("127.0.0.1", 0))
+        if mishap == "tracker hangs":
+            server.listen()
+        arguments = {"tracking_uri": f"http://127.0.0.1:{server.getsockname()[1]}"}
+        callbacks = json.dumps({"tracker": {"callback": "mlflow", "args": arguments}})
+        return [*command, "--set", f"callbacks={callbacks}"], subprocess.DEVNULL, lambda: None
+    if mishap == "full disk":
+        return command, stack.enter_context(open("/dev/full", "r+b")), lambda: None
+    ours, theirs = os.pipe() if mishap == "closed pipe" else pty.openpty()
+    stack.callback(os.close, theirs)
+    if "nohup" in mishap:  # What nohup does, but the output stays on the terminal.
+        command = ["sh", "-c", 'trap "" HUP; exec "$@"', "sh", *command]
+    if "terminal" in mishap:
+        command = ["setsid", "--ctty", *command]
+    has_struck = threading.Event()
+
+    def read():
+        with open(ours, "rb", buffering=0) as output:
+            while not has_struck.is_set():
+                if select.select([output], [], [], 0.01)[0]:
+                    output.read(1 << 16)
+
+    def strike():
+        has_struck.set()
+        reader.join()
+
+    (reader := threading.Thread(target=read, daemon=True)).start()
+    return command, theirs, strike
 
 
 def _bits(state):
@@ -208,6 +296,7 @@ def _bits(state):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--mishaps", type=int, default=2 * len(MISHAPS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--backend", default="auto", choices=["auto", "horovod", "torch"])
@@ -223,21 +312,31 @@ def main():
             **open_checkpoint(project.path / "unbroken").info
         )
     )
-    for first in range(0, options.kills, KILLS_PER_RUN):
-        name, faults = f"run-{first}", project.plan(rng, victims[first : first + KILLS_PER_RUN])
-        tally["half written"] += sum(project.run_until_killed(name, fault) for fault in faults)
+
+    def resumes_to_the_same_bits(name, title):
         project.run(name)
         ending = project.ending(name)
         differing = [part for part in expected if ending.get(part) != expected[part]]
-        tally["survived"] += 0 if differing else len(faults)
         verdict = f"DIFFERS in {', '.join(differing)}" if differing else "same bits"
-        print(f"kills {first + 1} to {first + len(faults)}: {verdict}", flush=True)
+        print(f"{title}: {verdict}", flush=True)
+        return not differing
+
+    for first in range(0, options.kills, KILLS_PER_RUN):
+        name, faults = f"run-{first}", project.plan(rng, victims[first : first + KILLS_PER_RUN])
+        tally["half written"] += sum(project.run_until_killed(name, fault) for fault in faults)
+        if resumes_to_the_same_bits(name, f"kills {first + 1} to {first + len(faults)}"):
+            tally["survived"] += len(faults)
+    for number, mishap in zip(range(options.mishaps), itertools.cycle(MISHAPS)):
+        name, batch = f"mishap-{number}", rng.randrange(BATCHES - 8)
+        project.run_through(name, mishap, batch)
+        tally["outlived"] += resumes_to_the_same_bits(name, f"{mishap}, batch {batch}")
 
     print(
         f"{tally['survived']} of {options.kills} kills survived. {victims.count('command')} hit "
         f"the whole command; after {tally['half written']} a checkpoint lay half written."
     )
-    if tally["survived"] < options.kills:
+    print(f"{tally['outlived']} of {options.mishaps} mishaps outlived.")
+    if tally["survived"] < options.kills or tally["outlived"] < options.mishaps:
         sys.exit(f"The runs are kept in {project.path}.")
     shutil.rmtree(project.path)
 

@@ -1,5 +1,6 @@
 """Signals that ask a run to checkpoint and exit."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -24,11 +25,13 @@ class StopRequest:
     """Ctrl-C was pressed on top of a request: nobody waits for a checkpoint."""
     listeners: list[Callable[[], None]] = field(default_factory=list)
     """Called from the signal handler, on the first request."""
+    pid: int = field(default_factory=os.getpid)
 
     def handle(self, number: int, _frame: object) -> None:
         if not self.requested:
             self.requested = True
-            for listener in self.listeners:
+            # A loader's worker inherits this handler, and would announce the stop again.
+            for listener in self.listeners if os.getpid() == self.pid else ():
                 listener()
         elif number == signal.SIGINT:
             self.forced = True
