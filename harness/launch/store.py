@@ -20,6 +20,8 @@ from harness.collectives.rank_info import RankInfo
 from harness.collectives.torch_backend import meet_at_store, serve_store
 from harness.errors import HarnessError
 from harness.launch.external import ExternalLaunch
+from harness.launch.failure import StoppedAtRendezvous
+from harness.launch.signals import active_request
 from harness.launch.waiting import named, wait_until
 
 POLL_INTERVAL = 0.02
@@ -94,6 +96,8 @@ def store_of_launch(launch: ExternalLaunch, timeout: float) -> RendezvousStore:
     try:
         return RendezvousStore(_connect(launch, timeout), launch, timeout)
     except (OSError, dist.DistError) as error:
+        if active_request().requested:  # Rank 0 had the signal too, and was quicker to leave.
+            raise StoppedAtRendezvous() from None
         raise HarnessError(
             f"Rank {launch.rank} could not meet the {launch.size} ranks that {launch.launcher} "
             f"started, at {launch.host} port {launch.port}: {str(error).splitlines()[0]}"

@@ -2,20 +2,35 @@
 
 import functools
 import io
+import select
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+STALL_TIMEOUT = 10.0  # Seconds
+
 
 class _LossyFile(io.FileIO):
-    """Drops what it cannot write: to a closed pipe, a terminal that has hung up, or a full disk."""
+    """Drops what it cannot write: to a closed pipe, a terminal that has hung up, or a full disk.
+
+    The same goes for a pipe that nobody reads, as horovodrun's once its own output has failed.
+    """
+
+    _is_stalled = False
 
     def write(self, data: Any) -> int:
+        whole = rest = memoryview(data).cast("B")
         with suppress(OSError):
-            if written := super().write(data):
-                return written
-        return len(data)
+            while rest and self._has_room():
+                rest = rest[super().write(rest[: select.PIPE_BUF]) or 0 :]
+        return len(whole)
+
+    def _has_room(self) -> bool:
+        poll = select.poll()
+        poll.register(self, select.POLLOUT)
+        self._is_stalled = not poll.poll(0 if self._is_stalled else 1000 * STALL_TIMEOUT)
+        return not self._is_stalled
 
 
 def make_streams_lossy() -> list[str]:

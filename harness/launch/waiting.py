@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable
 from itertools import groupby
 
-from harness.formatting import duration
 from harness.launch.failure import StoppedAtRendezvous
 from harness.launch.signals import active_request
 
@@ -33,9 +32,9 @@ def wait_until(done: Callable[[], object], waiting: Callable[[], str], timeout: 
         if waited > stop_at:
             raise StoppedAtRendezvous()
         if waited > timeout:
-            raise TimeoutError(f"{waiting()}, and gives up after {duration(timeout)}.")
+            raise TimeoutError(f"{waiting()}, and gives up after {timeout:g} seconds.")
         if waited > say_at:
-            print(f"{waiting()}. It gives up after {duration(timeout)}.", file=sys.stderr)
+            print(f"{waiting()}. It gives up after {timeout:g} seconds.", file=sys.stderr)
             say_at = math.inf
         time.sleep(min(max(waited / 20, shortest), longest))
 

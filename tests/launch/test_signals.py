@@ -28,7 +28,7 @@ def until_stopped():
     return work
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_the_launcher_asks_the_ranks_to_stop(number):
     before = signal.getsignal(number)
     with graceful_stop() as stop:

@@ -68,3 +68,11 @@ def test_sigterm_checkpoints_and_the_printed_command_finishes_the_run(project):
     resumed = subprocess.run([program.with_name(first), *arguments], text=True, **options)
     assert resumed.returncode == 0, resumed.stdout
     assert project.ending("term") == project.ending("unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mishap", ["closed terminal", "closed terminal under nohup"])
+def test_a_mishap_around_the_command_changes_no_bit(project, mishap):
+    project.run_through(mishap, mishap, batch=random.Random(mishap).randrange(20))
+    project.run(mishap)
+    assert project.ending(mishap) == project.ending("unbroken")
