@@ -85,6 +85,7 @@ def serve() -> None:
     # The retries are ours, so that an outage is known at once.
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
+    os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # Stdout may be closed.
     rank, ending = Connection(0), Future[str]()
     run: TrackedRun = rank.recv()
     threading.Thread(target=_listen, args=[rank, ending], daemon=True).start()

@@ -1,15 +1,32 @@
 """The MLflow callback, against MLflow itself on a store in a temporary folder."""
 
+import socket
+import threading
+
 import pytest
 
-from harness.errors import HarnessError
+import harness
+from harness.errors import HarnessError, UsageError
 from harness.runs import read_metrics
 from tests.search.experiments import cue, line, run
 
 
-def test_a_trial_is_one_mlflow_run_across_ranks_and_a_resume(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def _settings(monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")  # A database takes seconds to set up.
+
+
+def assert_has_every_loss(client, tracked, folder):
+    rows = list(read_metrics(folder / "metrics.jsonl"))
+    for kind in "training", "validation":
+        history = client.get_metric_history(tracked.info.run_id, f"{kind}/loss")
+        expected = {row["batches"]: row["metrics"]["loss"] for row in rows if row["kind"] == kind}
+        assert list(expected) == [4, 8, 12, 16]
+        assert {point.step: point.value for point in history} == expected
+
+
+def test_a_trial_is_one_mlflow_run_across_ranks_and_a_resume(tmp_path):
     from mlflow import MlflowClient
 
     uri = (tmp_path / "mlflow").as_uri()
@@ -31,9 +48,48 @@ def test_a_trial_is_one_mlflow_run_across_ranks_and_a_resume(tmp_path, monkeypat
     assert tracked.info.status == "FINISHED"
     assert tracked.data.params == {"global_batch_size": "8", "lr": "0.05", "model.depth_top": "2"}
     assert tracked.data.tags["team"] == "vision"
-    rows = list(read_metrics(tmp_path / "run" / "metrics.jsonl"))
-    for kind in "training", "validation":
-        history = client.get_metric_history(tracked.info.run_id, f"{kind}/loss")
-        expected = {row["batches"]: row["metrics"]["loss"] for row in rows if row["kind"] == kind}
-        assert list(expected) == [4, 8, 12, 16]
-        assert {point.step: point.value for point in history} == expected
+    assert_has_every_loss(client, tracked, tmp_path / "run")
+
+
+def test_an_outage_is_told_once_and_a_resumed_trial_sends_what_it_missed(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("_MLFLOW_SERVER_FILE_STORE", store := (tmp_path / "mlflow").as_uri())
+    monkeypatch.setenv("_MLFLOW_SERVER_ARTIFACT_ROOT", store)
+    from mlflow import MlflowClient
+    from mlflow.server import app
+    from werkzeug.serving import make_server
+
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        arguments = {"tracking_uri": "http://{}:{}".format(*port.getsockname())}
+        experiment = line(
+            hyperparameters={"..a//b/": 1},
+            callbacks={"tracker": {"callback": "mlflow", "args": arguments}},
+            min_validation_period={"batches": 4},
+            data=cue(tmp_path, "preempt", batch=9),
+        )
+        assert harness.run(experiment, output=tmp_path / "run").state == "interrupted"
+        assert capsys.readouterr().out.count("Cannot write to MLflow: Connection refused.") == 1
+
+        port.listen()
+        server = make_server("127.0.0.1", 0, app, fd=port.fileno())
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            MlflowClient(**arguments).search_experiments()  # Its first answer is slow.
+            harness.run(experiment, output=tmp_path / "run", resume=True)
+        finally:
+            server.shutdown()
+    assert "MLflow" not in capsys.readouterr().out
+    client = MlflowClient(store)
+    (tracked,) = client.search_runs([client.get_experiment_by_name("line").experiment_id])
+    assert (tracked.info.status, tracked.data.params["_a/_/b/_"]) == ("FINISHED", "1")
+    assert_has_every_loss(client, tracked, tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_an_address_that_mlflow_refuses_is_an_error_before_training(tmp_path):
+    tracker = {"callback": "mlflow", "args": {"tracking_uri": "nope://x"}}
+    with pytest.raises(HarnessError, match=r"MLflow cannot record this trial.*nope://x") as raised:
+        run(line(callbacks={"tracker": tracker}), tmp_path / "run")
+    assert raised.value.exit_code == UsageError.exit_code
