@@ -1,7 +1,6 @@
 """A script that `python` runs: it trains in this process, into a new folder under `runs/`."""
 
 import json
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -29,8 +28,7 @@ from harness.experiment.resume import new_folder
 from harness.formatting import nearby
 from harness.job import Job, Outcome
 from harness.launch.placement import Placement
-from harness.launch.signals import active_request
-from harness.launch.this_process import as_rank
+from harness.launch.this_process import Interrupted, as_rank, heeding_signals
 from harness.launch.trial import recording
 from harness.runs import RunFolder
 from harness.runs.lock import lock_folder
@@ -55,7 +53,6 @@ def by_itself(
         if collectives.rank == 0:
             stack.callback(_remove_if_empty, folder)
         display = Display(config.searcher.metric, quiet=bool(collectives.rank), bars=False)
-        active_request().listeners.append(display.announce_stop)
         job, translation = Job(config, Path.cwd(), folder, seed), Translation(length_from="script")
         with randomness.preserved(collectives.device):
             training = Training(translation, job, collectives, partial(display.observe, 1))
@@ -94,12 +91,14 @@ def _fit(training: Training, display: Display, trial: Any, fit: Fit) -> None:
     is_best = fit.checkpoint_policy == "best"
     training.configure(replace(fit, checkpoint_policy=None) if is_best else fit)
     with ExitStack() as stack:
+        stop = stack.enter_context(heeding_signals(run.collectives))
+        stop.listeners.append(display.announce_stop)
         if run.collectives.rank == 0:
             stack.enter_context(_recording(training, display))
         outcome = training.run(trial, fit, needs_metric=False)
     if outcome.state == "interrupted":
         display.say(f"To resume, pass latest_checkpoint={outcome.checkpoint!r} to `fit`.")
-        raise SystemExit(128 + signal.SIGINT)
+        raise Interrupted
 
 
 @contextmanager

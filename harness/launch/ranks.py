@@ -25,7 +25,7 @@ from harness.launch.output import RankOutput
 from harness.launch.placement import Placement
 from harness.launch.processes import absolute_path
 from harness.launch.rank import Link, RankFunction
-from harness.launch.signals import heeded_signals
+from harness.launch.signals import graceful_stop, heeded_signals
 from harness.launch.supervisor import Supervisor, WorkerGroup
 from harness.system import temporary_environment
 
@@ -54,13 +54,15 @@ def launch(
     directory, log_dir = os.path.abspath(cwd or os.curdir), log_dir and log_dir.absolute()
     with ExitStack() as stack:
         if external_launch():
-            from harness.launch.this_process import as_rank  # Imports torch.
+            from harness.launch.this_process import as_rank, heeding_signals  # Imports torch.
 
             stack.enter_context(temporary_environment(env))
             stack.callback(os.chdir, os.getcwd())
             os.chdir(directory)
             call = on_event or (lambda event: None)
-            with as_rank(placement, log_dir=log_dir, wrap_errors=True) as collectives:
+            stack.enter_context(graceful_stop())  # Already while it waits for the others.
+            rank = as_rank(placement, log_dir=log_dir, wrap_errors=True)
+            with rank as collectives, heeding_signals(collectives):
                 return [work(collectives, SimpleNamespace(send=call, ask=call))]
 
         pickled, path, environment = _pickled(work), absolute_path(), dict(os.environ)

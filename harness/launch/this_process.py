@@ -1,5 +1,6 @@
 """Makes the running process a rank, where the harness has not launched it."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -16,10 +17,17 @@ from harness.launch.joining import join
 from harness.launch.judge import Judge
 from harness.launch.output import RankOutput, redirect_output
 from harness.launch.placement import Placement
-from harness.launch.signals import graceful_stop
+from harness.launch.signals import StopRequest, graceful_stop
 from harness.launch.store import store_of_group, store_of_launch
 from harness.launch.streams import lossy_streams
 from harness.launch.watchdog import Watchdog
+
+
+class Interrupted(SystemExit):
+    """Ends a script whose ranks have all agreed to stop, though only one may have had a signal."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGINT)
 
 
 @contextmanager
@@ -28,8 +36,7 @@ def as_rank(
 ) -> Iterator[Collectives]:
     """Joins the ranks of the script's own torch.distributed group, or else of an external launch.
 
-    With neither, the process is a rank alone. `placement.ranks` and `hosts` are not read. Inside
-    the block, a stop signal sets `heartbeat.stop_requested`.
+    With neither, the process is a rank alone. `placement.ranks` and `hosts` are not read.
 
     Of several ranks, each keeps its output in `log_dir`, and leaves the block when all are through.
     A failure elsewhere raises `RankFailure`, or ends the process if it is stuck. The block's own
@@ -37,14 +44,7 @@ def as_rank(
     """
     heartbeat = Heartbeat()
     with ExitStack() as stack:
-        if not wrap_errors:
-            stack.enter_context(_exiting_if_stopped())
         stack.enter_context(lossy_streams())
-        stop = stack.enter_context(graceful_stop())
-        stop.listeners.append(heartbeat.request_stop)
-        if stop.requested:
-            heartbeat.request_stop()
-
         if has_group := dist.is_initialized() and dist.get_world_size() > 1:
             store = store_of_group(placement.start_timeout)
         elif launch := external_launch():
@@ -63,9 +63,8 @@ def as_rank(
             watchdog.status.joined = True
             yield collectives
         except BaseException as error:
-            # A script may leave by sys.exit, as it does when a signal has stopped it.
-            is_exit = isinstance(error, SystemExit) and (not error.code or stop.requested)
-            if is_exit and not wrap_errors:
+            is_success = isinstance(error, SystemExit) and not error.code
+            if (is_success or isinstance(error, Interrupted)) and not wrap_errors:
                 _finish(watchdog, collectives)
                 raise
             failure = raised(error, rank_info, heartbeat.read())
@@ -80,11 +79,13 @@ def as_rank(
 
 
 @contextmanager
-def _exiting_if_stopped() -> Iterator[None]:
-    try:
-        yield
-    except StoppedAtRendezvous as stopped:
-        raise SystemExit(stopped.exit_code) from None
+def heeding_signals(collectives: Collectives) -> Iterator[StopRequest]:
+    """Inside the block, a stop signal sets `heartbeat.stop_requested`."""
+    with graceful_stop() as stop:
+        stop.listeners.append(collectives.heartbeat.request_stop)
+        if stop.requested:
+            collectives.heartbeat.request_stop()
+        yield stop
 
 
 def _finish(watchdog: Watchdog, collectives: Collectives) -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from harness.launch.placement import Placement
-from harness.launch.this_process import as_rank
+from harness.launch.this_process import as_rank, heeding_signals
 from tests.launch.machines import two_machines
 from tests.launch.test_several_machines import run_together
 
@@ -16,17 +16,21 @@ OWN_GROUP = """
 import signal, sys, time, torch, torch.distributed as dist
 from harness import pytorch
 from harness.launch.placement import Placement
-from harness.launch.this_process import as_rank
+from harness.launch.this_process import Interrupted, as_rank, heeding_signals
 
 rank = int(sys.argv[2])
 dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=rank, world_size=2)
 """
 
 FAILS = """
-with as_rank(Placement(backend="torch", device="cpu")) as c:
-    if rank == 1:
-        signal.raise_signal(signal.SIGTERM)
-    print(c.cross_size, c.allgather_object(c.heartbeat.stop_requested))
+try:
+    with as_rank(Placement(backend="torch", device="cpu")) as c, heeding_signals(c):
+        if rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+        print(c.cross_size, c.allgather_object(c.heartbeat.stop_requested))
+        raise Interrupted
+except Interrupted:
+    pass
 dist.all_reduce(total := torch.ones(1))
 print(total.item(), flush=True)
 try:
@@ -48,8 +52,10 @@ with pytorch.init(exp_conf={"distributed": {"timeout": 2}}) as context:
 def test_a_script_alone_keeps_its_settings_and_its_exceptions():
     before = dict(os.environ), torch.get_num_threads(), signal.getsignal(signal.SIGUSR1)
     with pytest.raises(KeyError), as_rank(Placement(device="cpu", threads=7)) as collectives:
-        signal.raise_signal(signal.SIGUSR1)
-        raise KeyError
+        assert signal.getsignal(signal.SIGUSR1) == before[2]
+        with heeding_signals(collectives):
+            signal.raise_signal(signal.SIGUSR1)
+            raise KeyError
     assert (collectives.size, collectives.heartbeat.stop_requested) == (1, True)
     assert (dict(os.environ), torch.get_num_threads(), signal.getsignal(signal.SIGUSR1)) == before
 
