@@ -43,7 +43,7 @@ class Session:
         self.trial: Trial = trial
         self.cleanup = ExitStack()
         self.cleanup.callback(set_batch_sizes, {})
-        self.callbacks = Callbacks(context, trial.build_callbacks(), run.config)
+        self.callbacks = Callbacks(context, trial.build_callbacks(), run)
         loader = self.build_training_loader()
         stated_length = loader.stated_length if isinstance(loader, DataLoader) else None
         self.training_feed = self.feed(loader, "training")
