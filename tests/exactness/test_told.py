@@ -51,6 +51,9 @@ def trained(ranks):
 def test_it_is_told_once_and_only_where_it_is_not_exact(name, ranks):
     result, hazard = trained(ranks)[name][0], HAZARDS[name]
     said = [result] if isinstance(result, str) else result.notices
+    if name == "NewOptimizerNeverWrapped" and ranks > 1:  # It is exact, but could not be resumed.
+        (unstored,), said = said, []
+        assert "`self.pattern.optimizer` changes during training" in unstored
     if words := hazard.on_ranks if ranks > 1 else hazard.accumulating:
         assert len(said) == 1 and words in said[0], said
         assert re.search(r"\w+\.py:\d+|model_\d|optimizer_\d|in batch \d|shape \[", said[0])

@@ -220,12 +220,7 @@ class HeldState:
             n.removeprefix("self."): each for n, each in inside.items() if is_scheduler(each)
         }
         self._schedulers = wrapped | unwrapped
-        self._modules = [
-            (_shown(name), slot.value)
-            for name, slot in walk.slots.items()
-            if slot.home == name and isinstance(slot.value, nn.Module)
-            if not isinstance(walk.objects[slot.owner], nn.Module)
-        ]
+        self._modules = list(_untrained_modules(walk))
         return walk
 
     def _managed(self) -> dict[str, Any]:
@@ -260,6 +255,18 @@ class HeldState:
             self._run.agreement.tell(
                 ("held", outermost[0]), f"`{_shown(outermost[0])}` {text}{also}"
             )
+
+
+def _untrained_modules(walk: Walk) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost. One that an unwrapped optimizer trains is told of under that cause."""
+    optimizers = (each for each in walk.objects.values() if isinstance(each, torch.optim.Optimizer))
+    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+    trained = {id(parameter) for group in groups for parameter in group["params"]} - walk.managed
+    for name, slot in walk.slots.items():
+        is_module = slot.home == name and isinstance(slot.value, nn.Module)
+        is_outermost = is_module and not isinstance(walk.objects[slot.owner], nn.Module)
+        if is_outermost and trained.isdisjoint(map(id, slot.value.parameters())):
+            yield _shown(name), slot.value
 
 
 def _is_of_loader(name: str) -> bool:
