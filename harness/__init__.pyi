@@ -8,6 +8,7 @@ from .experiment.result import TrialResult as TrialResult
 from .training.callbacks import Callback as Callback
 from .training.context import TrialContext as TrialContext
 from .training.data.loader import DataLoader as DataLoader
+from .training.metrics import Weighted as Weighted
 from .training.offline import load_trial as load_trial
 from .training.reducers import MetricReducer as MetricReducer
 from .training.reducers import Reducer as Reducer

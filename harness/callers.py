@@ -4,7 +4,7 @@ import sys
 from os.path import basename
 from types import FrameType
 
-_LIBRARIES = {"harness", "optimizer_registry", "torch", "contextlib"}
+_LIBRARIES = {"harness", "optimizer_registry", "torch", "torchmetrics", "contextlib"}
 
 
 def user_line() -> str:

@@ -78,6 +78,10 @@ class Heartbeat:
         self._words[_ISSUED] = issued + 1
 
     @property
+    def issued(self) -> int:
+        return self._words[_ISSUED]
+
+    @property
     def stop_requested(self) -> bool:
         """Whether a signal has asked this rank to checkpoint and exit. Others may not know yet."""
         return self._words[_STOP] != 0

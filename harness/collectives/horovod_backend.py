@@ -17,6 +17,7 @@ from harness.collectives.base import BACKEND_TIMEOUT_SECONDS, CollectiveError, C
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
+from harness.collectives.torch_backend import start_default_group
 
 # Our build of Horovod sleeps until it has something to send, or for this long.
 _IDLE_MILLISECONDS = 200
@@ -48,11 +49,13 @@ class HorovodCollectives(Collectives):
             os.environ["HOROVOD_IDLE_TIME"] = str(_IDLE_MILLISECONDS)
         if not hvd.is_initialized():
             _join(rank_info, rendezvous, cycle_time)
+        self.group = start_default_group(rank_info, device, heartbeat, rendezvous)
         self._issued: Counter[str] = Counter()
         self._in_flight: dict[str, _HorovodPending] = {}
 
     def close(self) -> None:
         """Horovod crashes if it is started twice, so it runs on until its own exit handler."""
+        self.group.close()
 
     def _allreduce(self, tensor: Tensor) -> Pending:
         # Horovod matches operations by name, and skips a round of negotiation for a name that it

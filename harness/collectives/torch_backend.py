@@ -10,15 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.collectives.base import BACKEND_TIMEOUT_SECONDS, CollectiveError, Collectives, Pending
+from harness.collectives.default_group import DefaultGroup
+from harness.collectives.group import Group
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
+from harness.errors import UsageError
 
 _TIMEOUT = timedelta(seconds=BACKEND_TIMEOUT_SECONDS)
 
 
 class TorchCollectives(Collectives):
-    """Makes the default process group, or a second one where a script has made the default.
+    """Uses the default process group, or a second one where a script has made the default.
 
     It calls the group's methods, because the checks in `dist`'s functions cost more than a message.
     """
@@ -33,22 +36,20 @@ class TorchCollectives(Collectives):
         rendezvous: Rendezvous,
     ) -> None:
         super().__init__(rank_info, device, heartbeat)
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        self._group: Any
-        if dist.is_initialized() and dist.get_world_size() == self.size:
-            self._group = dist.new_group(backend=backend)
-        else:
-            os.environ["GLOO_SOCKET_IFNAME"] = rendezvous.interface.name
-            store = meet_at_store(self.rank, rendezvous)
-            dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
+        if (has_group := dist.is_initialized()) and dist.get_world_size() != self.size:
+            raise UsageError(
+                f"The script's torch.distributed group has {dist.get_world_size()} ranks, but "
+                f"{self.size} were started. Remove its call of `init_process_group`."
             )
-            self._group = dist.group.WORLD
+        self._own = dist.new_group(backend=_backend_for(device)) if has_group else None
+        self.group = start_default_group(rank_info, device, heartbeat, rendezvous)
+        self._group: Any = self._own or dist.group.WORLD
         self._sum = dist.AllreduceOptions()
 
     def close(self) -> None:
-        if dist.is_initialized():  # A script may have destroyed all groups already.
-            dist.destroy_process_group(self._group)
+        self.group.close()
+        if self._own and dist.is_initialized():  # A script may have destroyed all groups already.
+            dist.destroy_process_group(self._own)
 
     def _allreduce(self, tensor: Tensor) -> Pending:
         return _TorchPending(self._group.allreduce([tensor], self._sum))
@@ -80,6 +81,26 @@ class _TorchPending(Pending):
             self._work.wait()  # With NCCL this orders the streams, and the host goes on.
         except RuntimeError as error:
             raise CollectiveError(f"torch.distributed: {error}") from error
+
+
+def start_default_group(
+    rank_info: RankInfo, device: torch.device, heartbeat: Heartbeat, rendezvous: Rendezvous
+) -> Group:
+    """Or adopt a script's. NCCL starts lazily, so a group that nobody uses takes no GPU memory."""
+    rank, size = rank_info.rank, rank_info.size
+    store = meet_at_store(rank, rendezvous)
+    if is_ours := not dist.is_initialized():
+        os.environ["GLOO_SOCKET_IFNAME"] = rendezvous.interface.name
+        dist.init_process_group(
+            _backend_for(device), store=store, rank=rank, world_size=size, timeout=_TIMEOUT
+        )
+    if dist.get_world_size() != size:  # A script has given each rank a group to itself.
+        return Group()
+    return DefaultGroup(rank_info, heartbeat, store, is_ours)
+
+
+def _backend_for(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
 
 
 def serve_store(address: str, port: int = 0) -> dist.TCPStore:

@@ -80,7 +80,9 @@ def run_rank(assignment: Assignment, heartbeat: Heartbeat, monitor: Connection) 
         collectives = join(assignment.placement, rank_info, heartbeat, rendezvous)
         function: RankFunction = pickle.loads(assignment.function)
         link.tell(Joined())
-        link.tell(Finished(cloudpickle.dumps(function(collectives, link)), heartbeat.read()))
+        result = cloudpickle.dumps(function(collectives, link))
+        collectives.group.move_on()
+        link.tell(Finished(result, heartbeat.read()))
     except BaseException as error:
         link.tell(raised(error, rank_info, heartbeat.read()))
         # Exiting would break the other ranks' connections, and bury this cause under their errors.

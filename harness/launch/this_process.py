@@ -74,6 +74,7 @@ def as_rank(
 
 
 def _finish(watchdog: Watchdog, collectives: Collectives) -> None:
+    collectives.group.move_on()
     if verdict := watchdog.end(None):
         raise verdict
     collectives.close()

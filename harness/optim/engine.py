@@ -247,6 +247,15 @@ class Engine:
             self._checks.means.note_gathered(len(rows))
         return rows
 
+    def make_way(self) -> float:
+        """Leave nothing in flight. Returns the weight of the latest backward call on this rank."""
+        self._sync.make_way()
+        return self._sync.weight
+
+    def stop_overlapping(self) -> None:
+        """From now on, send buckets only after backward. All ranks call this together."""
+        self._sync.reducer.stop_overlapping()
+
     # Between batches
 
     @property

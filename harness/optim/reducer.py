@@ -143,6 +143,11 @@ class Reduction:
             while len(self._queue) > 1 and is_ready(self._queue[0]):
                 self._send(self._load(self._queue.popleft()))
 
+    def clear_the_way(self) -> None:
+        """Send all that another rank may have sent ahead by now, and wait for it."""
+        self.send_while(lambda _: True)
+        self._wait()
+
     @torch.no_grad()
     def finish(self, pending: Collection[int], sent_too_early: bool = False) -> Reduced:
         """`pending` are the parameters whose gradient here is not yet the global one."""
@@ -200,12 +205,16 @@ class Reduction:
         )
         self._in_flight.append(self._collectives.allreduce_async(message).wait)
         with self._reducer.phases.enter(Phase.WAITING):
-            for wait in self._in_flight:
-                wait()
-        self._in_flight.clear()
+            self._wait()
         tally = header.read(tail, self._parameters)
         agreement.conclude(tally.ballots)
         return tally
+
+    @torch.no_grad()
+    def _wait(self) -> None:
+        for wait in self._in_flight:
+            wait()
+        self._in_flight.clear()
 
     def _load(self, bucket: Bucket) -> Bucket:
         grads = self._take(bucket.indices)

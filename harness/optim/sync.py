@@ -1,5 +1,6 @@
 """Makes gradients global: each backward call's at once, or else a window's sums at its end."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -79,6 +80,7 @@ class GradientSync:
         self._weight_between = 1.0
         self._split = CallSplit(self.index.parameters, agreement)
         self._unfinished: Reduction | None = None
+        self._overlapped: Callable[[], Reduction | None] = lambda: None
 
     @property
     def is_averaging(self) -> bool:
@@ -204,6 +206,8 @@ class GradientSync:
             produced.update(new := new_among(trainable))
             return len(new) == len(trainable)
 
+        if reduction:
+            self._overlapped = weakref.ref(reduction)
         send = partial(reduction.send_while, is_filled) if reduction else None
         with self.reducer.layout.listening(send):
             call.run()
@@ -227,6 +231,17 @@ class GradientSync:
         """For a step from inside backward, which needs `.grad`. False if some has left already."""
         self.reducer.stop_overlapping()
         return not (self._unfinished and self._unfinished.has_sent)
+
+    def make_way(self) -> None:
+        """For a collective of the trial's own, which may use another NCCL communicator.
+
+        Two communicators deadlock if ranks run their operations in different orders. Only buckets
+        that leave during backward are ever left in flight, and each rank sends them at its own
+        pace. So every rank sends them all and waits, before that collective starts. A gradient
+        that arrives afterwards is mended as any late one is, which also ends the overlap.
+        """
+        if reduction := self._overlapped():
+            reduction.clear_the_way()
 
     def unscale(self, indices: Sequence[int], factor: float) -> None:
         self.before_step()

@@ -1,6 +1,8 @@
 """All of the private torch API that the harness uses, and a test that it works as assumed."""
 
 from harness.torch_internals.checks import self_test
+from harness.torch_internals.cross_entropy import watch_cross_entropy
+from harness.torch_internals.diversion import diverted, is_in_backward
 from harness.torch_internals.interception import (
     BackwardCall,
     GradAccess,
@@ -13,6 +15,7 @@ from harness.torch_internals.members import (
     SCALER_QUERY,
     STEPPED_FLAG,
     TorchDispatchMode,
+    buffers_of,
     get_grad,
     hook_tables,
     in_every_loader_worker,
@@ -37,10 +40,13 @@ __all__ = [
     "GradCall",
     "LossTerm",
     "TorchDispatchMode",
+    "diverted",
+    "buffers_of",
     "get_grad",
     "hook_tables",
     "in_every_loader_worker",
     "intercept_backward",
+    "is_in_backward",
     "is_vmapped",
     "loss_terms",
     "module_hooks",
@@ -54,5 +60,6 @@ __all__ = [
     "tree_map",
     "tree_map_only",
     "version",
+    "watch_cross_entropy",
     "watch_grad",
 ]

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from harness.torch_internals.cross_entropy import watch_cross_entropy
+from harness.torch_internals.diversion import is_in_backward
 from harness.torch_internals.interception import (
     BackwardCall,
     GradAccess,
@@ -35,6 +37,8 @@ def self_test() -> None:
         "Tensor._version": _changes_are_counted,
         "Tensor._use_count and torch._C._storage_Use_Count": _holders_are_counted,
         "what a cross entropy's graph saves": _denominators_are_found,
+        "the kernels that a cross entropy calls": _cross_entropies_are_seen,
+        "torch._C._current_graph_task_id": _backward_is_known,
         f"GradScaler's use of {SCALER_QUERY}": _scaler_asks,
     }
     for part, check in checks.items():
@@ -100,6 +104,22 @@ def _denominators_are_found(parameter: Tensor) -> bool:
     loss = nn.functional.cross_entropy(logits, labels, label_smoothing=0.1) / 4
     [term] = loss_terms(loss, reads_device=True)
     return (term.elements, term.divisor, term.total_weight) == (3, 4, 2)
+
+
+def _cross_entropies_are_seen(parameter: Tensor) -> bool:
+    logits, labels = parameter.expand(3, 2), torch.tensor([0, -100, 1])
+    seen: list[Tensor] = []
+    with watch_cross_entropy(lambda _, denominator: seen.append(denominator)):
+        nn.functional.cross_entropy(logits, labels)
+        nn.functional.nll_loss(logits.detach(), labels)
+    return seen == [2, 2]
+
+
+def _backward_is_known(parameter: Tensor) -> bool:
+    answers = [is_in_backward()]
+    parameter.register_hook(lambda _: answers.append(is_in_backward()))
+    parameter.sum().backward()
+    return answers == [False, True]
 
 
 def _scaler_asks(parameter: Tensor) -> bool:

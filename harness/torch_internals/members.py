@@ -68,6 +68,11 @@ def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
     ]
 
 
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own, also those that are None, which `named_buffers` leaves out."""
+    return dict(module._buffers)
+
+
 def module_hooks(model: nn.Module) -> Iterator[Any]:
     for module in model.modules():
         for table in (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks):

@@ -54,8 +54,9 @@ def _normalise_globally(call: BatchNormCall, all_gather: Callable[[Tensor], Tens
     with torch.no_grad():
         if running_mean is not None and running_var is not None:
             unbiased = variance * count / (count - 1).clamp(min=1)
-            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-            running_var.lerp_(unbiased.to(running_var.dtype), momentum)
+            # As with torch's kernel, their versions stay as they are.
+            running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.data.lerp_(unbiased.to(running_var.dtype), momentum)
     by_channel = (1, -1, *[1] * (input.ndim - 2))
     gain = (variance + eps).rsqrt() * (1 if weight is None else weight)
     output = (wide - mean.view(by_channel)) * gain.view(by_channel)
@@ -68,7 +69,10 @@ def _global_moments(
     # Merging centred moments avoids the cancellation in a sum of squares.
     variance, mean = torch.var_mean(input, [0, *range(2, input.ndim)], correction=0)
     count = torch.full_like(mean, input.numel() // len(mean))
-    counts, means, variances = all_gather(torch.stack([count, mean, variance])[None]).unbind(1)
+    moments = all_gather(torch.stack([count, mean, variance])[None])
+    counts, means, variances = moments.unbind(1)
     total = counts.sum(0)
     mean = (means * counts).sum(0) / total
-    return total, mean, ((variances + (means - mean) ** 2) * counts).sum(0) / total
+    variance = ((variances + (means - mean) ** 2) * counts).sum(0) / total
+    # A loader that is iterated by hand, as by `update_bn`, gives every rank the whole batch.
+    return counts[0].where((moments == moments[0]).all(), total), mean, variance

@@ -108,13 +108,13 @@ class Loop:
         info = BatchInfo(
             index, share.samples, share.total_samples, epoch, is_last, state.job.seed, run_trial
         )
-        with state.on_share(share.samples, share.total_samples), state.engine.batch(info):
+        with state.on_share(share.samples, share.total_samples) as means, state.engine.batch(info):
             metrics = run_trial()
 
         progress.end_batch()
         for scheduler in state.schedulers:
             scheduler.catch_up(progress, session.training_feed.batches_per_epoch)
-        state.training_metrics.add(metrics, state.engine.weight, state.engine.loss_weight)
+        state.training_metrics.add(metrics, state.engine.weight, state.engine.loss_weight, means)
         self.reporter.count(share.total_samples)
         if share.ends_epoch:
             session.callbacks.call("on_training_epoch_end", epoch)

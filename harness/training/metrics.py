@@ -1,18 +1,60 @@
 """Reduces the metrics that batches return, over batches and ranks, with no message per batch."""
 
+import math
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from harness.collectives import Collectives
 from harness.errors import HarnessError
+from harness.training.label_means import LabelMeans
 from harness.training.reducers import Reducer
 
-Weighted = dict[str, tuple[Any, float]]
+_Row = dict[str, tuple[Any, float]]
+"""Values and their weights, by name."""
+
+_NAME_OF_A_LOSS = re.compile("loss|ppl|perplexity", re.IGNORECASE)
+_FROM_CROSS_ENTROPY = (
+    "`evaluate_batch` computes a cross entropy whose labels count for more on some ranks than on "
+    "others, and its metric {name!r} is averaged by samples. If that is made from the cross "
+    "entropy, it is not what one rank gives. Return each cross entropy as a metric of its own, and "
+    "any other mean as `harness.Weighted(value, count)`."
+)
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A metric that is a mean over `weight` items, such as tokens, rather than over the samples.
+
+    With a `weight` of 0 it is left out, so its value may then be NaN.
+    """
+
+    value: Any
+    weight: float | Tensor
+
+    def __post_init__(self) -> None:
+        shape = getattr(self.weight, "shape", ())
+        is_number = isinstance(self.weight, Number | Tensor | np.ndarray) and math.prod(shape) == 1
+        if not is_number:
+            raise ValueError(
+                f"the weight of `harness.Weighted` is one number, such as `mask.sum()`, but got a "
+                f"{type(self.weight).__name__}{f' of shape {list(shape)}' if shape else ''}"
+            )
+
+
+class _Part(NamedTuple):
+    """One metric of one rank's share of a batch."""
+
+    value: Any
+    weight: float
+    labels: float | None = None
+    """If it is a mean cross entropy: what it counts for beside the batch's other shares."""
 
 
 class TrainingMetrics:
@@ -20,35 +62,27 @@ class TrainingMetrics:
 
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
-        self._own: list[tuple[dict[str, Any], float, float | None]] = []
-        self.merged: list[Weighted] = []
+        self._own: list[tuple[dict[str, Any], float, float | None, LabelMeans]] = []
+        self.merged: list[_Row] = []
         self.latest_loss: Any = None
 
-    def add(self, returned: Any, weight: float, loss_weight: float | None = None) -> None:
+    def add(
+        self, returned: Any, weight: float, loss_weight: float | None, means: LabelMeans
+    ) -> None:
         """`loss_weight` is what the metric `loss` counts for among the ranks, if not `weight`."""
-        if isinstance(returned, Tensor):
+        if isinstance(returned, Tensor | Weighted):
             returned = {"loss": returned}
         metrics = held(returned, "train_batch")
-        self._own.append((metrics, weight, loss_weight))
+        self._own.append((metrics, weight, loss_weight, means))
         if weight and loss_weight != 0:
             self.latest_loss = metrics.get("loss", self.latest_loss)
 
     def merge(self) -> None:
         """Average each batch over the ranks."""
-        own = [
-            (
-                {name: (_if_numeric(plain(value)), weight) for name, value in metrics.items()},
-                of_loss,
-            )
-            for metrics, weight, of_loss in self._own
-        ]
-        self._own = []
-        for batch in zip(*self._collectives.allgather_object(own), strict=True):
-            self.merged.append(mean := _mean(row for row, _ in batch))
-            if "loss" in mean and any(of_loss is not None for _, of_loss in batch):
-                losses = [(*row["loss"], of_loss) for row, of_loss in batch if "loss" in row]
-                exact = _mean({"": (x, w if of is None else of)} for x, w, of in losses)
-                mean["loss"] = exact.get("", (None,))[0], mean["loss"][1]
+        own, self._own = [_training_parts(*batch) for batch in self._own], []
+        for shares in zip(*self._collectives.allgather_object(own), strict=True):
+            columns = _by_name(shares).items()
+            self.merged.append({name: _over_ranks(parts, None) for name, parts in columns})
 
     def take(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The mean of the batches, and each of them."""
@@ -57,37 +91,97 @@ class TrainingMetrics:
         return _values(_mean(batches)), list(map(_values, batches))
 
 
-def reduce_validation(
-    collectives: Collectives,
-    outputs: list[tuple[dict[str, Any], int]],
-    how: Reducer | Mapping[str, Reducer],
-) -> dict[str, Any]:
-    """Over every element of every batch's value. `outputs` has each batch's samples too."""
-    ways = how.values() if isinstance(how, Mapping) else [how]
-    if not all(isinstance(way, Reducer) for way in ways):
-        raise HarnessError("`evaluation_reducer` must return a `Reducer`, or a dict of them.")
-    columns = defaultdict(list)
-    for metrics, samples in outputs:
-        for name, value in metrics.items():
-            way = how.get(name, Reducer.AVG) if isinstance(how, Mapping) else how
-            if value is not None and (array := _numbers(name, value)).size:
-                columns[name, way].append((_WITHIN_BATCH[way](array).item(), samples))
-    merged: dict[tuple[str, Reducer], list[tuple[float, int]]] = defaultdict(list)
-    for of_rank in collectives.allgather_object(dict(columns)):
-        for key, column in of_rank.items():
-            merged[key] += column
-    reduced = {}
-    for (name, way), column in merged.items():
-        values, weights = map(np.array, zip(*column, strict=True))
-        is_mean = way is Reducer.AVG
-        result = np.average(values, weights=weights) if is_mean else _WITHIN_BATCH[way](values)
-        reduced[name] = result.item()
-    if isinstance(how, Mapping) and (unknown := [name for name in how if name not in reduced]):
-        raise HarnessError(
-            f"`evaluation_reducer` names {unknown[0]!r}, which `evaluate_batch` never returned. "
-            f"It returned: {', '.join(map(str, reduced)) or 'nothing'}."
+class _ValidatedShare(NamedTuple):
+    """What a rank tells the others of its share of one batch."""
+
+    parts: dict[str, _Part]
+    sizes: dict[str, int]
+    """Of the metrics that are arrays."""
+    labels_per_sample: list[float]
+    suspects: list[str]
+    """The metrics that may have been made from a cross entropy."""
+
+
+class ValidationMetrics:
+    """The batches of one validation. Reduces over every element of every batch's value."""
+
+    def __init__(self, collectives: Collectives, how: Reducer | Mapping[str, Reducer]) -> None:
+        ways = how.values() if isinstance(how, Mapping) else [how]
+        if not all(isinstance(way, Reducer) for way in ways):
+            raise HarnessError("`evaluation_reducer` must return a `Reducer`, or a dict of them.")
+        self._collectives, self._how = collectives, how
+        self.outputs: list[dict[str, Any]] = []
+        self._means: dict[int, LabelMeans] = {}
+
+    def add(self, index: int, returned: Any, means: LabelMeans) -> None:
+        self.outputs.append(held(returned, "evaluate_batch"))
+        self._means[index] = means
+
+    def reduce(self, tell: Callable[[str, str], None]) -> dict[str, Any]:
+        own = dict(
+            zip(self._means, map(self._share, self.outputs, self._means.values()), strict=True)
         )
-    return reduced
+        batches: dict[int, list[_ValidatedShare]] = defaultdict(list)
+        for of_rank in self._collectives.allgather_object(own):
+            for index, share in of_rank.items():
+                batches[index].append(share)
+        varying = _varying(share for shares in batches.values() for share in shares)
+        columns = defaultdict(list)
+        for _, shares in sorted(batches.items()):
+            if name := _suspect_among(shares):
+                tell("from cross entropy", _FROM_CROSS_ENTROPY.format(name=name))
+            for name, parts in _by_name(_by_elements(share, varying) for share in shares).items():
+                if self._way(name) is not Reducer.AVG:
+                    columns[name] += [(part.value, part.weight) for part in parts]
+                else:
+                    columns[name].append(_over_ranks(parts, math.nan))
+        self._check_names(name for shares in batches.values() for s in shares for name in s.parts)
+        return {name: self._reduced(name, column) for name, column in columns.items()}
+
+    def _way(self, name: str) -> Reducer:
+        return self._how.get(name, Reducer.AVG) if isinstance(self._how, Mapping) else self._how
+
+    def _share(self, metrics: dict[str, Any], means: LabelMeans) -> _ValidatedShare:
+        denominators = means.denominators()
+        per_sample = means.labels_per_sample()
+        parts, sizes, scalars = {}, {}, {}
+        for name, value in metrics.items():
+            if value is None:
+                continue
+            array, way = _numbers(name, value), self._way(name)
+            number = _WITHIN_BATCH[way](array).item() if array.size else None
+            if isinstance(value, Weighted):
+                parts[name] = _Part(number, _weight_of(name, value))
+                continue
+            parts[name] = _Part(number, means.samples, denominators.get(repr(number)))
+            if np.ndim(value):
+                sizes[name] = array.size
+            elif way is Reducer.AVG and isinstance(number, float) and parts[name].labels is None:
+                scalars[name] = number
+        returned = {repr(part.value) for part in parts.values()}
+        is_counted = denominators.keys() <= returned or Reducer.SUM in map(self._way, parts)
+        least = min(map(float, denominators), default=math.inf)
+        suspects = [
+            name
+            for name, number in scalars.items()
+            if not is_counted or (_NAME_OF_A_LOSS.search(name) and number > least)
+        ]
+        return _ValidatedShare(parts, sizes, per_sample, suspects)
+
+    def _reduced(self, name: str, column: list[tuple[float, float]]) -> Any:
+        values, weights = map(np.array, zip(*column, strict=True))
+        if (way := self._way(name)) is Reducer.AVG:
+            return np.average(values, weights=weights).item()
+        return _WITHIN_BATCH[way](values).item()
+
+    def _check_names(self, names: Iterable[str]) -> None:
+        returned = dict.fromkeys(names)
+        how = self._how if isinstance(self._how, Mapping) else {}
+        if unknown := [name for name in how if name not in returned]:
+            raise HarnessError(
+                f"`evaluation_reducer` names {unknown[0]!r}, which `evaluate_batch` never returned. "
+                f"It returned: {', '.join(map(str, returned)) or 'nothing'}."
+            )
 
 
 def held(returned: Any, method: str) -> dict[str, Any]:
@@ -97,16 +191,13 @@ def held(returned: Any, method: str) -> dict[str, Any]:
             f"`{method}` must return a dict of metrics, such as {{'loss': loss}}, but returned "
             f"{type(returned).__name__}."
         )
-    return {
-        name: value
-        if not isinstance(value, Tensor)
-        else (value.item() if value.is_cpu and not value.ndim else value.detach().clone())
-        for name, value in returned.items()
-    }
+    return {name: _detached(value) for name, value in returned.items()}
 
 
 def plain(value: Any) -> Any:
     """A tensor as a Python number or a numpy array."""
+    if isinstance(value, Weighted):
+        value = value.value
     if isinstance(value, Tensor):
         value = value.detach().cpu()
         return value.item() if value.numel() == 1 else value.double().numpy()
@@ -121,9 +212,77 @@ _WITHIN_BATCH: dict[Reducer, Any] = {
 }
 
 
-def _if_numeric(value: Any) -> Any:
-    """Anything else has no mean, and may not survive the trip to another rank."""
-    return value if isinstance(value, Number | np.ndarray) else None
+def _detached(value: Any) -> Any:
+    if isinstance(value, Weighted):
+        return Weighted(_detached(value.value), _detached(value.weight))
+    if not isinstance(value, Tensor):
+        return value
+    return value.item() if value.is_cpu and not value.ndim else value.detach().clone()
+
+
+def _weight_of(name: str, metric: Weighted) -> float:
+    if not 0 <= (weight := float(np.asarray(plain(metric.weight)).item())) < math.inf:
+        raise HarnessError(f"the weight of the metric {name!r} must be a count, not {weight}.")
+    return weight
+
+
+def _training_parts(
+    metrics: dict[str, Any], weight: float, loss_weight: float | None, means: LabelMeans
+) -> dict[str, _Part]:
+    denominators, parts = means.denominators(), {}
+    for name, returned in metrics.items():
+        # Anything else has no mean, and may not survive the trip to another rank.
+        value = value if isinstance(value := plain(returned), Number | np.ndarray) else None
+        if isinstance(returned, Weighted):
+            parts[name] = _Part(value, _weight_of(name, returned) if means.samples else 0)
+        elif name == "loss" and loss_weight is not None:
+            parts[name] = _Part(value, weight, loss_weight)
+        else:
+            labels = denominators.get(repr(value)) if isinstance(value, float) else None
+            parts[name] = _Part(value, weight, labels)
+    return parts
+
+
+def _by_name(shares: Iterable[dict[str, _Part]]) -> dict[str, list[_Part]]:
+    """The parts that count."""
+    columns = defaultdict(list)
+    for share in shares:
+        for name, part in share.items():
+            if part.weight and part.value is not None:
+                columns[name].append(part)
+    return columns
+
+
+def _over_ranks(parts: list[_Part], without_labels: float | None) -> tuple[Any, float]:
+    """The value that one rank would have found for the whole batch, and that batch's weight."""
+    # A share with no label may have been given a loss of 0, in place of NaN.
+    unlabelled = [part.value for part in parts if part.labels is None]
+    if len(unlabelled) == len(parts) or any(np.any(value) for value in unlabelled):
+        return _weighted_mean([(part.value, part.weight) for part in parts])
+    counted = [(part.value, part.labels) for part in parts if part.labels]
+    mean = _weighted_mean(counted)[0] if counted else 0.0 if unlabelled else without_labels
+    return mean, sum(part.weight for part in parts)
+
+
+def _varying(shares: Iterable[_ValidatedShare]) -> set[str]:
+    """The arrays whose size varies. One of fixed size holds means over the samples, as by class."""
+    sizes = defaultdict(set)
+    for share in shares:
+        for name, size in share.sizes.items():
+            sizes[name].add(size)
+    return {name for name, found in sizes.items() if len(found) > 1}
+
+
+def _by_elements(share: _ValidatedShare, names: set[str]) -> dict[str, _Part]:
+    sizes = {name: size for name, size in share.sizes.items() if name in names}
+    return share.parts | {n: _Part(share.parts[n].value, size) for n, size in sizes.items()}
+
+
+def _suspect_among(shares: Sequence[_ValidatedShare]) -> str | None:
+    columns = zip(*(share.labels_per_sample for share in shares), strict=False)
+    if all(math.isclose(min(column), max(column), rel_tol=1e-5) for column in columns):
+        return None
+    return next((name for share in shares for name in share.suspects), None)
 
 
 def _numbers(name: str, value: Any) -> np.ndarray:
@@ -136,7 +295,7 @@ def _numbers(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def _mean(rows: Iterable[Weighted]) -> Weighted:
+def _mean(rows: Iterable[_Row]) -> _Row:
     columns = defaultdict(list)
     for row in rows:
         for name, (value, weight) in row.items():
@@ -155,5 +314,5 @@ def _weighted_mean(column: list[tuple[Any, float]]) -> tuple[Any, float]:
         return None, total
 
 
-def _values(row: Weighted) -> dict[str, Any]:
+def _values(row: _Row) -> dict[str, Any]:
     return {name: value for name, (value, _) in row.items()}

@@ -12,12 +12,14 @@ from harness.config import Config
 from harness.errors import HarnessError
 from harness.job import Event, Job, Notice, Observer
 from harness.optim import Engine, ManagedOptimizer
+from harness.training.label_means import LabelMeans
+from harness.training.libraries import Libraries
 from harness.training.metrics import TrainingMetrics
 from harness.training.reducers import Reducers
 from harness.training.schedulers import WrappedScheduler
 from harness.training.train_state import TrainState
 
-_BUSY = nullcontext()
+_NOTHING = nullcontext()
 
 
 class RunState:
@@ -53,6 +55,7 @@ class RunState:
         self.moves_batches = self.logs_to_tensorboard = True
         self.trial_collectives = 0
         """How many collective operations the trial's own code has asked for."""
+        self.libraries = Libraries(collectives, self.engine, self.agreement)
         collectives.heartbeat.mark(0, "building the trial")
         if collectives.notice:
             self.notify(collectives.notice)
@@ -83,12 +86,16 @@ class RunState:
         return self.samples == 0
 
     @contextmanager
-    def on_share(self, samples: int, total_samples: int) -> Iterator[None]:
+    def on_share(self, samples: int, total_samples: int) -> Iterator[LabelMeans]:
         """Around the trial's work on a batch. Without samples it must count for nothing."""
-        self.samples = samples
+        self.samples, means = samples, LabelMeans(samples)
         try:
-            with _BUSY if samples else self.reducers.discarding():
-                yield
+            with (
+                self.libraries.on_share(samples),
+                means.watching() if self.collectives.size > 1 else _NOTHING,
+                _NOTHING if samples else self.reducers.discarding(),
+            ):
+                yield means
         except Exception as error:
             if samples < total_samples and not isinstance(error, HarnessError):
                 error.__notes__ = [*getattr(error, "__notes__", ()), _note(samples, total_samples)]

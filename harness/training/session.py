@@ -18,12 +18,12 @@ from harness.job import Job, Observer
 from harness.optim import Engine, EngineObserver, ManagedOptimizer
 from harness.project import enter_project, import_object
 from harness.runs.checkpoints import load_weights
-from harness.training import batch_norm
 from harness.training.callbacks import Callbacks, overrides
 from harness.training.context import SHARDED_MODEL, TrialContext, naming_recipe_errors
 from harness.training.data.feed import Feed, make_feed
 from harness.training.data.indexed import IndexedFeed
 from harness.training.data.loader import DealingLoader
+from harness.training.own_split import whole_loader
 from harness.training.run_state import RunState
 from harness.training.trial import Trial
 from harness.training.weights import load_models
@@ -42,10 +42,10 @@ class Session:
         self.trial: Trial = trial
         self.cleanup = ExitStack()
         self.callbacks = Callbacks(context, trial.build_callbacks(), run.config)
-        loader = self.build_training_loader()
+        loader = whole_loader(self.build_training_loader, run)
         self.training_feed = self.feed(loader, "training")
         self._check_batch_size(loader)
-        self.validation_loader = trial.build_validation_data_loader()
+        self.validation_loader = whole_loader(trial.build_validation_data_loader, run)
 
         run.engine.prepare()
         for optimizer in run.engine.optimizers:
@@ -139,7 +139,7 @@ class Session:
         with ExitStack() as stack:
             stack.enter_context(self.run.engine.installed())
             if self.run.config.optimizations.sync_batch_norm and self.run.collectives.size > 1:
-                stack.enter_context(batch_norm.synchronised(self._gather_statistics))
+                stack.enter_context(self.run.libraries.sharing_statistics())
             yield
 
     def tell_of_unbuilt(self) -> None:
@@ -196,10 +196,6 @@ class Session:
                 f"{type(sampler).__name__} makes batches of {share}, which would be cut again "
                 f"among {size} ranks. Give a batch sampler `context.get_global_batch_size()`."
             )
-
-    def _gather_statistics(self, rows: Tensor) -> Tensor:
-        self.run.collectives_for_trial()
-        return self.run.engine.all_gather(rows[:0] if self.run.is_idle else rows, of_samples=False)
 
     def _held_parameters(self) -> set[int]:
         return {id(p) for each in self.run.engine.optimizers for p in each.live_parameters()}

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from harness import randomness
+from harness.training.buffers import OwnBuffers
 from harness.training.callbacks import overrides
 from harness.training.data.feed import AsGiven, Feed
 from harness.training.data.loader import DataLoader, to_torch
-from harness.training.metrics import held, plain, reduce_validation
+from harness.training.metrics import ValidationMetrics, held, plain
 from harness.training.session import Session
 from harness.training.trial import Trial
 
@@ -32,15 +33,24 @@ class Validation:
         session, run, reducers = self._session, self._run, self._run.reducers
         run.collectives.heartbeat.mark(run.progress.batches, "validation")
         run.engine.check(run.progress.batches)
-        run.engine.equalize_buffers()
-        with self._evaluating(switch_weights):
+        with self._same_buffers() as buffers, self._evaluating(switch_weights):
             reducers.reset()
-            session.callbacks.call("on_validation_start")
+            if session.callbacks.any_defines("on_validation_start"):
+                with buffers.on_purpose():
+                    session.callbacks.call("on_validation_start")
             by_batch = overrides(session.trial, Trial, "evaluate_batch")
             metrics = self._by_batch() if by_batch else self._all_at_once()
             metrics |= reducers.reduce(for_training=False)
             reducers.reset()
         return {name: plain(value) for name, value in metrics.items()}
+
+    @contextmanager
+    def _same_buffers(self) -> Iterator[OwnBuffers]:
+        """All ranks evaluate one model: rank 0's, which is the one that checkpoints hold."""
+        buffers = OwnBuffers(self._session.context.models)
+        self._run.engine.equalize_buffers()
+        yield buffers
+        buffers.put_back()
 
     @contextmanager
     def _evaluating(self, switch_weights: bool) -> Iterator[None]:
@@ -68,28 +78,31 @@ class Validation:
         session, run = self._session, self._run
         evaluate: Callable[..., Any] = session.trial.evaluate_batch
         takes_index = len(inspect.signature(evaluate).parameters) > 1
-        outputs = []
+        metrics = ValidationMetrics(run.collectives, session.trial.evaluation_reducer())
         session.callbacks.call("on_validation_epoch_start")
         for index, share in enumerate(self._feed.epoch(0)):
             run.collectives.heartbeat.mark(run.progress.batches, "validation")
-            if share.samples or self._might_be_awaited():
-                calls = run.trial_collectives
-                batch = session.to_device(share.data)
-                with run.on_share(share.samples, share.total_samples):
+            with run.on_share(share.samples, share.total_samples) as means:
+                if share.samples or self._might_be_awaited():
+                    calls, batch = self._collectives_so_far(), session.to_device(share.data)
                     returned = evaluate(batch, index) if takes_index else evaluate(batch)
-                self._uses_collectives = self._uses_collectives or run.trial_collectives > calls
-                if share.samples:
-                    outputs.append((held(returned, "evaluate_batch"), share.samples))
+                    has_called = self._collectives_so_far() > calls
+                    self._uses_collectives = self._uses_collectives or has_called
+            if share.samples:
+                metrics.add(index, returned, means)
             if run.job.test:
                 break
-        session.callbacks.call("on_validation_epoch_end", [metrics for metrics, _ in outputs])
-        return reduce_validation(run.collectives, outputs, session.trial.evaluation_reducer())
+        session.callbacks.call("on_validation_epoch_end", metrics.outputs)
+        return metrics.reduce(run.agreement.tell)
 
     def _might_be_awaited(self) -> bool:
         """A rank with no sample sits a batch out, unless `evaluate_batch` talks to other ranks."""
         if self._uses_collectives is None:
-            return self._run.trial_collectives > 0
+            return self._collectives_so_far() > 0
         return self._uses_collectives
+
+    def _collectives_so_far(self) -> int:
+        return self._run.trial_collectives + self._run.libraries.collectives
 
     def _all_at_once(self) -> dict[str, Any]:
         session, run = self._session, self._run
@@ -98,5 +111,7 @@ class Validation:
             loader = session.validation_loader
             loader = loader.loader if isinstance(loader, AsGiven) else loader
             loader = to_torch(loader) if isinstance(loader, DataLoader) else loader
-            metrics = held(session.trial.evaluate_full_dataset(loader), "evaluate_full_dataset")
+            with run.collectives.group.alone():
+                returned = session.trial.evaluate_full_dataset(loader)
+            metrics = held(returned, "evaluate_full_dataset")
         return run.collectives.broadcast_object({k: plain(v) for k, v in metrics.items()})

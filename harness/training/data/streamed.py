@@ -23,14 +23,17 @@ class SharedStreamFeed:
         self._loader, self._collectives, self._seed = loader, collectives, seed
         self._shares = [share or 0 for share in collectives.allgather_object(loader.batch_size)]
         self.batch_size: int | None = sum(self._shares)
-        self.batches_per_epoch = length_of(to_torch(loader, batch_size=self.batch_size))
+        with collectives.group.alone():  # or a stream that asks for its rank would be split twice
+            self.batches_per_epoch = length_of(to_torch(loader, batch_size=self.batch_size))
 
     def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
         collate = _Cutter(self._loader.collate_fn, self._shares, self._collectives.rank)
         # Without a generator of its own, the loader seeds its workers from the epoch's stream.
         options = {"batch_size": self.batch_size, "collate_fn": collate, "generator": None}
         loader = to_torch(self._loader, **options)
-        batches = _iterate(loader, derive(self._seed, epoch), epoch)
+        batches = self._collectives.group.iterate_alone(
+            lambda: _iterate(loader, derive(self._seed, epoch), epoch)
+        )
         first = list(islice(batches, 1))
         if len(set(self._collectives.allgather_object(first[0][3] if first else None))) > 1:
             raise HarnessError(
