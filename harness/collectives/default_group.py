@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -20,12 +20,12 @@ from torch import Tensor, nn
 
 from harness.callers import user_line
 from harness.collectives.base import CollectiveError
-from harness.collectives.group import Group
+from harness.collectives.group import Group, GroupObserver
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.rank_info import RankInfo
 from harness.collectives.roll_call import RollCall
 from harness.errors import HarnessError
-from harness.torch_internals import diverted, is_in_backward
+from harness.torch_internals import diverted, functional_collectives, is_in_backward
 
 # Some of these names are only in some versions of torch.
 _COLLECTIVES = """
@@ -33,6 +33,11 @@ _COLLECTIVES = """
     all_reduce all_reduce_coalesced all_to_all all_to_all_single barrier broadcast
     broadcast_object_list gather gather_object gather_single monitored_barrier reduce reduce_scatter
     reduce_scatter_single reduce_scatter_tensor scatter scatter_object_list
+"""
+_FUNCTIONAL = """
+    all_gather_single all_gather_tensor all_gather_tensor_autograd all_reduce all_to_all_single
+    all_to_all_single_autograd broadcast reduce_scatter_single reduce_scatter_tensor
+    reduce_scatter_tensor_autograd
 """
 _POINT_TO_POINT = "batch_isend_irecv irecv isend recv send"
 _OUTPUT_LISTS = {
@@ -65,16 +70,24 @@ class DefaultGroup(Group):
             store, place.rank, place.size, lambda: heartbeat.issued + self._moves
         )
         detours: dict[Any, Callable[..., Any]] = {
-            **dict.fromkeys(_functions(_COLLECTIVES), self._collective),
-            **dict.fromkeys(_functions(_POINT_TO_POINT), self._point_to_point),
+            **dict.fromkeys(
+                _functions(dist, _COLLECTIVES), partial(self._outermost, self._collective)
+            ),
+            **dict.fromkeys(
+                _functions(functional_collectives, _FUNCTIONAL),
+                partial(self._outermost, self._functional),
+            ),
+            **dict.fromkeys(_functions(dist, _POINT_TO_POINT), self._point_to_point),
             **dict.fromkeys([dist.get_rank, dist.get_world_size], self._question),
-            nn.SyncBatchNorm.forward: self._sync_batch_norm,
         }
         if is_ours:
             detours |= {dist.init_process_group: self._init, dist.destroy_process_group: self._end}
         self._detours = ExitStack()
         for function, detour in detours.items():
             self._detours.enter_context(diverted(function, detour))
+        self._detours.enter_context(
+            diverted(nn.SyncBatchNorm.forward, self._sync_batch_norm, breaks_graphs=True)
+        )
 
     def close(self) -> None:
         self._detours.close()
@@ -101,40 +114,63 @@ class DefaultGroup(Group):
         except dist.DistError as error:
             raise CollectiveError(f"torch.distributed: {error}") from error
 
-    def _collective(self, original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    def _outermost(
+        self, run: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **options: Any
+    ) -> Any:
         # Some are made of others; and a thread of the trial's own has no place in the run's order.
         if self._is_in_call or not (threading.current_thread() is self._thread or is_in_backward()):
             return original(*args, **options)
         arguments = _signature(original).bind(*args, **options).arguments
         self._is_in_call = True
         try:
-            return self._run(original, arguments)
+            return run(original, arguments)
         finally:
             self._is_in_call = False
 
-    def _run(self, original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        name, note = original.__name__, self.observer.make_way()
-        if dist.is_initialized() and arguments.get("group") in (None, self._world):
-            # Two metrics make the same calls, so only the lines that compute them tell them apart.
-            subject = f"{name} {user_line()}" if _library() == "torchmetrics" else name
-            tensor = arguments.get("tensor", arguments.get("input_tensor"))
-            found = self.meet(subject, (tensor.numel() if isinstance(tensor, Tensor) else 0, note))
-            self._went_alone = found is None
-            if found is None:
-                return self._run_alone(original, arguments)
-            sizes, notes = zip(*found, strict=True)
-            if len(set(sizes)) > 1:
-                raise HarnessError(
-                    f"{user_line()}: torch.distributed.{name} needs tensors of one size, but the "
-                    f"ranks' have {', '.join(map(str, sizes))} elements. Gather with "
-                    "`context.distributed.all_gather`, which takes any number of rows; or choose a "
-                    "`global_batch_size` that the ranks divide, and set `drop_last=True`."
-                )
-            self.observer.on_collective(name, tensor, notes)
+    def _collective(self, original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        tensor = arguments.get("tensor", arguments.get("input_tensor"))
+        if not self._all_come(original.__name__, arguments.get("group"), tensor):
+            return self._run_alone(original, arguments)
         work = original(**arguments)
         if arguments.get("async_op") and work and torch.cuda.is_initialized():
             work.wait()  # This orders the streams, so the harness's next operation runs after it.
         return work
+
+    def _functional(self, original: Callable[..., Tensor], arguments: dict[str, Any]) -> Tensor:
+        """Its backward pass goes straight to the back end, so a hook announces that."""
+
+        def announce(_: object = None) -> None:
+            if not self._all_come(original.__name__, arguments["group"], None):
+                raise _needs_all_ranks(original.__name__)
+
+        if not self.is_alone:
+            announce()
+        result = original(**arguments)
+        if result.requires_grad and not self.is_alone:
+            result.register_hook(announce)
+        return result
+
+    def _all_come(self, name: str, group: Any, tensor: Any) -> bool:
+        """Makes way for a collective. Who belongs in a group of the trial's own is its business."""
+        note = self.observer.make_way()
+        if not dist.is_initialized() or not (group is None or group is self._world):
+            return True
+        # Two metrics make the same calls, so only the lines that compute them tell them apart.
+        subject = f"{name} {user_line()}" if _library() == "torchmetrics" else name
+        found = self.meet(subject, (tensor.numel() if isinstance(tensor, Tensor) else 0, note))
+        self._went_alone = found is None
+        if found is None:
+            return False
+        sizes, notes = zip(*found, strict=True)
+        if len(set(sizes)) > 1:
+            raise HarnessError(
+                f"{user_line()}: torch.distributed.{name} needs tensors of one size, but the "
+                f"ranks' have {', '.join(map(str, sizes))} elements. Gather with "
+                "`context.distributed.all_gather`, which takes any number of rows; or choose a "
+                "`global_batch_size` that the ranks divide, and set `drop_last=True`."
+            )
+        self.observer.on_collective(name, tensor, notes)
+        return True
 
     def _run_alone(self, original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """As in a group of one, in which a list of every rank's results has one item."""
@@ -147,10 +183,7 @@ class DefaultGroup(Group):
             with self.alone():
                 return original(**arguments | {"group": None})
         except (RuntimeError, ValueError) as error:
-            raise HarnessError(
-                f"{user_line()}: torch.distributed.{name} needs all ranks, but the others do not "
-                "call it here. Call it on every rank."
-            ) from error
+            raise _needs_all_ranks(name) from error
 
     def _point_to_point(self, original: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         self.observer.make_way()
@@ -159,7 +192,8 @@ class DefaultGroup(Group):
     def _question(self, original: Callable[..., int], group: Any = None) -> int:
         library = _library()
         if library == "torchmetrics" and original.__name__ == "get_rank":
-            return 0 if self._went_alone else original(group)  # It indexes what it has gathered.
+            # It indexes what it has gathered.
+            return 0 if self._went_alone or self.is_alone else original(group)
         if library not in ("torch", "torchmetrics", "harness"):
             self._asked.add(original.__name__)
         return original(group)
@@ -198,8 +232,15 @@ def _default_group_is(group: Any) -> Iterator[None]:
         dist.group.WORLD = before
 
 
-def _functions(names: str) -> list[Callable[..., Any]]:
-    return [getattr(dist, name) for name in names.split() if hasattr(dist, name)]
+def _functions(module: Any, names: str) -> list[Callable[..., Any]]:
+    return [getattr(module, name) for name in names.split() if hasattr(module, name)]
+
+
+def _needs_all_ranks(name: str) -> HarnessError:
+    return HarnessError(
+        f"{user_line()}: torch.distributed.{name} needs all ranks, but the others do not call it "
+        "here. Call it on every rank."
+    )
 
 
 def _library() -> str:

@@ -30,7 +30,7 @@ class RollCall:
         self._poster.start()
 
     def meet(self, subject: str, note: Any = None) -> list[Any] | None:
-        """Every rank's `note`, if all come with this subject. None if this rank must go on alone."""
+        """Every rank's `note`, if all come with this subject. None if this one is left alone."""
         while answers := self._answers([self._rank, subject, note]):
             _, subjects, notes = zip(*sorted(answers), strict=True)
             if len(set(subjects)) == 1:

@@ -154,7 +154,8 @@ class _DeterminedValidation(Validation):
         metrics = super().run(switch_weights)
         for callback in self._session.callbacks.by_name.values():
             if isinstance(callback, AdaptedCallback):
-                callback.end_validation(metrics)
+                with self.buffers.on_purpose():
+                    callback.end_validation(metrics)
         return {name: plain(value) for name, value in metrics.items()}
 
 

@@ -11,10 +11,13 @@ import torch
 
 
 @contextmanager
-def diverted(function: Callable[..., Any], through: Callable[..., Any]) -> Iterator[None]:
+def diverted(
+    function: Callable[..., Any], through: Callable[..., Any], breaks_graphs: bool = False
+) -> Iterator[None]:
     """Make `function(...)` call `through(original, ...)`.
 
     Its code is replaced, and not its name in a module, which `from ... import` would have copied.
+    Compiled code calls the original, unless it `breaks_graphs`.
     """
     target = inspect.unwrap(function)
     code, defaults = target.__code__, target.__kwdefaults__
@@ -22,7 +25,8 @@ def diverted(function: Callable[..., Any], through: Callable[..., Any]) -> Itera
     original.__kwdefaults__ = defaults
     target.__signature__ = inspect.signature(original)  # torch.compile binds arguments by it
     detour = torch.compiler.disable(partial(through, original))
-    target.__code__, target.__kwdefaults__ = _take_detour.__code__, {"_detour": detour}
+    ways = detour, detour if breaks_graphs else original, torch.compiler.is_compiling
+    target.__code__, target.__kwdefaults__ = _take_detour.__code__, {"_ways": ways}
     try:
         yield
     finally:
@@ -30,8 +34,10 @@ def diverted(function: Callable[..., Any], through: Callable[..., Any]) -> Itera
         del target.__signature__
 
 
-def _take_detour(*args: Any, _detour: Callable[..., Any], **options: Any) -> Any:
-    return _detour(*args, **options)
+def _take_detour(*args: Any, _ways: Any, **options: Any) -> Any:
+    """This runs among the diverted function's globals, so it uses none."""
+    eager, compiled, is_compiling = _ways
+    return (compiled if is_compiling() else eager)(*args, **options)
 
 
 def is_in_backward() -> bool:

@@ -21,6 +21,7 @@ def unsupported(what: str) -> UsageError:
 
 
 try:
+    from torch.distributed import _functional_collectives
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
     from torch.utils._pytree import tree_any_only as tree_any_only
     from torch.utils._pytree import tree_leaves as tree_leaves
@@ -31,6 +32,8 @@ try:
     _GRAD: Any = inspect.getattr_static(torch._C.TensorBase, "grad")
 except (ImportError, AttributeError) as error:
     raise unsupported(str(error)) from error
+
+functional_collectives = _functional_collectives
 
 # Straight to the descriptor, so that `watch_grad` sees the trial's uses and not ours.
 get_grad: Callable[[Tensor], Tensor | None] = _GRAD.__get__

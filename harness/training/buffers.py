@@ -58,7 +58,7 @@ class OwnBuffers:
         before = [each.fingerprint_now() for each in self._buffers]
         yield
         after = [each.fingerprint_now() for each in self._buffers]
-        self._meant = {place: now for place, now in enumerate(after) if now != before[place]}
+        self._meant |= {place: now for place, now in enumerate(after) if now != before[place]}
 
     def put_back(self) -> None:
         # A forward pass leaves the version alone, but `update_bn` begins with a reset.
@@ -67,6 +67,7 @@ class OwnBuffers:
             is_meant = place in self._meant and self._meant[place] == each.fingerprint_now()
             if not (is_meant or each.module in recomputed):
                 each.put_back()
+        self._buffers = []
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from harness.torch_internals import is_in_backward
 from harness.training import batch_norm
 
 _ALONE = (
-    "{line}: torch.distributed.{name} was not called on all ranks, so it went on with rank {rank}'s "
-    "values alone. For a metric over all samples, compute it on every rank. If it is meant to be "
-    "one rank's own, leave the call out: in torchmetrics, with `sync_on_compute=False`."
+    "{line}: torch.distributed.{name} was not called on all ranks, so it went on with the values "
+    "of rank {rank} alone. For a metric over all samples, compute it on every rank. If it is meant "
+    "to be one rank's own, leave the call out: in torchmetrics, with `sync_on_compute=False`."
 )
 _STAND_IN = (
     "{line}: a rank had no sample of this batch, and gave torch.distributed.{name} the values of a "

@@ -178,7 +178,7 @@ class Loop:
         progress.metrics, progress.validated_at = self.validation.run(), progress.batches
         metrics, value = progress.metrics, self.searcher_metric()
         self.records.log("validation", metrics)
-        session.callbacks.call("on_validation_end", metrics)
+        self.validation.end(metrics)
         session.show_schedules(metrics)
 
         is_best = self._improves(value, progress.best_metric)

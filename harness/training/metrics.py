@@ -179,8 +179,8 @@ class ValidationMetrics:
         how = self._how if isinstance(self._how, Mapping) else {}
         if unknown := [name for name in how if name not in returned]:
             raise HarnessError(
-                f"`evaluation_reducer` names {unknown[0]!r}, which `evaluate_batch` never returned. "
-                f"It returned: {', '.join(map(str, returned)) or 'nothing'}."
+                f"`evaluation_reducer` names {unknown[0]!r}, which `evaluate_batch` never "
+                f"returned. It returned: {', '.join(map(str, returned)) or 'nothing'}."
             )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils import data
 
 from harness import randomness
+from harness.collectives import Collectives
 from harness.training.data.batches import digest
 from harness.training.data.loader import DataLoader, from_torch, to_torch, worker_options
 from harness.training.run_state import RunState
@@ -22,14 +23,16 @@ def whole_loader(build: Callable[[], Any], run: RunState) -> Any:
 
     Code that guards its split by `dist.is_initialized()` then gives what it gives on one rank.
     """
-    before = randomness.get_state()
+    collectives, before = run.collectives, randomness.get_state()
     built = build()
-    if not (part := _as_ours(built)) or not _differs_by_rank(part, run):
+    may_be_split = any(collectives.allgather_object(collectives.group.was_asked_for_place))
+    part = _as_ours(built) if may_be_split else None
+    if part is None or not _differs_by_rank(part, collectives):
         return built
     randomness.set_state(before)
-    with run.collectives.group.alone():
+    with collectives.group.alone():
         whole = _as_ours(build())
-    if whole and not _differs_by_rank(whole, run):
+    if whole is not None and not _differs_by_rank(whole, collectives):
         return replace(whole, batch_size=part.batch_size)
     run.notify(
         f"{type(part.dataset).__name__} gives each rank other samples, and the trial has asked "
@@ -47,10 +50,7 @@ def _as_ours(loader: Any) -> DataLoader | None:
     return loader if is_cut else None
 
 
-def _differs_by_rank(loader: DataLoader, run: RunState) -> bool:
-    collectives = run.collectives
-    if not any(collectives.allgather_object(collectives.group.was_asked_for_place)):
-        return False
+def _differs_by_rank(loader: DataLoader, collectives: Collectives) -> bool:
     # In a fork, so that a sampler or a stream with a state of its own is left as it is.
     options: dict[str, Any] = {"multiprocessing_context": "fork", "generator": torch.Generator()}
     fork = data.DataLoader[Any]([loader], None, num_workers=1, collate_fn=_opening, **options)  # type: ignore[arg-type]

@@ -24,6 +24,7 @@ class Validation:
     def __init__(self, session: Session) -> None:
         self._session, self._run = session, session.run
         self._uses_collectives: bool | None = None
+        self.buffers = OwnBuffers([])
 
     @cached_property
     def _feed(self) -> Feed:
@@ -33,24 +34,26 @@ class Validation:
         session, run, reducers = self._session, self._run, self._run.reducers
         run.collectives.heartbeat.mark(run.progress.batches, "validation")
         run.engine.check(run.progress.batches)
-        with self._same_buffers() as buffers, self._evaluating(switch_weights):
+        self.buffers = OwnBuffers(session.context.models)
+        run.engine.equalize_buffers()  # All evaluate rank 0's model, which checkpoints hold.
+        with self._evaluating(switch_weights):
             reducers.reset()
-            if session.callbacks.any_defines("on_validation_start"):
-                with buffers.on_purpose():
-                    session.callbacks.call("on_validation_start")
+            self._call("on_validation_start")
             by_batch = overrides(session.trial, Trial, "evaluate_batch")
             metrics = self._by_batch() if by_batch else self._all_at_once()
             metrics |= reducers.reduce(for_training=False)
             reducers.reset()
         return {name: plain(value) for name, value in metrics.items()}
 
-    @contextmanager
-    def _same_buffers(self) -> Iterator[OwnBuffers]:
-        """All ranks evaluate one model: rank 0's, which is the one that checkpoints hold."""
-        buffers = OwnBuffers(self._session.context.models)
-        self._run.engine.equalize_buffers()
-        yield buffers
-        buffers.put_back()
+    def end(self, metrics: dict[str, Any]) -> None:
+        """Go back to training. Until then, callbacks may read what was added up in buffers."""
+        self._call("on_validation_end", metrics)
+        self.buffers.put_back()
+
+    def _call(self, hook: str, *args: Any) -> None:
+        if self._session.callbacks.any_defines(hook):
+            with self.buffers.on_purpose():
+                self._session.callbacks.call(hook, *args)
 
     @contextmanager
     def _evaluating(self, switch_weights: bool) -> Iterator[None]:
@@ -79,7 +82,7 @@ class Validation:
         evaluate: Callable[..., Any] = session.trial.evaluate_batch
         takes_index = len(inspect.signature(evaluate).parameters) > 1
         metrics = ValidationMetrics(run.collectives, session.trial.evaluation_reducer())
-        session.callbacks.call("on_validation_epoch_start")
+        self._call("on_validation_epoch_start")
         for index, share in enumerate(self._feed.epoch(0)):
             run.collectives.heartbeat.mark(run.progress.batches, "validation")
             with run.on_share(share.samples, share.total_samples) as means:
@@ -92,7 +95,7 @@ class Validation:
                 metrics.add(index, returned, means)
             if run.job.test:
                 break
-        session.callbacks.call("on_validation_epoch_end", metrics.outputs)
+        self._call("on_validation_epoch_end", metrics.outputs)
         return metrics.reduce(run.agreement.tell)
 
     def _might_be_awaited(self) -> bool:
