@@ -169,7 +169,7 @@ class DefaultGroup(Group):
                 "`context.distributed.all_gather`, which takes any number of rows; or choose a "
                 "`global_batch_size` that the ranks divide, and set `drop_last=True`."
             )
-        self.observer.on_collective(name, tensor, notes)
+        self.observer.on_collective(name, notes)
         return True
 
     def _run_alone(self, original: Callable[..., Any], arguments: dict[str, Any]) -> Any:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-from torch import Tensor
-
 T = TypeVar("T")
 
 
@@ -15,7 +13,7 @@ class GroupObserver:
     def make_way(self) -> Any:
         """Before each operation. Returns a note for all ranks' `on_collective`, fit for JSON."""
 
-    def on_collective(self, name: str, tensor: Tensor | None, notes: Sequence[Any]) -> None:
+    def on_collective(self, name: str, notes: Sequence[Any]) -> None:
         """On all ranks, when all are about to make this call."""
 
     def on_lone_collective(self, name: str) -> None:

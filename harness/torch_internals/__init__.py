@@ -32,6 +32,11 @@ from harness.torch_internals.members import (
     tree_map_only,
     version,
 )
+from harness.torch_internals.mixing import (
+    batch_statistics,
+    gathers_without_gradient,
+    sample_pairs,
+)
 
 __all__ = [
     "SCALER_QUERY",
@@ -41,9 +46,11 @@ __all__ = [
     "GradCall",
     "LossTerm",
     "TorchDispatchMode",
+    "batch_statistics",
     "buffers_of",
     "diverted",
     "functional_collectives",
+    "gathers_without_gradient",
     "get_grad",
     "hook_tables",
     "in_every_loader_worker",
@@ -53,6 +60,7 @@ __all__ = [
     "loss_terms",
     "module_hooks",
     "references",
+    "sample_pairs",
     "schema",
     "self_test",
     "set_grad",

@@ -26,6 +26,7 @@ from harness.torch_internals.members import (
     unsupported,
     version,
 )
+from harness.torch_internals.mixing import batch_statistics
 
 
 @cache
@@ -39,6 +40,7 @@ def self_test() -> None:
         "what a cross entropy's graph saves": _denominators_are_found,
         "the kernels that a cross entropy calls": _cross_entropies_are_seen,
         "torch._C._current_graph_task_id": _backward_is_known,
+        "calling the nodes of a graph": _derivatives_are_found,
         f"GradScaler's use of {SCALER_QUERY}": _scaler_asks,
     }
     for part, check in checks.items():
@@ -120,6 +122,11 @@ def _backward_is_known(parameter: Tensor) -> bool:
     parameter.register_hook(lambda _: answers.append(is_in_backward()))
     parameter.sum().backward()
     return answers == [False, True]
+
+
+def _derivatives_are_found(parameter: Tensor) -> bool:
+    [mean] = batch_statistics(3 * parameter.mean().sqrt(), samples=2)
+    return mean.checksums == (0.5,)
 
 
 def _scaler_asks(parameter: Tensor) -> bool:

@@ -1,18 +1,18 @@
 """Fits what the trial and its libraries do with torch.distributed into the run."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.callers import user_line
 from harness.collectives import Collectives
 from harness.collectives.agreement import Agreement
 from harness.collectives.group import GroupObserver
 from harness.optim import Engine, Phase
-from harness.torch_internals import is_in_backward
+from harness.torch_internals import is_in_backward, tree_leaves, tree_map_only
 from harness.training import batch_norm
 
 _ALONE = (
@@ -24,11 +24,6 @@ _STAND_IN = (
     "{line}: a rank had no sample of this batch, and gave torch.distributed.{name} the values of a "
     "stand-in. Use `context.distributed.all_gather` or `context.distributed.mean`, which leave "
     "those out."
-)
-_NO_WAY_BACK = (
-    "{line}: gradients do not flow back through torch.distributed.{name}, so a loss on its result "
-    "does not give the serial loop's. Use `context.distributed.all_gather(tensor)`. If no gradient "
-    "is meant to flow, pass `tensor.detach()`."
 )
 _UNEQUAL = (
     "{line}: torch.distributed.{name} adds up gradients during backward as if all ranks counted "
@@ -45,6 +40,8 @@ class Libraries(GroupObserver):
         self._group, self._rank = collectives.group, collectives.rank
         self._engine, self._agreement = engine, agreement
         self._samples: int | None = None
+        self.holders: list[object] = []
+        """The trial, its callbacks and its models."""
         self.collectives = 0
         """How many all ranks have made in a batch."""
         self._group.begin_trial(self)
@@ -54,7 +51,8 @@ class Libraries(GroupObserver):
         self._group.move_on()
         self._samples = samples
         try:
-            yield
+            with nullcontext() if samples else _discarding_updates(_metrics_of(self.holders)):
+                yield
         finally:
             self._samples = None
             self._group.move_on()
@@ -62,7 +60,7 @@ class Libraries(GroupObserver):
     def make_way(self) -> tuple[float, int | None]:
         return self._engine.make_way(), self._samples
 
-    def on_collective(self, name: str, tensor: Tensor | None, notes: Sequence[Any]) -> None:
+    def on_collective(self, name: str, notes: Sequence[Any]) -> None:
         weights, samples = zip(*notes, strict=True)
         if self._samples is None or name.endswith("barrier"):
             return
@@ -71,8 +69,6 @@ class Libraries(GroupObserver):
             self._engine.stop_overlapping()
             if len(set(weights)) > 1:
                 self._tell(_UNEQUAL, name)
-        elif "gather" in name and _wants_gradient(tensor):
-            self._tell(_NO_WAY_BACK, name)
         elif 0 in samples and not name.startswith("broadcast"):
             self._tell(_STAND_IN, name)
 
@@ -96,6 +92,24 @@ class Libraries(GroupObserver):
         self._agreement.tell(text, text.format(line=user_line(), name=name, rank=self._rank))
 
 
-def _wants_gradient(tensor: Tensor | None) -> bool:
-    """Inside an `autograd.Function`, which sends gradients back itself, they are disabled."""
-    return torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
+def _metrics_of(holders: Iterable[object]) -> set[Any]:
+    """Those of torchmetrics: attributes, in lists and dicts too, and their submodules."""
+    found = tree_leaves([[holder, getattr(holder, "__dict__", {})] for holder in holders])
+    modules = (each for leaf in found if isinstance(leaf, nn.Module) for each in leaf.modules())
+    return {module for module in modules if hasattr(type(module), "metric_state")}
+
+
+@contextmanager
+def _discarding_updates(metrics: Iterable[Any]) -> Iterator[None]:
+    """A stand-in repeats other ranks' samples. A metric that is reset meanwhile stays so."""
+    before = {
+        metric: (
+            metric.update_count,
+            vars(metric) | tree_map_only(Tensor, torch.clone, metric.metric_state),
+        )
+        for metric in metrics
+    }
+    yield
+    for metric, (updates, fields) in before.items():
+        if metric.update_count > updates:
+            vars(metric).update(fields)

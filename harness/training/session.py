@@ -48,6 +48,7 @@ class Session:
         self.validation_loader = whole_loader(trial.build_validation_data_loader, run)
 
         run.engine.prepare()
+        run.libraries.holders = [trial, *self.callbacks.by_name.values(), *context.models]
         for optimizer in run.engine.optimizers:
             self._start_schedules(optimizer)
         run.on_late_optimizer = self._start_late

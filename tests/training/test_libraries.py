@@ -51,12 +51,6 @@ def contrast_functionally(model, x, y, index):
     return F.cross_entropy(z @ y.T, torch.arange(len(z)))
 
 
-def contrast_without_gradients(model, x, y, index):
-    rows = [torch.empty_like(y) for _ in range(dist.get_world_size())]
-    dist.all_gather(rows, z := model(x))
-    return F.mse_loss(z, sum(rows))
-
-
 def sum_in_backward(model, x, y, index):
     """From a late batch on, when buckets leave early, and at another depth on each rank."""
     depth = 1 + 3 * (place()[0] % 2)
@@ -119,6 +113,26 @@ class Base(harness.Trial, harness.Callback):
 class Everywhere(Base):
     def on_validation_end(self, metrics):
         self.seen.append(self.total.compute().item())
+
+
+class InTraining(Base):
+    """The epoch's last batch has one sample, so the other ranks run on a stand-in."""
+
+    samples = 19
+
+    def __init__(self, context):
+        super().__init__(context)
+        metrics = {"sum": torchmetrics.SumMetric(), "all": torchmetrics.CatMetric()}
+        self.metrics = [torchmetrics.MetricCollection(metrics)]
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self.metrics[0](torch.ones(len(batch[0])))
+        return super().train_batch(batch, epoch_idx, batch_idx)
+
+    def on_training_epoch_end(self, epoch_idx):
+        found = self.metrics[0].compute()
+        self.seen += [found["sum"].item(), len(found["all"])]
+        self.metrics[0].reset()
 
 
 class OnOneRank(Base):
@@ -295,12 +309,12 @@ JOBS = {
     **{n: job(partial(Base, **how), aggregation_frequency=k) for n, (how, k) in EXACT.items()},
     **{name: job(trial) for name, trial in PLAIN.items()},
     "everywhere": job(Everywhere),
+    "in training": job(InTraining),
     "then everywhere": job(OnRankZeroAndThenEverywhere),
     "full data set": job(FullDataset),
     "lone scatter": job(LoneScatter),
     "stand-in": job(SumsInEvaluation),
     "wrong size": job(partial(StartsItsOwn, size=5)),
-    "no way back": job(partial(Base, loss=contrast_without_gradients)),
     "unequal rows": job(partial(Base, loss=contrast), batch=7),
     "unequal shares": job(partial(Base, loss=sum_in_backward), batch=7),
     "samples on rank 0": job(partial(SamplesOnRankZero, norm=nn.SyncBatchNorm)),
@@ -328,7 +342,8 @@ def test_it_trains_as_the_serial_loop_does(results, name):
 
 def test_a_metric_counts_every_ranks_samples(results):
     assert all(result.found == [78] for result in results["everywhere"])
-    assert results["everywhere"][0].notices == []
+    assert all(result.found == [19] * 4 for result in results["in training"])
+    assert results["everywhere"][0].notices == results["in training"][0].notices == []
 
 
 @pytest.mark.parametrize("name", ALONE)
@@ -364,7 +379,6 @@ def test_data_that_is_split_for_good_is_not_cut_again(results):
     ("name", "words"),
     [
         ("stand-in", "stand-in"),
-        ("no way back", "gradients do not flow back"),
         ("unequal shares", "their shares differ"),
     ],
 )
