@@ -96,7 +96,7 @@ def _metrics_of(holders: Iterable[object]) -> set[Any]:
     """Those of torchmetrics: attributes, in lists and dicts too, and their submodules."""
     found = tree_leaves([[holder, getattr(holder, "__dict__", {})] for holder in holders])
     modules = (each for leaf in found if isinstance(leaf, nn.Module) for each in leaf.modules())
-    return {module for module in modules if hasattr(type(module), "metric_state")}
+    return {module for module in modules if hasattr(type(module), "update_count")}
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -53,8 +54,8 @@ class _Part(NamedTuple):
 
     value: Any
     weight: float
-    labels: float | None = None
-    """If it is a mean cross entropy: what it counts for beside the batch's other shares."""
+    labels: Mapping[int, float] = {}
+    """The denominators of the cross entropies that it may be."""
 
 
 class TrainingMetrics:
@@ -142,9 +143,7 @@ class ValidationMetrics:
         return self._how.get(name, Reducer.AVG) if isinstance(self._how, Mapping) else self._how
 
     def _share(self, metrics: dict[str, Any], means: LabelMeans) -> _ValidatedShare:
-        denominators = means.denominators()
-        per_sample = means.labels_per_sample()
-        parts, sizes, scalars = {}, {}, {}
+        parts, sizes, others = {}, {}, {}
         for name, value in metrics.items():
             if value is None:
                 continue
@@ -152,21 +151,25 @@ class ValidationMetrics:
             number = _WITHIN_BATCH[way](array).item() if array.size else None
             if isinstance(value, Weighted):
                 parts[name] = _Part(number, _weight_of(name, value))
-                continue
-            parts[name] = _Part(number, means.samples, denominators.get(repr(number)))
-            if np.ndim(value):
-                sizes[name] = array.size
-            elif way is Reducer.AVG and isinstance(number, float) and parts[name].labels is None:
-                scalars[name] = number
-        returned = {repr(part.value) for part in parts.values()}
-        is_counted = denominators.keys() <= returned or Reducer.SUM in map(self._way, parts)
-        least = min(map(float, denominators), default=math.inf)
+            elif isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+                parts[name], sizes[name] = _Part(number, means.samples), array.size
+            else:
+                parts[name] = _Part(number, means.samples, means.denominators(number))
+                if way is Reducer.AVG and array.dtype.kind == "f" and not parts[name].labels:
+                    others[name] = array.item()
+        # Once every cross entropy is accounted for, only a larger loss is likely to contain one.
+        returned = {number for part in parts.values() for number in part.labels}
+        counts_itself = Reducer.SUM in map(self._way, parts) or any(
+            isinstance(value, Weighted) for value in metrics.values()
+        )
+        least = min((value for value, _ in means.found), default=math.inf)
         suspects = [
             name
-            for name, number in scalars.items()
-            if not is_counted or (_NAME_OF_A_LOSS.search(name) and number > least)
+            for name, value in others.items()
+            if not (counts_itself or len(returned) == len(means.found))
+            or (_NAME_OF_A_LOSS.search(name) and value > least)
         ]
-        return _ValidatedShare(parts, sizes, per_sample, suspects)
+        return _ValidatedShare(parts, sizes, means.labels_per_sample(), suspects)
 
     def _reduced(self, name: str, column: list[tuple[float, float]]) -> Any:
         values, weights = map(np.array, zip(*column, strict=True))
@@ -229,17 +232,16 @@ def _weight_of(name: str, metric: Weighted) -> float:
 def _training_parts(
     metrics: dict[str, Any], weight: float, loss_weight: float | None, means: LabelMeans
 ) -> dict[str, _Part]:
-    denominators, parts = means.denominators(), {}
+    parts = {}
     for name, returned in metrics.items():
         # Anything else has no mean, and may not survive the trip to another rank.
         value = value if isinstance(value := plain(returned), Number | np.ndarray) else None
         if isinstance(returned, Weighted):
             parts[name] = _Part(value, _weight_of(name, returned) if means.samples else 0)
         elif name == "loss" and loss_weight is not None:
-            parts[name] = _Part(value, weight, loss_weight)
+            parts[name] = _Part(value, weight, {0: loss_weight})
         else:
-            labels = denominators.get(repr(value)) if isinstance(value, float) else None
-            parts[name] = _Part(value, weight, labels)
+            parts[name] = _Part(value, weight, means.denominators(value))
     return parts
 
 
@@ -256,10 +258,13 @@ def _by_name(shares: Iterable[dict[str, _Part]]) -> dict[str, list[_Part]]:
 def _over_ranks(parts: list[_Part], without_labels: float | None) -> tuple[Any, float]:
     """The value that one rank would have found for the whole batch, and that batch's weight."""
     # A share with no label may have been given a loss of 0, in place of NaN.
-    unlabelled = [part.value for part in parts if part.labels is None]
+    unlabelled = [part.value for part in parts if not part.labels]
     if len(unlabelled) == len(parts) or any(np.any(value) for value in unlabelled):
         return _weighted_mean([(part.value, part.weight) for part in parts])
-    counted = [(part.value, part.labels) for part in parts if part.labels]
+    labelled = [part for part in parts if part.labels]
+    common = set.intersection(*(set(part.labels) for part in labelled))
+    counts = [part.labels[min(common or part.labels)] for part in labelled]
+    counted = [(part.value, count) for part, count in zip(labelled, counts, strict=True) if count]
     mean = _weighted_mean(counted)[0] if counted else 0.0 if unlabelled else without_labels
     return mean, sum(part.weight for part in parts)
 
@@ -279,7 +284,7 @@ def _by_elements(share: _ValidatedShare, names: set[str]) -> dict[str, _Part]:
 
 
 def _suspect_among(shares: Sequence[_ValidatedShare]) -> str | None:
-    columns = zip(*(share.labels_per_sample for share in shares), strict=False)
+    columns = zip_longest(*(share.labels_per_sample for share in shares), fillvalue=0.0)
     if all(math.isclose(min(column), max(column), rel_tol=1e-5) for column in columns):
         return None
     return next((name for share in shares for name in share.suspects), None)

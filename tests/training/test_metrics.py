@@ -1,5 +1,4 @@
-"""Metrics that are means over something other than samples, and the buffers that validation uses."""
-
+"""Metrics that are means over something other than samples, and validation's buffers."""
 
 import pytest
 import torch
