@@ -1,6 +1,8 @@
 """All of the private torch API that the harness uses, and a test that it works as assumed."""
 
 from harness.torch_internals.checks import self_test
+from harness.torch_internals.cross_entropy import watch_cross_entropy
+from harness.torch_internals.diversion import diverted, is_in_backward
 from harness.torch_internals.interception import (
     BackwardCall,
     GradAccess,
@@ -13,6 +15,8 @@ from harness.torch_internals.members import (
     SCALER_QUERY,
     STEPPED_FLAG,
     TorchDispatchMode,
+    buffers_of,
+    functional_collectives,
     get_grad,
     hook_tables,
     in_every_loader_worker,
@@ -43,11 +47,15 @@ __all__ = [
     "LossTerm",
     "TorchDispatchMode",
     "batch_statistics",
+    "buffers_of",
+    "diverted",
+    "functional_collectives",
     "gathers_without_gradient",
     "get_grad",
     "hook_tables",
     "in_every_loader_worker",
     "intercept_backward",
+    "is_in_backward",
     "is_vmapped",
     "loss_terms",
     "module_hooks",
@@ -62,5 +70,6 @@ __all__ = [
     "tree_map",
     "tree_map_only",
     "version",
+    "watch_cross_entropy",
     "watch_grad",
 ]

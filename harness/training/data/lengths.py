@@ -1,6 +1,5 @@
 """How many batches a loader gives a run."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
@@ -32,9 +31,9 @@ class Extent:
         return max(int(amount // size), 1)
 
 
-def foresee(loader: Any, ranks: int, collectives: Callable[[], Collectives]) -> Extent:
+def foresee(loader: Any, collectives: Collectives) -> Extent:
     """What its feed will find. Only for data that is each rank's own are the others asked."""
-    loader = described(loader)
+    loader, ranks = described(loader), collectives.size
     if isinstance(loader, data.Dataset):
         raise HarnessError(f"`count_steps` takes a data loader, not a {type(loader).__name__}.")
     if isinstance(loader, DataLoader) and not loader.sharded and loader.batch_size is not None:
@@ -43,9 +42,10 @@ def foresee(loader: Any, ranks: int, collectives: Callable[[], Collectives]) -> 
             deals = length and isinstance(loader, DealingLoader)
             return Extent(None, -(-length // ranks) if length and deals else length)
         size = loader.whole_batch_size or own * ranks
-        return Extent(size, _length(loader, to_torch(loader, batch_size=size)))
+        with collectives.group.alone():
+            return Extent(size, _length(loader, to_torch(loader, batch_size=size)))
     loader = loader.loader if isinstance(loader, AsGiven) else loader
-    found = collectives().allgather_object(
+    found = collectives.allgather_object(
         (getattr(loader, "batch_size", 0), _length(loader, loader))
     )
     sizes, lengths = zip(*found, strict=True)

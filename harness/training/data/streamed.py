@@ -116,7 +116,14 @@ class SharedStreamFeed(_StreamFeed):
         self._sizes = [size or 0 for size in self._collectives.allgather_object(loader.batch_size)]
         self._collation = context.collation(loader.collate_fn)
         self.batch_size = sum(self._sizes)
-        self.batches_per_epoch = length_of(to_torch(loader, batch_size=self.batch_size))
+        # A stream that asks torch.distributed for its rank would be split twice.
+        with self._collectives.group.alone():
+            self.batches_per_epoch = length_of(to_torch(loader, batch_size=self.batch_size))
+
+    def _read(self, epoch: int, place: Place) -> _Placed | None:
+        with (group := self._collectives.group).alone():
+            batches = super()._read(epoch, place)
+        return batches and group.iterate_alone(lambda: batches)
 
     def _prepared(self, epoch: int) -> tuple[Iterable[Any], int]:
         # Without a generator of its own, the loader seeds its workers from the epoch's stream.
