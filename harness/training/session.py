@@ -215,9 +215,9 @@ class Session:
             self.run.agreement.tell("length", text)
         if (foreseen := self.run.foreseen_lengths) and found not in foreseen:
             text = (
-                f"`count_steps` reckoned with {min(foreseen)} batches in an epoch, but the training "
-                f"loader has {found}. Give it that loader, with the per-slot batch size; and say "
-                "`sharded=True` if the data splits itself by rank."
+                f"`count_steps` reckoned with {min(foreseen)} batches in an epoch, but the "
+                f"training loader has {found}. Give it that loader, with the per-slot batch size; "
+                "and say `sharded=True` if the data splits itself by rank."
             )
             self.run.agreement.tell("length", text)
 
