@@ -1,7 +1,7 @@
 """What a feed is, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -81,9 +81,15 @@ class Feed(ABC):
     """Of a full global batch, where that is fixed."""
     batches_per_epoch: int | None
 
-    @abstractmethod
+    _running: Generator[Share, None, None] | None = None
+
     def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
         """This rank's share of each batch after the first `skip`. All ranks iterate together."""
+        self._running = self._epoch_from(epoch, skip)
+        return self._running
+
+    @abstractmethod
+    def _epoch_from(self, epoch: int, skip: int) -> Generator[Share, None, None]: ...
 
     def begin_epoch(self, epoch: int) -> None:  # noqa: B027
         """Before the trial's callbacks hear of it, so that theirs is the last word."""
@@ -95,5 +101,7 @@ class Feed(ABC):
     def load_state_dict(self, state: dict[str, Any] | None) -> None:  # noqa: B027
         """Called before `epoch`, which may be asked for another place than the state's."""
 
-    def close(self) -> None:  # noqa: B027
-        """Stop the workers."""
+    def close(self) -> None:
+        """Stop the workers. The cycle collector would wait for them without telling them to."""
+        if self._running:
+            self._running.close()

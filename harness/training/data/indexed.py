@@ -1,6 +1,6 @@
 """Feeds a rank from a data set that can be indexed, loading no sample but its own."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -62,20 +62,21 @@ class IndexedFeed(Feed):
     def begin_epoch(self, epoch: int) -> None:
         self._fetcher.enter_epoch(epoch)
 
-    def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
+    def _epoch_from(self, epoch: int, skip: int) -> Generator[Share, None, None]:
         self.begin_epoch(epoch)
         if self._own_order is None:
             order, place = self._default_order(epoch, skip), skip * sum(self._shares)
         else:
             order, place = self._users_order(epoch, skip)
         requests = self._requests(order, epoch, place)
-        if self._workers is None:
-            return map(self._finished, map(self._fetcher.__getitem__, requests))
         self._queue.requests = requests
-        return map(self._finished, self._workers)
+        loaded = (
+            map(self._fetcher.__getitem__, requests) if self._workers is None else self._workers
+        )
+        return (self._finished(share) for share in loaded)
 
     def close(self) -> None:
-        """The cycle collector would wait for persistent ones without telling them to stop."""
+        super().close()
         self._workers = None
 
     def _requests(

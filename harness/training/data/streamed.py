@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import fields
 from itertools import chain, islice, pairwise
 from typing import Any
@@ -45,7 +45,7 @@ class _StreamFeed(Feed):
         """A place means nothing once the stream is split in another way."""
         self._epoch, self._given, self._place, self._has_ended = 0, 0, START, False
 
-    def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
+    def _epoch_from(self, epoch: int, skip: int) -> Generator[Share, None, None]:
         shares = chain(self._shares(epoch, skip), [None])
         for given, (now, following) in enumerate(pairwise(shares), skip + 1):
             assert now
