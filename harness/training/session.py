@@ -42,7 +42,7 @@ class Session:
         self.trial: Trial = trial
         self.cleanup = ExitStack()
         self.cleanup.callback(set_batch_sizes, {})
-        self.callbacks = Callbacks(context, trial.build_callbacks(), run.config)
+        self.callbacks = Callbacks(context, trial.build_callbacks(), run)
         loader = whole_loader(self.build_training_loader, run)
         stated_length = loader.stated_length if isinstance(loader, DataLoader) else None
         self.training_feed = self.feed(loader, "training")
@@ -84,7 +84,7 @@ class Session:
         if location := self.run.config.initial_weights:
             collectives = self.run.collectives
             with randomness.preserved():
-                states = [] if collectives.rank else load_weights(location)
+                states = [] if collectives.rank else load_weights(location, self.run.notify)
             load_models(self.context.models, collectives.broadcast_object(states), location)
 
     def begin_epoch(self) -> None:
