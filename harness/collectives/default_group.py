@@ -6,6 +6,7 @@ for ever. And a trial that starts or ends a group of its own must not take this 
 """
 
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -65,7 +66,7 @@ class DefaultGroup(Group):
         self._world = dist.group.WORLD
         self._solo = dist.new_group([place.rank], backend="gloo", use_local_synchronization=True)
         self._thread, self._is_in_call = threading.current_thread(), False
-        self._went_alone = False
+        self._process, self._went_alone = os.getpid(), False
         self._roll_call = RollCall(
             store, place.rank, place.size, lambda: heartbeat.issued + self._moves
         )
@@ -89,9 +90,12 @@ class DefaultGroup(Group):
             diverted(nn.SyncBatchNorm.forward, self._sync_batch_norm, breaks_graphs=True)
         )
 
-    def close(self) -> None:
+    def stop_watching(self) -> None:
         self._detours.close()
         self._roll_call.close()
+
+    def close(self) -> None:
+        self.stop_watching()
         if dist.is_initialized():  # A script may have destroyed all groups already.
             dist.group.WORLD = self._world
             dist.destroy_process_group(None if self._is_ours else self._solo)
@@ -117,6 +121,11 @@ class DefaultGroup(Group):
     def _outermost(
         self, run: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **options: Any
     ) -> Any:
+        if os.getpid() != self._process:  # The back end's threads do not survive a fork.
+            raise HarnessError(
+                f"{user_line()}: torch.distributed.{original.__name__} cannot be called in a "
+                "loader's worker. Set `num_workers=0`."
+            )
         # Some are made of others; and a thread of the trial's own has no place in the run's order.
         if self._is_in_call or not (threading.current_thread() is self._thread or is_in_backward()):
             return original(*args, **options)
@@ -225,7 +234,8 @@ class DefaultGroup(Group):
 
 @contextmanager
 def _default_group_is(group: Any) -> Iterator[None]:
-    before, dist.group.WORLD = dist.group.WORLD, group
+    before: Any = dist.group.WORLD
+    dist.group.WORLD = group
     try:
         yield
     finally:

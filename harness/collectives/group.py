@@ -64,5 +64,8 @@ class Group:
                     return
             yield item
 
+    def stop_watching(self) -> None:
+        """Leaves torch as it was found. Unlike `close`, this is safe after a failure."""
+
     def close(self) -> None:
         """All ranks call it, once they have finished."""

@@ -21,8 +21,8 @@ class RollCall:
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, position: Callable[[], int]):
-        self._store, self._rank, self._size = dist.PrefixStore("roll call", store), rank, size
-        self._position = position
+        self._store: Any = dist.PrefixStore("roll call", store)
+        self._rank, self._size, self._position = rank, size, position
         self._latest = (-1, 0)
         self._used_keys: list[str] = []
         self._closing = threading.Event()
@@ -41,7 +41,7 @@ class RollCall:
 
     def close(self) -> None:
         self._closing.set()
-        self._poster.join()
+        self._poster.join(timeout=1)  # Rank 0's store may have stopped answering.
 
     def _answers(self, own: Any) -> list[Any] | None:
         store, position = self._store, self._position()

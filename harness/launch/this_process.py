@@ -56,6 +56,7 @@ def as_rank(
             stack.enter_context(redirect_output(rank_info.rank, log_dir))
         try:
             collectives = join(placement, rank_info, heartbeat, store.rendezvous, not has_group)
+            stack.callback(collectives.group.stop_watching)
             watchdog.status.joined = True
             yield collectives
         except BaseException as error:

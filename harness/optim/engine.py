@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from harness import torch_internals
 from harness.collectives import Collectives
@@ -294,7 +295,13 @@ class Engine:
         self._sync.index.check_equal(batches)
 
     def equalize_buffers(self) -> None:
-        equalize(self._collectives, self._sync.index.of_models("named_buffers"))
+        """But for those whose shape differs by rank, as a state for each sample's does."""
+        named = self._sync.index.of_models("named_buffers")
+        shapes = {(name, None if is_lazy(each) else each.shape) for name, each in named}
+        alike = {
+            name for name, _ in shapes.intersection(*self._collectives.allgather_object(shapes))
+        }
+        equalize(self._collectives, [item for item in named if item[0] in alike])
 
     def autocast(self) -> AbstractContextManager[Any]:
         return self._precision.autocast()

@@ -43,7 +43,7 @@ class OwnBuffers:
             _Buffer(module, name, tensor, None if tensor is None else _copy(tensor))
             for module in modules
             for name, tensor in buffers_of(module).items()
-            if not is_lazy(tensor)
+            if tensor is None or not is_lazy(tensor)
         ]
         self._statistics = [
             (each.module, each.tensor, version(each.tensor))

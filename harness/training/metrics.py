@@ -127,7 +127,7 @@ class ValidationMetrics:
             for index, share in of_rank.items():
                 batches[index].append(share)
         varying = _varying(share for shares in batches.values() for share in shares)
-        columns = defaultdict(list)
+        columns: dict[str, list[tuple[float, float]]] = defaultdict(list)
         for _, shares in sorted(batches.items()):
             if name := _suspect_among(shares):
                 tell("from cross entropy", _FROM_CROSS_ENTROPY.format(name=name))
@@ -151,7 +151,7 @@ class ValidationMetrics:
             number = _WITHIN_BATCH[way](array).item() if array.size else None
             if isinstance(value, Weighted):
                 parts[name] = _Part(number, _weight_of(name, value))
-            elif isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+            elif isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
                 parts[name], sizes[name] = _Part(number, means.samples), array.size
             else:
                 parts[name] = _Part(number, means.samples, means.denominators(number))

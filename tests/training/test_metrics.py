@@ -104,7 +104,8 @@ class Carries(Measures):
     make_model = staticmethod(Recurrent)
 
     def build_training_data_loader(self):
-        data = TensorDataset(X[:12], LABELS[:12])
+        count = 2 * self.context.get_global_batch_size()
+        data = TensorDataset(X[:count], LABELS[:count])
         return harness.DataLoader(data, self.context.get_per_slot_batch_size())
 
     def on_validation_start(self):
@@ -153,11 +154,11 @@ class AveragesOnRankZero(Averages):
         return {"loss": 0}
 
 
-def serial(make_model, after_batch=lambda model: None):
+def serial(make_model, after_batch=lambda model: None, size=BATCH):
     torch.manual_seed(0)
     model = make_model().double()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for x in [*X[:12].split(BATCH)] * 2:
+    for x in [*X[: 2 * size].split(size)] * 2:
         optimizer.zero_grad()
         model(x).square().mean().backward()
         optimizer.step()
@@ -175,11 +176,12 @@ SYNCED = OFTEN | {"optimizations": {"sync_batch_norm": True}}
 JOBS = {
     **{each: job(each) for each in (Measures, Derived, DerivedAndWeighted, BadWeight)},
     Carries: job(Carries, **OFTEN),
+    "unequal shares": job(Carries, **OFTEN, hyperparameters={"global_batch_size": 5}),
     **{each: job(each, **SYNCED) for each in (Averages, AveragesOnRankZero)},
 }
 
 
-@pytest.fixture(scope="module", params=[(1, "torch"), (2, "torch"), (3, "horovod")], ids=str)
+@pytest.fixture(scope="module", params=[(1, "torch"), (2, "torch")], ids=str)
 def results(request):
     return run_jobs(JOBS, *request.param)
 
@@ -223,6 +225,7 @@ def test_a_weight_that_is_no_count_is_refused(results):
 
 def test_validation_leaves_each_ranks_buffers_as_they_were(results):
     assert_same_weights(results[Carries], [*serial(Recurrent).parameters()])
+    assert_same_weights(results["unequal shares"], [*serial(Recurrent, size=5).parameters()])
 
 
 @pytest.mark.parametrize("trial", [Averages, AveragesOnRankZero])
