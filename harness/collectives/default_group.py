@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from harness.callers import user_line
 from harness.collectives.base import CollectiveError
-from harness.collectives.group import Group, GroupObserver
+from harness.collectives.group import GroupObserver, GroupView
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.rank_info import RankInfo
 from harness.collectives.roll_call import RollCall
@@ -56,7 +56,7 @@ _ON_THE_WAY = (
 _signature = cache(inspect.signature)
 
 
-class DefaultGroup(Group):
+class DefaultGroup(GroupView):
     """Watches the default group of several ranks, from when it is started until `close`."""
 
     def __init__(self, place: RankInfo, heartbeat: Heartbeat, store: dist.Store, is_ours: bool):

@@ -49,7 +49,7 @@ class Weighted:
             )
 
 
-class _Part(NamedTuple):
+class _MetricPart(NamedTuple):
     """One metric of one rank's share of a batch."""
 
     value: Any
@@ -95,7 +95,7 @@ class TrainingMetrics:
 class _ValidatedShare(NamedTuple):
     """What a rank tells the others of its share of one batch."""
 
-    parts: dict[str, _Part]
+    parts: dict[str, _MetricPart]
     sizes: dict[str, int]
     """Of the metrics that are arrays."""
     labels_per_sample: list[float]
@@ -150,11 +150,11 @@ class ValidationMetrics:
             array, way = _numbers(name, value), self._way(name)
             number = _WITHIN_BATCH[way](array).item() if array.size else None
             if isinstance(value, Weighted):
-                parts[name] = _Part(number, _weight_of(name, value))
+                parts[name] = _MetricPart(number, _weight_of(name, value))
             elif isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
-                parts[name], sizes[name] = _Part(number, means.samples), array.size
+                parts[name], sizes[name] = _MetricPart(number, means.samples), array.size
             else:
-                parts[name] = _Part(number, means.samples, means.denominators(number))
+                parts[name] = _MetricPart(number, means.samples, means.denominators(number))
                 if way is Reducer.AVG and array.dtype.kind == "f" and not parts[name].labels:
                     others[name] = array.item()
         # Once every cross entropy is accounted for, only a larger loss is likely to contain one.
@@ -231,21 +231,21 @@ def _weight_of(name: str, metric: Weighted) -> float:
 
 def _training_parts(
     metrics: dict[str, Any], weight: float, loss_weight: float | None, means: LabelMeans
-) -> dict[str, _Part]:
+) -> dict[str, _MetricPart]:
     parts = {}
     for name, returned in metrics.items():
         # Anything else has no mean, and may not survive the trip to another rank.
         value = value if isinstance(value := plain(returned), Number | np.ndarray) else None
         if isinstance(returned, Weighted):
-            parts[name] = _Part(value, _weight_of(name, returned) if means.samples else 0)
+            parts[name] = _MetricPart(value, _weight_of(name, returned) if means.samples else 0)
         elif name == "loss" and loss_weight is not None:
-            parts[name] = _Part(value, weight, {0: loss_weight})
+            parts[name] = _MetricPart(value, weight, {0: loss_weight})
         else:
-            parts[name] = _Part(value, weight, means.denominators(value))
+            parts[name] = _MetricPart(value, weight, means.denominators(value))
     return parts
 
 
-def _by_name(shares: Iterable[dict[str, _Part]]) -> dict[str, list[_Part]]:
+def _by_name(shares: Iterable[dict[str, _MetricPart]]) -> dict[str, list[_MetricPart]]:
     """The parts that count."""
     columns = defaultdict(list)
     for share in shares:
@@ -255,7 +255,7 @@ def _by_name(shares: Iterable[dict[str, _Part]]) -> dict[str, list[_Part]]:
     return columns
 
 
-def _over_ranks(parts: list[_Part], without_labels: float | None) -> tuple[Any, float]:
+def _over_ranks(parts: list[_MetricPart], without_labels: float | None) -> tuple[Any, float]:
     """The value that one rank would have found for the whole batch, and that batch's weight."""
     # A share with no label may have been given a loss of 0, in place of NaN.
     unlabelled = [part.value for part in parts if not part.labels]
@@ -278,9 +278,9 @@ def _varying(shares: Iterable[_ValidatedShare]) -> set[str]:
     return {name for name, found in sizes.items() if len(found) > 1}
 
 
-def _by_elements(share: _ValidatedShare, names: set[str]) -> dict[str, _Part]:
+def _by_elements(share: _ValidatedShare, names: set[str]) -> dict[str, _MetricPart]:
     sizes = {name: size for name, size in share.sizes.items() if name in names}
-    return share.parts | {n: _Part(share.parts[n].value, size) for n, size in sizes.items()}
+    return share.parts | {n: _MetricPart(share.parts[n].value, size) for n, size in sizes.items()}
 
 
 def _suspect_among(shares: Sequence[_ValidatedShare]) -> str | None:
