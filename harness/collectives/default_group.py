@@ -108,6 +108,9 @@ class DefaultGroup(GroupView):
     def alone(self) -> AbstractContextManager[None]:
         return _default_group_is(self._solo if dist.is_initialized() else None)
 
+    def hidden(self) -> AbstractContextManager[None]:
+        return _default_group_is(None)
+
     @property
     def is_alone(self) -> bool:
         return dist.group.WORLD is self._solo
@@ -155,6 +158,8 @@ class DefaultGroup(GroupView):
         if not self.is_alone:
             announce()
         result = original(**arguments)
+        if wait := getattr(result, "trigger_wait", None):
+            wait()  # or it might still be in flight when the harness's next operation starts
         if result.requires_grad and not self.is_alone:
             result.register_hook(announce)
         return result
@@ -213,7 +218,7 @@ class DefaultGroup(GroupView):
         """torch's own way needs a GPU, and ranks that count alike."""
         if not module.training or module.process_group not in (None, self._world):
             return original(module, input)
-        with self.observer.sharing_statistics(), _default_group_is(None):
+        with self.observer.sharing_statistics(), self.hidden():
             return original(module, input)
 
     def _init(self, original: Callable[..., None], /, *args: Any, **options: Any) -> None:

@@ -53,6 +53,10 @@ class GroupView:
         """Inside, and in processes forked inside, this rank is rank 0 of 1 to torch.distributed."""
         return nullcontext()
 
+    def hidden(self) -> AbstractContextManager[None]:
+        """Inside, there is no default group, as on one rank."""
+        return nullcontext()
+
     def iterate_alone(self, make: Callable[[], Iterable[T]]) -> Iterator[T]:
         with self.alone():
             iterator = iter(make())

@@ -152,7 +152,9 @@ class ValidationMetrics:
             if isinstance(value, Weighted):
                 parts[name] = _MetricPart(number, _weight_of(name, value))
             elif isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
-                parts[name], sizes[name] = _MetricPart(number, means.samples), array.size
+                # Truth values are no means over the samples, even if they are always as many.
+                weight = array.size if array.dtype.kind == "b" else means.samples
+                parts[name], sizes[name] = _MetricPart(number, weight), array.size
             else:
                 parts[name] = _MetricPart(number, means.samples, means.denominators(number))
                 if way is Reducer.AVG and array.dtype.kind == "f" and not parts[name].labels:

@@ -1,7 +1,7 @@
 """Data that splits itself by torch.distributed's rank, although the harness is about to cut it."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -29,9 +29,10 @@ def whole_loader(build: Callable[[], Any], run: RunState) -> Any:
     part = _as_ours(built) if may_be_split else None
     if part is None or not _differs_by_rank(part, collectives):
         return built
-    randomness.set_state(before)
-    with collectives.group.alone():
-        whole = _as_ours(build())
+    try:
+        whole = _built_again(build, before, collectives.group.hidden())
+    except ValueError:  # It takes the group for granted.
+        whole = _built_again(build, before, collectives.group.alone())
     if whole is not None and not _differs_by_rank(whole, collectives):
         return replace(whole, batch_size=part.batch_size)
     run.notify(
@@ -41,6 +42,14 @@ def whole_loader(build: Callable[[], Any], run: RunState) -> Any:
         "it alike on all ranks."
     )
     return replace(part, sharded=True)
+
+
+def _built_again(
+    build: Callable[[], Any], generators: dict[str, Any], view: AbstractContextManager[None]
+) -> DataLoader | None:
+    randomness.set_state(generators)
+    with view:
+        return _as_ours(build())
 
 
 def _as_ours(loader: Any) -> DataLoader | None:

@@ -241,12 +241,12 @@ class Stream(data.IterableDataset):
 
 def sampled(size):
     rows = data.TensorDataset(X, Y)
-    sampler = data.DistributedSampler(rows, shuffle=False) if dist.is_initialized() else None
+    sampler = data.DistributedSampler(rows) if dist.is_initialized() else None
     return data.DataLoader(rows, size, sampler=sampler)
 
 
 def sliced(size):
-    rank, ranks = place()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     return harness.DataLoader(data.TensorDataset(X.chunk(ranks)[rank], Y.chunk(ranks)[rank]), size)
 
 
