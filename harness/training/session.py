@@ -41,7 +41,7 @@ class Session:
         self.run, self.context = run, context
         self.trial: Trial = trial
         self.cleanup = ExitStack()
-        self.callbacks = Callbacks(context, trial.build_callbacks(), run.config)
+        self.callbacks = Callbacks(context, trial.build_callbacks(), run)
         loader = whole_loader(self.build_training_loader, run)
         self.training_feed = self.feed(loader, "training")
         self._check_batch_size(loader)
@@ -78,7 +78,7 @@ class Session:
         if location := self.run.config.initial_weights:
             collectives = self.run.collectives
             with randomness.preserved():
-                states = [] if collectives.rank else load_weights(location)
+                states = [] if collectives.rank else load_weights(location, self.run.notify)
             load_models(self.context.models, collectives.broadcast_object(states), location)
 
     def begin_epoch(self) -> None:

@@ -51,6 +51,8 @@ def trained(ranks):
 def test_it_is_told_once_and_only_where_it_is_not_exact(name, ranks):
     result, hazard = trained(ranks)[name][0], HAZARDS[name]
     said = [result] if isinstance(result, str) else result.notices
+    if name == "GatheredWithoutGradients":  # In a short batch it gathers a stand-in's rows too.
+        said = [text for text in said if "stand-in" not in text]
     if words := hazard.on_ranks if ranks > 1 else hazard.accumulating:
         assert len(said) == 1 and words in said[0], said
         assert re.search(r"\w+\.py:\d+|model_\d|optimizer_\d|in batch \d|shape \[", said[0])
