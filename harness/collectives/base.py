@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from harness.collectives.group import GroupView
+from harness.collectives.group import TrialGroup
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.rank_info import RankInfo
 from harness.errors import HarnessError
@@ -49,7 +49,7 @@ class Collectives(ABC):
         self.cross_rank, self.cross_size = rank_info.cross_rank, rank_info.cross_size
         self.device = device
         self.heartbeat = heartbeat
-        self.group = GroupView()
+        self.group = TrialGroup()
         """What torch.distributed shows to the trial's own code."""
         self.bytes_reduced = 0
         self.notice: str | None = None

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from harness.callers import user_line
 from harness.collectives.base import CollectiveError
-from harness.collectives.group import GroupObserver, GroupView
+from harness.collectives.group import GroupObserver, TrialGroup
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.rank_info import RankInfo
 from harness.collectives.roll_call import RollCall
@@ -56,7 +56,7 @@ _ON_THE_WAY = (
 _signature = cache(inspect.signature)
 
 
-class DefaultGroup(GroupView):
+class DefaultGroup(TrialGroup):
     """Watches the default group of several ranks, from when it is started until `close`."""
 
     def __init__(self, place: RankInfo, heartbeat: Heartbeat, store: dist.Store, is_ours: bool):
@@ -64,7 +64,9 @@ class DefaultGroup(GroupView):
         super().__init__()
         self._size, self._is_ours = place.size, is_ours
         self._world = dist.group.WORLD
-        self._solo = dist.new_group([place.rank], backend="gloo", use_local_synchronization=True)
+        self._solo: Any = dist.new_group(
+            [place.rank], backend="gloo", use_local_synchronization=True
+        )
         self._thread, self._is_in_call = threading.current_thread(), False
         self._process, self._went_alone = os.getpid(), False
         self._roll_call = RollCall(
@@ -238,7 +240,7 @@ class DefaultGroup(GroupView):
 
 
 @contextmanager
-def _default_group_is(group: Any) -> Iterator[None]:
+def _default_group_is(group: dist.ProcessGroup | None) -> Iterator[None]:
     before: Any = dist.group.WORLD
     dist.group.WORLD = group
     try:

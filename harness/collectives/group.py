@@ -24,7 +24,7 @@ class GroupObserver:
         return nullcontext()
 
 
-class GroupView:
+class TrialGroup:
     """What the harness does to keep the trial's use of torch.distributed apart from its own."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from harness.collectives.base import BACKEND_TIMEOUT_SECONDS, CollectiveError, Collectives, Pending
 from harness.collectives.default_group import DefaultGroup
-from harness.collectives.group import GroupView
+from harness.collectives.group import TrialGroup
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
@@ -85,7 +85,7 @@ class _TorchPending(Pending):
 
 def start_default_group(
     rank_info: RankInfo, device: torch.device, heartbeat: Heartbeat, rendezvous: Rendezvous
-) -> GroupView:
+) -> TrialGroup:
     """Or adopt a script's. NCCL starts lazily, so a group that nobody uses takes no GPU memory."""
     rank, size = rank_info.rank, rank_info.size
     store = meet_at_store(rank, rendezvous)
@@ -95,7 +95,7 @@ def start_default_group(
             _backend_for(device), store=store, rank=rank, world_size=size, timeout=_TIMEOUT
         )
     if dist.get_world_size() != size:  # A script has given each rank a group to itself.
-        return GroupView()
+        return TrialGroup()
     return DefaultGroup(rank_info, heartbeat, store, is_ours)
 
 
