@@ -6,6 +6,7 @@ for ever. And a trial that starts or ends a group of its own must not take this 
 """
 
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 
 from harness.callers import user_line
 from harness.collectives.base import CollectiveError
-from harness.collectives.group import Group, GroupObserver
+from harness.collectives.group import GroupObserver, TrialGroup
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.rank_info import RankInfo
 from harness.collectives.roll_call import RollCall
@@ -55,7 +56,7 @@ _ON_THE_WAY = (
 _signature = cache(inspect.signature)
 
 
-class DefaultGroup(Group):
+class DefaultGroup(TrialGroup):
     """Watches the default group of several ranks, from when it is started until `close`."""
 
     def __init__(self, place: RankInfo, heartbeat: Heartbeat, store: dist.Store, is_ours: bool):
@@ -63,9 +64,11 @@ class DefaultGroup(Group):
         super().__init__()
         self._size, self._is_ours = place.size, is_ours
         self._world = dist.group.WORLD
-        self._solo = dist.new_group([place.rank], backend="gloo", use_local_synchronization=True)
+        self._solo: Any = dist.new_group(
+            [place.rank], backend="gloo", use_local_synchronization=True
+        )
         self._thread, self._is_in_call = threading.current_thread(), False
-        self._went_alone = False
+        self._process, self._went_alone = os.getpid(), False
         self._roll_call = RollCall(
             store, place.rank, place.size, lambda: heartbeat.issued + self._moves
         )
@@ -89,9 +92,12 @@ class DefaultGroup(Group):
             diverted(nn.SyncBatchNorm.forward, self._sync_batch_norm, breaks_graphs=True)
         )
 
-    def close(self) -> None:
+    def stop_watching(self) -> None:
         self._detours.close()
         self._roll_call.close()
+
+    def close(self) -> None:
+        self.stop_watching()
         if dist.is_initialized():  # A script may have destroyed all groups already.
             dist.group.WORLD = self._world
             dist.destroy_process_group(None if self._is_ours else self._solo)
@@ -103,6 +109,9 @@ class DefaultGroup(Group):
 
     def alone(self) -> AbstractContextManager[None]:
         return _default_group_is(self._solo if dist.is_initialized() else None)
+
+    def hidden(self) -> AbstractContextManager[None]:
+        return _default_group_is(None)
 
     @property
     def is_alone(self) -> bool:
@@ -117,6 +126,11 @@ class DefaultGroup(Group):
     def _outermost(
         self, run: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **options: Any
     ) -> Any:
+        if os.getpid() != self._process:  # The back end's threads do not survive a fork.
+            raise HarnessError(
+                f"{user_line()}: torch.distributed.{original.__name__} cannot be called in a "
+                "loader's worker. Set `num_workers=0`."
+            )
         # Some are made of others; and a thread of the trial's own has no place in the run's order.
         if self._is_in_call or not (threading.current_thread() is self._thread or is_in_backward()):
             return original(*args, **options)
@@ -146,6 +160,8 @@ class DefaultGroup(Group):
         if not self.is_alone:
             announce()
         result = original(**arguments)
+        if wait := getattr(result, "trigger_wait", None):
+            wait()  # or it might still be in flight when the harness's next operation starts
         if result.requires_grad and not self.is_alone:
             result.register_hook(announce)
         return result
@@ -204,7 +220,7 @@ class DefaultGroup(Group):
         """torch's own way needs a GPU, and ranks that count alike."""
         if not module.training or module.process_group not in (None, self._world):
             return original(module, input)
-        with self.observer.sharing_statistics(), _default_group_is(None):
+        with self.observer.sharing_statistics(), self.hidden():
             return original(module, input)
 
     def _init(self, original: Callable[..., None], /, *args: Any, **options: Any) -> None:
@@ -224,8 +240,9 @@ class DefaultGroup(Group):
 
 
 @contextmanager
-def _default_group_is(group: Any) -> Iterator[None]:
-    before, dist.group.WORLD = dist.group.WORLD, group
+def _default_group_is(group: dist.ProcessGroup | None) -> Iterator[None]:
+    before: Any = dist.group.WORLD
+    dist.group.WORLD = group
     try:
         yield
     finally:

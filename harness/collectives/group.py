@@ -24,7 +24,7 @@ class GroupObserver:
         return nullcontext()
 
 
-class Group:
+class TrialGroup:
     """What the harness does to keep the trial's use of torch.distributed apart from its own."""
 
     def __init__(self) -> None:
@@ -53,6 +53,10 @@ class Group:
         """Inside, and in processes forked inside, this rank is rank 0 of 1 to torch.distributed."""
         return nullcontext()
 
+    def hidden(self) -> AbstractContextManager[None]:
+        """Inside, there is no default group, as on one rank."""
+        return nullcontext()
+
     def iterate_alone(self, make: Callable[[], Iterable[T]]) -> Iterator[T]:
         with self.alone():
             iterator = iter(make())
@@ -63,6 +67,9 @@ class Group:
                 except StopIteration:
                     return
             yield item
+
+    def stop_watching(self) -> None:
+        """Leaves torch as it was found. Unlike `close`, this is safe after a failure."""
 
     def close(self) -> None:
         """All ranks call it, once they have finished."""
