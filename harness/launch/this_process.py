@@ -60,6 +60,7 @@ def as_rank(
             stack.enter_context(redirect_output(rank_info.rank, log_dir))
         try:
             collectives = join(placement, rank_info, heartbeat, store.rendezvous, not has_group)
+            stack.callback(collectives.group.stop_watching)
             watchdog.status.joined = True
             yield collectives
         except BaseException as error:
@@ -89,6 +90,7 @@ def heeding_signals(collectives: Collectives) -> Iterator[StopRequest]:
 
 
 def _finish(watchdog: Watchdog, collectives: Collectives) -> None:
+    collectives.group.move_on()
     if verdict := watchdog.end(None):
         raise verdict
     collectives.close()

@@ -23,6 +23,7 @@ def unsupported(what: str) -> UsageError:
 
 
 try:
+    from torch.distributed import _functional_collectives
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
     from torch.utils._pytree import tree_any_only as tree_any_only
     from torch.utils._pytree import tree_leaves as tree_leaves
@@ -33,6 +34,8 @@ try:
     _GRAD: Any = inspect.getattr_static(torch._C.TensorBase, "grad")
 except (ImportError, AttributeError) as error:
     raise unsupported(str(error)) from error
+
+functional_collectives = _functional_collectives
 
 # Straight to the descriptor, so that `watch_grad` sees the trial's uses and not ours.
 get_grad: Callable[[Tensor], Tensor | None] = _GRAD.__get__
@@ -68,6 +71,11 @@ def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
     return [
         table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table
     ]
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own, also those that are None, which `named_buffers` leaves out."""
+    return dict(module._buffers)
 
 
 def module_hooks(model: nn.Module) -> Iterator[Any]:

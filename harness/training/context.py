@@ -205,7 +205,7 @@ class TrialContext:
         loader.
         """
         run, frequency = self._run, self._frequency_of(optimizer)
-        extent = foresee(loader, self.distributed.size, run.collectives_for_trial)
+        extent = foresee(loader, run.collectives)
         length, whole = run.config.searcher.max_length, self.get_hparams().get("global_batch_size")
         batches = extent.batches_in(length.unit, length.value, whole)
         by_epoch = isinstance(frequency, dict) and len(frequency) > 1
@@ -216,6 +216,8 @@ class TrialContext:
                 "a stream that several workers split. Give it a `__len__` and at most one worker, "
                 f"or {remedy}{' and one aggregation_frequency for all epochs' if by_epoch else ''}."
             )
+        if extent.batches_per_epoch and (by_epoch or length.unit == "epochs"):
+            run.foreseen_lengths.add(extent.batches_per_epoch)
         return AccumulationSchedule(frequency).windows_in(batches, extent.batches_per_epoch)
 
     def get_trial_seed(self) -> int:

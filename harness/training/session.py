@@ -17,7 +17,6 @@ from harness.job import Job, Observer
 from harness.optim import Engine, EngineObserver, ManagedOptimizer
 from harness.project import enter_project, import_object
 from harness.runs.checkpoints import load_weights
-from harness.training import batch_norm
 from harness.training.callbacks import Callbacks, overrides
 from harness.training.context import SHARDED_MODEL, TrialContext, naming_recipe_errors
 from harness.training.data.base import Feed, FeedContext
@@ -25,6 +24,7 @@ from harness.training.data.feed import make_feed
 from harness.training.data.lengths import Extent
 from harness.training.data.loader import DataLoader, DealingLoader, set_batch_sizes
 from harness.training.held import HeldState
+from harness.training.own_split import whole_loader
 from harness.training.run_state import RunState
 from harness.training.trial import Trial
 from harness.training.weights import load_models
@@ -44,14 +44,15 @@ class Session:
         self.cleanup = ExitStack()
         self.cleanup.callback(set_batch_sizes, {})
         self.callbacks = Callbacks(context, trial.build_callbacks(), run)
-        loader = self.build_training_loader()
+        loader = whole_loader(self.build_training_loader, run)
         stated_length = loader.stated_length if isinstance(loader, DataLoader) else None
         self.training_feed = self.feed(loader, "training")
         self._check_batch_size(loader)
         self._check_length(stated_length)
-        self.validation_loader = trial.build_validation_data_loader()
+        self.validation_loader = whole_loader(trial.build_validation_data_loader, run)
 
         run.engine.prepare()
+        run.libraries.holders = [trial, *self.callbacks.by_name.values(), *context.models]
         for optimizer in run.engine.optimizers:
             self._start_schedules(optimizer)
         run.on_late_optimizer = self._start_late
@@ -147,7 +148,7 @@ class Session:
         with ExitStack() as stack:
             stack.enter_context(self.run.engine.installed())
             if self.run.config.optimizations.sync_batch_norm and self.run.collectives.size > 1:
-                stack.enter_context(batch_norm.synchronised(self._gather_statistics))
+                stack.enter_context(self.run.libraries.sharing_statistics())
             yield
 
     def tell_of_unbuilt(self) -> None:
@@ -214,10 +215,13 @@ class Session:
                 "`context.count_steps(loader)`."
             )
             self.run.agreement.tell("length", text)
-
-    def _gather_statistics(self, rows: Tensor) -> Tensor:
-        self.run.collectives_for_trial()
-        return self.run.engine.all_gather(rows[:0] if self.run.is_idle else rows, of_samples=False)
+        if (foreseen := self.run.foreseen_lengths) and found not in foreseen:
+            text = (
+                f"`count_steps` reckoned with {min(foreseen)} batches in an epoch, but the "
+                f"training loader has {found}. Give it that loader, with the per-slot batch size; "
+                "and say `sharded=True` if the data splits itself by rank."
+            )
+            self.run.agreement.tell("length", text)
 
     def _held_parameters(self) -> set[int]:
         return {id(p) for each in self.run.engine.optimizers for p in each.live_parameters()}

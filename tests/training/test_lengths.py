@@ -10,8 +10,6 @@ from torch.utils import data
 import harness
 from harness import DataLoader as Loader
 from harness.determined.data import DataLoader as DeterminedLoader
-from harness.training.data.lengths import foresee
-from harness.training.data.loader import DealingLoader, from_torch
 from tests.jobs import assert_same_weights, run_jobs
 from tests.training.test_data import NUMBERS, RAGGED, Stream, uneven
 from tests.training.trials import settings, train_here
@@ -103,6 +101,8 @@ def trained():
         jobs[name] = partial(OneCycle, make, by_len), config()
         jobs[name, "by hand"] = partial(ByHand, make, by_count), config()
     jobs["too long"] = partial(OneCycle, lambda n, _: Loader(NUMBERS, 1), by_len), config()
+    dealt = partial(Counting, lambda n, _: DeterminedLoader(NUMBERS, 3), lambda _, x: len(x))
+    jobs["determined"] = dealt, config({"batches": 8}, batch_size=9)
     return run_jobs(jobs, RANKS, "torch")
 
 
@@ -174,8 +174,11 @@ def test_counting_before_the_frequency_is_known_is_refused():
     assert "Call it after `wrap_optimizer`" in train_here(counts_too_soon, config())
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_determineds_loader_keeps_its_length_and_its_batches_are_dealt(ranks):
-    loader = DeterminedLoader(NUMBERS, batch_sampler=RAGGED)
-    extent = foresee(from_torch(loader, DealingLoader), ranks, None)
-    assert (len(loader), extent.batches_per_epoch) == (3, [3, 2, 1][ranks - 1])
+def test_a_count_for_another_loader_is_told():
+    trial = partial(OneCycle, LOADERS["plain"], lambda c, _: c.count_steps(Loader(NUMBERS, 2)))
+    assert "reckoned with 11 batches in an epoch" in train_here(trial, config()).notices[0]
+
+
+def test_determineds_loader_keeps_its_length():
+    lengths = [result.found for result in trained()["determined"]]
+    assert lengths == [(8, 8)] * RANKS

@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import fields
 from itertools import chain, islice, pairwise
 from typing import Any
@@ -45,7 +45,7 @@ class _StreamFeed(Feed):
         """A place means nothing once the stream is split in another way."""
         self._epoch, self._given, self._place, self._has_ended = 0, 0, START, False
 
-    def epoch(self, epoch: int, skip: int = 0) -> Iterator[Share]:
+    def _epoch_from(self, epoch: int, skip: int) -> Generator[Share, None, None]:
         shares = chain(self._shares(epoch, skip), [None])
         for given, (now, following) in enumerate(pairwise(shares), skip + 1):
             assert now
@@ -116,7 +116,14 @@ class SharedStreamFeed(_StreamFeed):
         self._sizes = [size or 0 for size in self._collectives.allgather_object(loader.batch_size)]
         self._collation = context.collation(loader.collate_fn)
         self.batch_size = sum(self._sizes)
-        self.batches_per_epoch = length_of(to_torch(loader, batch_size=self.batch_size))
+        # A stream that asks torch.distributed for its rank would be split twice.
+        with self._collectives.group.alone():
+            self.batches_per_epoch = length_of(to_torch(loader, batch_size=self.batch_size))
+
+    def _read(self, epoch: int, place: Place) -> _Placed | None:
+        with (group := self._collectives.group).alone():
+            batches = super()._read(epoch, place)
+        return batches and group.iterate_alone(lambda: batches)
 
     def _prepared(self, epoch: int) -> tuple[Iterable[Any], int]:
         # Without a generator of its own, the loader seeds its workers from the epoch's stream.

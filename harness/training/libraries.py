@@ -1,0 +1,115 @@
+"""Fits what the trial and its libraries do with torch.distributed into the run."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.callers import user_line
+from harness.collectives import Collectives
+from harness.collectives.agreement import Agreement
+from harness.collectives.group import GroupObserver
+from harness.optim import Engine, Phase
+from harness.torch_internals import is_in_backward, tree_leaves, tree_map_only
+from harness.training import batch_norm
+
+_ALONE = (
+    "{line}: torch.distributed.{name} was not called on all ranks, so it went on with the values "
+    "of rank {rank} alone. For a metric over all samples, compute it on every rank. If it is meant "
+    "to be one rank's own, leave the call out: in torchmetrics, with `sync_on_compute=False`."
+)
+_STAND_IN = (
+    "{line}: a rank had no sample of this batch, and gave torch.distributed.{name} the values of a "
+    "stand-in. Use `context.distributed.all_gather` or `context.distributed.mean`, which leave "
+    "those out."
+)
+_UNEQUAL = (
+    "{line}: torch.distributed.{name} adds up gradients during backward as if all ranks counted "
+    "alike, but their shares differ, so the result is not the serial loop's. Use "
+    "`context.distributed.all_gather`; or choose a `global_batch_size` that the ranks divide, and "
+    "set `drop_last=True`."
+)
+
+
+class Libraries(GroupObserver):
+    """Keeps their collectives apart from the gradients', and tells of those that are not exact."""
+
+    def __init__(self, collectives: Collectives, engine: Engine, agreement: Agreement) -> None:
+        self._group, self._rank = collectives.group, collectives.rank
+        self._engine, self._agreement = engine, agreement
+        self._samples: int | None = None
+        self.holders: list[object] = []
+        """The trial, its callbacks and its models."""
+        self.collectives = 0
+        """How many all ranks have made in a batch."""
+        self._group.begin_trial(self)
+
+    @contextmanager
+    def on_share(self, samples: int) -> Iterator[None]:
+        self._group.move_on()
+        self._samples = samples
+        try:
+            with nullcontext() if samples else _discarding_updates(_metrics_of(self.holders)):
+                yield
+        finally:
+            self._samples = None
+            self._group.move_on()
+
+    def make_way(self) -> tuple[float, int | None]:
+        return self._engine.make_way(), self._samples
+
+    def on_collective(self, name: str, notes: Sequence[Any]) -> None:
+        weights, samples = zip(*notes, strict=True)
+        if self._samples is None or name.endswith("barrier"):
+            return
+        self.collectives += 1
+        if is_in_backward():
+            self._engine.stop_overlapping()
+            if len(set(weights)) > 1:
+                self._tell(_UNEQUAL, name)
+        elif 0 in samples and not name.startswith("broadcast"):
+            self._tell(_STAND_IN, name)
+
+    def on_lone_collective(self, name: str) -> None:
+        self._tell(_ALONE, name)
+
+    def sharing_statistics(self) -> AbstractContextManager[None]:
+        return batch_norm.synchronised(self._gather_statistics)
+
+    @torch.compiler.disable
+    def _gather_statistics(self, rows: Tensor) -> Tensor:
+        # All ranks make a forward pass that is trained on. Any other may be one rank's own.
+        if self._engine.phase is Phase.IDLE or not torch.is_grad_enabled():
+            self._engine.make_way()
+            if self._group.meet("batch_norm") is None:
+                return rows
+        self.collectives += self._samples is not None
+        return self._engine.all_gather(rows[:0] if self._samples == 0 else rows, of_samples=False)
+
+    def _tell(self, text: str, name: str) -> None:
+        self._agreement.tell(text, text.format(line=user_line(), name=name, rank=self._rank))
+
+
+def _metrics_of(holders: Iterable[object]) -> set[Any]:
+    """Those of torchmetrics: attributes, in lists and dicts too, and their submodules."""
+    found = tree_leaves([[holder, getattr(holder, "__dict__", {})] for holder in holders])
+    modules = (each for leaf in found if isinstance(leaf, nn.Module) for each in leaf.modules())
+    return {module for module in modules if hasattr(type(module), "update_count")}
+
+
+@contextmanager
+def _discarding_updates(metrics: Iterable[Any]) -> Iterator[None]:
+    """A stand-in repeats other ranks' samples. A metric that is reset meanwhile stays so."""
+    before = {
+        metric: (
+            metric.update_count,
+            vars(metric) | tree_map_only(Tensor, torch.clone, metric.metric_state),
+        )
+        for metric in metrics
+    }
+    yield
+    for metric, (updates, fields) in before.items():
+        if metric.update_count > updates:
+            vars(metric).update(fields)
