@@ -25,7 +25,8 @@ def watch_cross_entropy(on_mean: Callable[[Tensor, Tensor], object]) -> Iterator
             if len(args) >= 5 and args[3] == _MEAN and _is_real(value):
                 _, labels, weight, _, ignored = args[:5]
                 if not labels.is_floating_point():
-                    on_mean(value, _denominator(value, labels, weight, ignored))
+                    with torch._C._DisableTorchDispatch():  # These are not the trial's operations.
+                        on_mean(value, _denominator(value, labels, weight, ignored))
             return value
 
         return call
