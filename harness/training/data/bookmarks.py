@@ -94,7 +94,7 @@ _Opened = tuple[Iterator[list[Any]], dict[str, Any]]
 """A stream's batches; and the stream and its iterator, as far as they have a state."""
 
 
-class _Entry(NamedTuple):
+class _WorkersBatch(NamedTuple):
     """One batch of one worker."""
 
     batch: Any
@@ -104,7 +104,7 @@ class _Entry(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Reader(data.IterableDataset[_Entry | None]):
+class _Reader(data.IterableDataset[_WorkersBatch | None]):
     """Batches a stream as torch does. It yields None, and ends, if its bookmark misleads."""
 
     stream: Any
@@ -117,7 +117,7 @@ class _Reader(data.IterableDataset[_Entry | None]):
     def start_worker(self, number: int) -> None:
         start_worker(self.stream, self.worker_init, number)
 
-    def __iter__(self) -> Iterator[_Entry | None]:
+    def __iter__(self) -> Iterator[_WorkersBatch | None]:
         worker = info.id if (info := data.get_worker_info()) else 0
         loaded = self.place.bookmarks.get(worker)
         if not (opened := self._reopen(loaded) if loaded else self._open({})):
@@ -137,7 +137,7 @@ class _Reader(data.IterableDataset[_Entry | None]):
                 due = bookmark.next_number
             batch = self.collate(samples if self.batch_size else samples[0])
             if number >= self.place.round:
-                yield _Entry(batch, worker, number, bookmark)
+                yield _WorkersBatch(batch, worker, number, bookmark)
 
     def _open(self, state: dict[str, Any]) -> _Opened:
         holders = {"stream": self.stream} if _has_state(self.stream) else {}
@@ -194,7 +194,7 @@ def _reading(loader: Any, place: Place) -> tuple[Iterable[Any], int]:
     return entries, loader.num_workers
 
 
-def _placed(entries: Iterable[_Entry], place: Place) -> Iterator[tuple[Any, Place]]:
+def _placed(entries: Iterable[_WorkersBatch], place: Place) -> Iterator[tuple[Any, Place]]:
     for index, entry in enumerate(entries, place.batches):
         if entry.number != place.round:
             place = Place(entry.number, index, place.bookmarks)
