@@ -144,7 +144,7 @@ def test_the_context_answers_as_determineds(runs, setup):
         "records_per_epoch": 40,
         "variable": "a/b",
         "batch": ["ndarray", 8 // ranks, 5],
-        "data": "{'shape': (2, 3), 'later': True}",
+        "data": "[(2, 3), True]",
     }
     written = run.folder / "tensorboard/trial"
     assert b"own" in next(written.glob("events.*")).read_bytes()

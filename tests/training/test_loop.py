@@ -281,11 +281,18 @@ def test_callbacks_are_called_in_order(tmp_path):
         *("checkpoint_write_end", "checkpoint_upload_end", "trial_shutdown"),
     ]
     train_here(Heard, settings(3), tmp_path)
-    assert heard == ["trial_startup", "training_start", "training_epoch_start", *ending]
+    step = "optimizer_step_end"
+    assert heard == [
+        "trial_startup",
+        "training_start",
+        "training_epoch_start",
+        *[step] * 3,
+        *ending,
+    ]
     heard.clear()
     train_here(Heard, settings(5), tmp_path)
     start = ["trial_startup", "checkpoint_load_start", "training_start"]
-    assert heard == [*start, "training_epoch_end", "training_epoch_start", *ending]
+    assert heard == [*start, step, "training_epoch_end", "training_epoch_start", step, *ending]
     heard.clear()
     assert "no such number" in train_here(Heard, settings(1, searcher={"metric": "f1"}))
     assert heard[-2:] == ["validation_epoch_end", "trial_shutdown"]

@@ -67,13 +67,14 @@ class MeanCheck:
         self._shares: dict[int, list[_Measures]] = {}
         self._earlier: dict[int, list[_Measures]] = {}
         self._gathered_rows: set[int] = set()
+        self._keeps_graph = False
         self._steady: dict[tuple[int, int], tuple[float, float, int] | None] = {}
         """By call and term: the first coefficient, rows a sample and samples. None if they vary."""
 
     def begin_batch(self, continues_window: bool) -> None:
         self._batches_seen += 1
         self._earlier, self._shares = self._shares if continues_window else {}, {}
-        self._gathered_rows = set()
+        self._gathered_rows, self._keeps_graph = set(), False
         self._mixing.begin_batch(continues_window)
         while self._assumed and self._assumed[0][0].is_ready():
             was_wrong, line, batch = self._assumed.popleft()
@@ -102,8 +103,9 @@ class MeanCheck:
             is_scaled = self._ranks > 1 and self._ranks in terms[0].factors
             if not is_scaled and self._has_sum(terms, counts, batch.samples, number):
                 self._agreement.tell("sum", _SUMMED.format(line=user_line()))
-            if is_audit:
+            if is_audit and not self._keeps_graph:  # or it would read the graph of a `.grad`
                 self._mixing.check(losses[0], batch, number, is_scaled)
+        self._keeps_graph |= call.create_graph
         return weight
 
     def _count(self, term: LossTerm, batch: BatchInfo, reads: bool) -> float:

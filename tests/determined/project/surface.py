@@ -53,7 +53,7 @@ class Asks(Finding):
     def train_batch(self, batch, epoch_idx, batch_idx):
         self.found["batch"] = [type(batch[0]).__name__, len(batch[0]), self.context._epoch_len]
         self.data["later"] = True
-        self.found["data"] = repr(self.context.get_data_config())
+        self.found["data"] = repr([self.context.get_data_config()[k] for k in ("shape", "later")])
         self.writer.add_scalar("own", 1.0, batch_idx)
         return super().train_batch(batch_idx, epoch_idx, self.context.to_device(batch))
 
