@@ -1,10 +1,12 @@
 """What a loss is a mean over, as read from the nodes of its graph."""
 
 import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 
 class LossTerm(NamedTuple):
@@ -27,8 +29,10 @@ class LossTerm(NamedTuple):
         return math.prod(self.factors)
 
 
-_MEAN, _SUM = 1, 2
+MEAN, SUM = 1, 2
+"""torch's codes for `reduction=`."""
 _KEEPS_VALUE = ("ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias", "Neg", "Stack")
+_OF_ONE_TENSOR = ("T", "Transpose", "Permute", "Select", "Slice", "View", "ToCopy", "Abs", "Pow")
 _MOST_TERMS = 64
 
 
@@ -43,9 +47,8 @@ def loss_terms(loss: Tensor, reads_device: bool) -> list[LossTerm]:
         value = getattr(node, f"_saved_{side}", None)
         if isinstance(value, Tensor):
             is_known = value.numel() == 1 and (value.is_cpu or reads_device)
-            with (
-                torch._C._DisableTorchDispatch()
-            ):  # A mode cannot read a number that torch wrapped.
+            # A dispatch mode cannot read a number that torch has wrapped.
+            with torch._C._DisableTorchDispatch():
                 value = value.item() if is_known else None
         return value if isinstance(value, int | float) else 1.0
 
@@ -53,7 +56,7 @@ def loss_terms(loss: Tensor, reads_device: bool) -> list[LossTerm]:
         nonlocal budget
         budget -= 1
         kind, inputs = kind_of(node), [n for n, _ in node.next_functions]
-        if budget < 0 or not any(inputs):
+        if budget < 0 or not any(inputs) or (kind in ("Mul", "Div") and is_packed(node)):
             return [LossTerm(1)]
         if kind == "Add" and (smoothed := _smoothed_cross_entropy(inputs)):
             return terms(smoothed)
@@ -90,27 +93,63 @@ def input_shapes(node: Any) -> dict[int, torch.Size]:
     }
 
 
+def is_packed(node: Any) -> bool:
+    """Whether hooks hold what it has saved, as under activation checkpointing.
+
+    Reading that would run the forward pass again, or use up what backward needs.
+    """
+    slots = tree_leaves([getattr(node, name) for name in _saved_slots(type(node))])
+    return any(getattr(slot, "unpack_hook", None) for slot in slots)
+
+
+def saved(node: Any, name: str) -> Any:
+    """What it has saved for backward under this name. None if that cannot be read."""
+    return None if is_packed(node) else getattr(node, f"_saved_{name}", None)
+
+
+def keep_denominator(cross_entropy: Tensor, denominator: Tensor) -> None:
+    """Leaves it in the graph, where `loss_terms` finds it even if the node is packed."""
+    node: Any = cross_entropy.grad_fn
+    while node and kind_of(node) in ("Add", "Mul"):  # label smoothing
+        node = node.next_functions[0][0]
+    if node:
+        node.metadata["denominator"] = denominator
+
+
+def is_weight(node: Any) -> bool:
+    """Whether its result is made from one parameter alone."""
+    while node and kind_of(node) in _OF_ONE_TENSOR:
+        node = node.next_functions[0][0]
+    return isinstance(getattr(node, "variable", None), torch.nn.Parameter)
+
+
+@cache
+def _saved_slots(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
 def _reduction(node: Any, kind: str) -> LossTerm:
     if kind == "CompiledFunction":
         return _compiled(node)
-    how = {"Mean": _MEAN, "Sum": _SUM}.get(kind) or getattr(node, "_saved_reduction", None)
-    if how not in (_MEAN, _SUM) or node.next_functions[0][0] is None:
+    how = {"Mean": MEAN, "Sum": SUM}.get(kind) or getattr(node, "_saved_reduction", None)
+    if how not in (MEAN, SUM) or (source := node.next_functions[0][0]) is None:
         return LossTerm(1)
     shape = input_shapes(node)[0]
-    rows = shape[0] if shape else 0
-    if how == _SUM:
+    rows = shape[0] if shape and not (kind == "Sum" and is_weight(source)) else 0
+    if how == SUM:
         return LossTerm(1, rows, summed=shape.numel())
     if kind.startswith("NllLoss"):
         labels = shape.numel() // shape[min(len(shape) - 1, 1)]
-        return LossTerm(labels, rows, 0, node._saved_total_weight, is_cross_entropy=True)
+        total = node.metadata.get("denominator", saved(node, "total_weight"))
+        return LossTerm(labels, rows, 0, total, is_cross_entropy=True)
     return LossTerm(shape.numel() if kind != "CtcLoss" else 1, rows)
 
 
 def _compiled(node: Any) -> LossTerm:
     """A compiled graph hides its operations, but a cross entropy in it still saves its count."""
-    saved = [tensor for tensor in node.saved_tensors if tensor is not None]
-    counts = [t for t in saved if not t.ndim and t.is_floating_point() and not t.requires_grad]
-    labels = [t for t in saved if t.ndim and t.dtype is torch.int64]
+    kept = [] if is_packed(node) else [t for t in node.saved_tensors if t is not None]
+    counts = [t for t in kept if not t.ndim and t.is_floating_point() and not t.requires_grad]
+    labels = [t for t in kept if t.ndim and t.dtype is torch.int64]
     return (
         LossTerm(labels[-1].numel(), total_weight=counts[-1]) if counts and labels else LossTerm(1)
     )

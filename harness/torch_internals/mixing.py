@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from harness.torch_internals.loss_graph import input_shapes, kind_of
+from harness.torch_internals.loss_graph import input_shapes, is_packed, is_weight, kind_of, saved
 
 _MOST_NODES = 256
 _LARGEST_STATISTIC = 1024  # elements
-_REDUCTIONS = ("Mean", "Sum", "Var", "Std", "LinalgVectorNorm", "Logsumexp")
+_NON_LINEAR = {"Var", "Std", "LinalgVectorNorm", "Logsumexp"}
+_NON_LINEAR |= {"Max", "Min", "Amax", "Amin", "Median", "Topk"}
 _JOINS = ("Add", "Sub", "Stack")
-_VIEWS = ("T", "Transpose", "Permute", "Select", "Slice", "View", "ToCopy")
 _PAIRWISE = {"Mm": ("self", "mat2"), "Cdist": ("x1", "x2")}
 
 
@@ -36,7 +36,8 @@ def batch_statistics(loss: Tensor, samples: int) -> list[Candidate]:
     """Reductions over the samples, each with the loss's derivative by it.
 
     That derivative is constant if the loss is linear in the statistic. It is not for the root of
-    a mean, the Dice loss of a batch, or the balance of a mixture of experts.
+    a mean, the Dice loss of a batch, or the balance of a mixture of experts. A reduction that is
+    not linear itself, such as a maximum, comes with what it has reduced instead.
     """
     found: list[Candidate] = []
     waiting: deque[Any] = deque([(loss.grad_fn, torch.ones_like(loss), (), ())])
@@ -50,7 +51,11 @@ def batch_statistics(loss: Tensor, samples: int) -> list[Candidate]:
         operations += () if kind in _JOINS else (kind,)
         if 0 in shapes and _reduces_samples(kind, shapes[0], grad.shape, samples):
             source = kind_of(node.next_functions[0][0])
-            found.append(Candidate(route, (*operations, source), (_checksum(grad),)))
+            evidence = _what_was_reduced(node) if kind in _NON_LINEAR else None
+            checksum = _checksum(grad if evidence is None else evidence)
+            found.append(Candidate(route, (*operations, source), (checksum,)))
+        if is_packed(node):
+            continue
         if shapes and all(_is_statistic(shape, samples) for shape in shapes.values()):
             # A constant factor may follow a schedule. `loss_terms` reads those.
             grads = [grad, grad] if _scales_by_constant(node, kind, shapes) else node(grad)
@@ -68,8 +73,8 @@ def sample_pairs(loss: Tensor, samples: int, sides: Collection[int]) -> list[Can
     for route, node in _nearest(loss):
         names = _PAIRWISE.get(kind := kind_of(node))
         is_square = names and all(side in sides for side in node._input_metadata[0].shape)
-        if names and is_square and not any(_is_weight(each) for each, _ in node.next_functions):
-            first, second = (getattr(node, f"_saved_{name}") for name in names)
+        if names and is_square and not any(is_weight(each) for each, _ in node.next_functions):
+            first, second = (saved(node, name) for name in names)
             if second is not None:
                 factors = (second,) if first is None else (first, second)
                 found.append(Candidate(route, (kind,), tuple(map(_checksum, factors))))
@@ -100,17 +105,17 @@ def _nearest(loss: Tensor) -> Iterator[tuple[tuple[int, ...], Any]]:
 
 
 def _reduces_samples(kind: str, given: torch.Size, result: torch.Size, samples: int) -> bool:
-    if not (kind in _REDUCTIONS or "Loss" in kind or "Entropy" in kind) or given[:1] == result[:1]:
+    is_reduction = kind in {"Mean", "Sum", *_NON_LINEAR} or "Loss" in kind or "Entropy" in kind
+    if not is_reduction or given[:1] == result[:1]:
         return False
     dimensions = given[:1] if result else given
-    is_long = given.numel() >= result.numel() ** 2
+    is_long = given.numel() >= result.numel() ** 2 or kind == "Topk"
     return is_long and any(size and size % samples == 0 for size in dimensions)
 
 
-def _is_weight(node: Any) -> bool:
-    while node and kind_of(node) in _VIEWS:
-        node = node.next_functions[0][0]
-    return isinstance(getattr(node, "variable", None), torch.nn.Parameter)
+def _what_was_reduced(node: Any) -> Tensor | None:
+    given = saved(node, "self")
+    return saved(node, "indices") if given is None else given
 
 
 def _is_statistic(shape: torch.Size, samples: int) -> bool:

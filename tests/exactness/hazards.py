@@ -29,6 +29,19 @@ class MaskedTermOfASum(Plain):
         return F.mse_loss(self.model(-x), y) + F.cross_entropy(self.model(x), labels)
 
 
+class MaskedRootAmongSeveral(Plain):
+    def train(self, x, y, index):
+        found = self.model(x)
+        weighted = F.cross_entropy(found, y.argmax(1), weight=large_batches.CLASS_WEIGHTS)
+        torch.autograd.backward([F.mse_loss(found, y), weighted])
+        self.step()
+
+
+class WorstSample(Plain):
+    def loss(self, x, y, index):
+        return (self.model(x) - y).square().max()
+
+
 class MeanOverAMask(Plain):
     def loss(self, x, y, index):
         kept = 1 + (x[:, :2] > 0)
@@ -334,6 +347,8 @@ HAZARDS = {
     hazard.pattern.__name__: hazard
     for hazard in [
         Hazard(MaskedTermOfASum, UNEVEN, UNEVEN, large_batches.CrossEntropyAfterAMeanOverSamples),
+        Hazard(MaskedRootAmongSeveral, UNEVEN, UNEVEN),
+        Hazard(WorstSample, STATISTIC, STATISTIC),
         Hazard(MeanOverAMask, UNEVEN, UNEVEN, large_batches.TwoMasks),
         Hazard(CompiledCrossEntropy, UNEVEN, UNEVEN),
         Hazard(Summed, SUM, SUM, Plain),

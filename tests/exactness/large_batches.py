@@ -4,10 +4,12 @@ Nothing here imports the harness. The reference runs each on whole windows, with
 """
 
 import copy
+from functools import partial
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.exactness.patterns import Plain, mlp, sgd
 from tests.exactness.serial import make_data
@@ -77,6 +79,33 @@ class ClassWeights(Case):
 class IgnoredLabels(Case):
     def loss(self, x, y, index):
         return F.cross_entropy(self.model(x), labels_of(x, y))
+
+
+class Checkpointed(Case):
+    """What a selective checkpoint has saved can be read only once."""
+
+    def loss(self, x, y, index):
+        def loss():
+            logits = self.model(x) @ (self.model[4].bias.diag() + 1)
+            return 0.5 * F.cross_entropy(logits, labels_of(x, y), label_smoothing=0.1)
+
+        contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        return checkpoint(loss, use_reentrant=False, context_fn=contexts)
+
+
+class ScriptedInABatch(Case):
+    def loss(self, x, y, index):
+        criterion = nn.CrossEntropyLoss()
+        criterion = torch.jit.script(criterion) if index == 0 else criterion
+        return criterion(self.model(x), labels_of(x, y))
+
+
+class SumOfAsManyRowsOfWeights(Case):
+    def make_model(self):
+        return nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 2)).double()
+
+    def loss(self, x, y, index):
+        return super().loss(x, y, index) + self.model[0].weight.square().sum()
 
 
 class SelectedRows(Case):

@@ -89,17 +89,16 @@ class MeanCheck:
         self, call: BackwardCall, batch: BatchInfo, number: int, may_count: bool = True
     ) -> float | None:
         """The weight of the batch's backward call `number`. None stands for the samples."""
-        if not batch.samples or len(losses := call.losses()) != 1:
+        if not batch.samples or not (losses := call.losses()):
             return None
         seen = self._batches_seen
         is_audit = seen <= _CLOSELY_WATCHED or not seen & (seen - 1)
         reads = losses[0].is_cpu or is_audit
-        terms = loss_terms(losses[0], reads)
+        terms = [term for loss in losses for term in loss_terms(loss, reads)]
         counts = [self._count(term, batch, reads) for term in terms]
         weight = self._own_weight(terms, counts, batch) if may_count else None
         if reads and weight != 0 and not self._has_told:
-            counted = batch.samples if weight is None else weight
-            self._check(terms, counts, counted, batch.index, number)
+            self._check(terms, counts, weight, batch, number)
             is_scaled = self._ranks > 1 and self._ranks in terms[0].factors
             if not is_scaled and self._has_sum(terms, counts, batch.samples, number):
                 self._agreement.tell("sum", _SUMMED.format(line=user_line()))
@@ -137,20 +136,30 @@ class MeanCheck:
         return count
 
     def _check(
-        self, terms: list[LossTerm], counts: list[float], weight: float, batch: int, number: int
+        self,
+        terms: list[LossTerm],
+        counts: list[float],
+        own_weight: float | None,
+        batch: BatchInfo,
+        number: int,
     ) -> None:
+        weight = batch.samples if own_weight is None else own_weight
+        # A cross entropy that gives the weight is no penalty, whatever its coefficient.
+        may_be_penalty = own_weight is None or bool(self._gathered_rows)
         shares = self._shares[number] = []
         for term, count in zip(terms, counts, strict=True):
             unscaled = 1 / (count * term.divisor) if count * term.divisor else math.inf
             coefficient = unscaled * term.multiplier
-            shares.append(_Measures(coefficient * weight, coefficient, unscaled * weight))
+            per_element = coefficient * weight
+            as_penalty = coefficient if may_be_penalty else per_element
+            shares.append(_Measures(per_element, as_penalty, unscaled * weight))
         earlier = [] if self._gathered_rows else self._earlier.get(number, [])
         if _are_uneven([shares, earlier], measures=3):
-            self._tell(user_line(), "the batches of a window", batch)
+            self._tell(user_line(), "the batches of a window", batch.index)
         compared = [
             f"{share[(number, at) in self._penalties]:.4g}" for at, share in enumerate(shares)
         ]
-        self._agreement.claim(Claim(_TOPIC, batch, number, compared, (shares, user_line())))
+        self._agreement.claim(Claim(_TOPIC, batch.index, number, compared, (shares, user_line())))
 
     def _has_sum(self, terms: list[LossTerm], counts: list[float], samples: int, call: int) -> bool:
         """A scaled sum shows once a batch has another size: an element counts as it did before."""

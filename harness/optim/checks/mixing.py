@@ -16,7 +16,7 @@ Evidence = dict[tuple[str, tuple[int, ...]], tuple[float, ...]]
 """Checksums by what they would show, and where in the graph."""
 
 _TOPIC = "mixing"
-_STATISTIC = "is not linear in a sum or a mean over the batch, as a root or a Dice loss is not"
+_STATISTIC = "is not linear in a sum or a mean over the batch (a root, a maximum, a Dice loss)"
 _PAIRS = "pairs each sample with every other"
 _OWN_ROWS = "joins all the ranks' tensors, but sends a gradient back to this rank's own only"
 _ON_RANKS = (

@@ -1,7 +1,7 @@
 """All of the checks, and when each runs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -12,7 +12,7 @@ from harness.optim.checks.optimizers import OptimizerCheck
 from harness.optim.interface import BatchInfo, ManagedOptimizer, Phase
 from harness.optim.phases import Phases
 from harness.optim.sync import GradientSync
-from harness.torch_internals import GradCall
+from harness.torch_internals import GradCall, watch_cross_entropy
 
 
 class Checks:
@@ -41,17 +41,14 @@ class Checks:
 
     @contextmanager
     def around(self, batch: BatchInfo) -> Iterator[None]:
-        windows, ranks = (
-            [optimizer.position for optimizer in self._managed],
-            self._sync.collectives.size,
-        )
+        windows = [optimizer.position for optimizer in self._managed]
+        ranks = self._sync.collectives.size
         may_step = any(window.end == batch.index + 1 for window in windows)
         self.means.begin_batch(all(window.start < batch.index for window in windows))
         self.audit.begin_batch(batch, may_step, any(window.length == 1 for window in windows))
-        if self.audit.is_auditing or self._linearity.is_due():
-            part = "one rank's own gradient" if ranks > 1 else "one batch's part of the window"
-            with self._linearity.tracing(batch.samples, part):
-                yield
-        else:
+        part = "one rank's own gradient" if ranks > 1 else "one batch's part of the window"
+        traces = self.audit.is_auditing or self._linearity.is_due()
+        tracing = self._linearity.tracing(batch.samples, part) if traces else nullcontext()
+        with watch_cross_entropy(), tracing:
             yield
         self.audit.end_batch(batch, may_step, ranks)
