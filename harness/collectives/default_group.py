@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from types import FrameType
 from typing import Any
@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from harness.callers import user_line
 from harness.collectives.base import CollectiveError
@@ -82,6 +83,7 @@ class DefaultGroup(TrialGroup):
             ),
             **dict.fromkeys(_functions(dist, _POINT_TO_POINT), self._point_to_point),
             **dict.fromkeys([dist.get_rank, dist.get_world_size], self._question),
+            DistributedDataParallel.forward: self._data_parallel,
         }
         if is_ours:
             detours |= {dist.init_process_group: self._init, dist.destroy_process_group: self._end}
@@ -89,7 +91,7 @@ class DefaultGroup(TrialGroup):
         for function, detour in detours.items():
             self._detours.enter_context(diverted(function, detour))
         self._detours.enter_context(
-            diverted(nn.SyncBatchNorm.forward, self._sync_batch_norm, breaks_graphs=True)
+            diverted(nn.SyncBatchNorm.forward, self._sync_batch_norm, _is_training)
         )
 
     def stop_watching(self) -> None:
@@ -223,6 +225,19 @@ class DefaultGroup(TrialGroup):
         with self.observer.sharing_statistics(), self.hidden():
             return original(module, input)
 
+    def _data_parallel(
+        self,
+        original: Callable[..., Any],
+        module: DistributedDataParallel,
+        /,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        """Its averaging would come first, and count all ranks alike. A static graph needs it."""
+        is_needless = not module.static_graph and self.observer.averages_gradients_of(module)
+        with module.no_sync() if is_needless else nullcontext():
+            return original(module, *args, **options)
+
     def _init(self, original: Callable[..., None], /, *args: Any, **options: Any) -> None:
         size = _signature(original).bind(*args, **options).arguments.get("world_size", -1)
         if size not in (-1, 1, self._size):
@@ -247,6 +262,10 @@ def _default_group_is(group: dist.ProcessGroup | None) -> Iterator[None]:
         yield
     finally:
         dist.group.WORLD = before
+
+
+def _is_training(module: nn.Module, input: Tensor) -> bool:
+    return module.training
 
 
 def _functions(module: Any, names: str) -> list[Callable[..., Any]]:

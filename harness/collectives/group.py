@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
+from torch import nn
+
 T = TypeVar("T")
 
 
@@ -22,6 +24,10 @@ class GroupObserver:
     def sharing_statistics(self) -> AbstractContextManager[None]:
         """Around the forward pass of an `nn.SyncBatchNorm` in training mode."""
         return nullcontext()
+
+    def averages_gradients_of(self, module: nn.Module) -> bool:
+        """Whether a `DistributedDataParallel` of the trial's own can leave that to the harness."""
+        return False
 
 
 class TrialGroup:

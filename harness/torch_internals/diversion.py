@@ -12,12 +12,14 @@ import torch
 
 @contextmanager
 def diverted(
-    function: Callable[..., Any], through: Callable[..., Any], breaks_graphs: bool = False
+    function: Callable[..., Any],
+    through: Callable[..., Any],
+    breaks_graph: Callable[..., bool] = lambda *_, **__: False,
 ) -> Iterator[None]:
     """Make `function(...)` call `through(original, ...)`.
 
     Its code is replaced, and not its name in a module, which `from ... import` would have copied.
-    Compiled code calls the original, unless it `breaks_graphs`.
+    Compiled code calls the original, unless `breaks_graph` says otherwise of the arguments.
     """
     target = inspect.unwrap(function)
     code, defaults = target.__code__, target.__kwdefaults__
@@ -25,7 +27,7 @@ def diverted(
     original.__kwdefaults__ = defaults
     target.__signature__ = inspect.signature(original)  # torch.compile binds arguments by it
     detour = torch.compiler.disable(partial(through, original))
-    ways = detour, detour if breaks_graphs else original, torch.compiler.is_compiling
+    ways = original, detour, breaks_graph, torch.compiler.is_compiling
     target.__code__, target.__kwdefaults__ = _take_detour.__code__, {"_ways": ways}
     try:
         yield
@@ -36,8 +38,9 @@ def diverted(
 
 def _take_detour(*args: Any, _ways: Any, **options: Any) -> Any:
     """This runs among the diverted function's globals, so it uses none."""
-    eager, compiled, is_compiling = _ways
-    return (compiled if is_compiling() else eager)(*args, **options)
+    original, detour, breaks_graph, is_compiling = _ways
+    is_traced = is_compiling() and not breaks_graph(*args, **options)
+    return (original if is_traced else detour)(*args, **options)
 
 
 def is_in_backward() -> bool:

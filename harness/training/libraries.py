@@ -78,6 +78,11 @@ class Libraries(GroupObserver):
     def sharing_statistics(self) -> AbstractContextManager[None]:
         return batch_norm.synchronised(self._gather_statistics)
 
+    def averages_gradients_of(self, module: nn.Module) -> bool:
+        tracked = set(map(id, self._engine.named_parameters().values()))
+        is_in_batch = self._engine.phase is not Phase.IDLE
+        return is_in_batch and tracked.issuperset(map(id, module.parameters()))
+
     @torch.compiler.disable
     def _gather_statistics(self, rows: Tensor) -> Tensor:
         # All ranks make a forward pass that is trained on. Any other may be one rank's own.

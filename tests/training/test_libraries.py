@@ -65,6 +65,17 @@ def sum_in_backward(model, x, y, index):
     return F.mse_loss(model[depth:](hidden), y)
 
 
+def with_ignored_labels(model, x, y, index):
+    return F.cross_entropy(model(x), y.argmax(1), ignore_index=0)
+
+
+def rescaled_for_ddp(model, x, y, index):
+    labels, weights = y.argmax(1), torch.arange(1.0, 5).double()
+    dist.all_reduce(total := weights[labels].sum())
+    share = weights[labels].sum() / total * dist.get_world_size()
+    return F.cross_entropy(model(x), labels, weights) * share
+
+
 def serial(loss=squares, norm=nn.Identity, frequency=1):
     model = network(norm)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -209,6 +220,23 @@ class StartsItsOwn(Base):
             destroy_process_group()
 
 
+class OwnDataParallel(Base):
+    def __init__(self, context):
+        super().__init__(context)
+        self.loss = partial(with_ignored_labels, nn.parallel.DistributedDataParallel(self.model))
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self.loss(*batch, batch_idx).backward()
+        self.context.step_optimizer(self.optimizer)
+        return {}
+
+
+class CompilesForEvaluation(Base):
+    def evaluate_batch(self, batch):
+        norm = torch.compile(nn.SyncBatchNorm(1).eval(), fullgraph=True, backend="eager")
+        return {"loss": norm(torch.zeros(2, 1)).sum()}
+
+
 class RankZeroFirst(Base):
     def __init__(self, context):
         if dist.get_rank() > 0:
@@ -296,6 +324,7 @@ EXACT = {
 PLAIN = {
     "own group": StartsItsOwn,
     "own group of one": partial(StartsItsOwn, size=1),
+    "whole graph with SyncBatchNorm": CompilesForEvaluation,
     "rank 0 first": RankZeroFirst,
     **{name: partial(Loading, name) for name in LOADERS},
 }
@@ -308,6 +337,8 @@ ALONE = {
 JOBS = {
     **{n: job(partial(Base, **how), aggregation_frequency=k) for n, (how, k) in EXACT.items()},
     **{name: job(trial) for name, trial in PLAIN.items()},
+    "rescaled": job(partial(Base, loss=rescaled_for_ddp)),
+    "own DDP": job(OwnDataParallel),
     "everywhere": job(Everywhere),
     "in training": job(InTraining),
     "then everywhere": job(OnRankZeroAndThenEverywhere),
@@ -338,6 +369,10 @@ def test_it_trains_as_the_serial_loop_does(results, name):
     how, frequency = EXACT.get(name, ({}, 1))
     assert_same_weights(results[name], serial(**how, frequency=frequency).state_dict())
     assert results[name][0].notices == []
+
+
+def test_a_trials_own_data_parallel_leaves_the_weighting_to_the_harness(results):
+    assert_same_weights(results["own DDP"], serial(with_ignored_labels).state_dict())
 
 
 def test_a_metric_counts_every_ranks_samples(results):
@@ -379,6 +414,7 @@ def test_data_that_is_split_for_good_is_not_cut_again(results):
     ("name", "words"),
     [
         ("stand-in", "stand-in"),
+        ("rescaled", "is scaled by"),
         ("unequal shares", "their shares differ"),
     ],
 )
