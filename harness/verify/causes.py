@@ -161,7 +161,9 @@ def _data(comparison: Comparison, observed: Observation) -> Cause | None:
 def _edits(comparison: Comparison, observed: Observation) -> Cause | None:
     parts, counted = _parts(comparison)
     # On several ranks the trial sees the global gradient, so any work on it is exact.
-    if observed.ours is None or not parts or comparison.run.ranks > 1:
+    if observed.ours is None or comparison.run.ranks > 1:
+        return None
+    if not any(part.any() for part in parts):  # It was assigned, with no backward call.
         return None
     mean = np.average(parts, axis=0, weights=counted)
     if _fit([mean], observed.ours)[1] <= _tolerance(comparison, observed):

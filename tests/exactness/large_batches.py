@@ -87,7 +87,7 @@ class Checkpointed(Case):
     def loss(self, x, y, index):
         def loss():
             logits = self.model(x) @ (self.model[4].bias.diag() + 1)
-            return 0.5 * F.cross_entropy(logits, labels_of(x, y), label_smoothing=0.1)
+            return 0.7 * F.cross_entropy(logits, labels_of(x, y), label_smoothing=0.1)
 
         contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
         return checkpoint(loss, use_reentrant=False, context_fn=contexts)

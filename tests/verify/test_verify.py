@@ -163,6 +163,11 @@ def test_a_cause_is_named_on_evidence_or_not_at_all(trial, evidence):
     assert evidence in on_ranks(trial, steps=1).cause.evidence
 
 
+def test_an_assigned_gradient_is_not_taken_for_an_edited_one():
+    _, accumulation = findings("AssignsAMeanOverLabels", steps=1)
+    assert accumulation.cause.what == "The cause is not known."
+
+
 def test_a_metric_that_depends_on_the_ranks_exits_with_1(command):
     result = command("RootAsAMetric", "--steps", "1")
     assert result.exit_code == 1

@@ -63,6 +63,17 @@ class SignOfRounding(Sound):
         return super().loss(x, y) + rounding * self.shift.sum()
 
 
+class AssignsAMeanOverLabels(Sound):
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        x, y = batch
+        loss = F.cross_entropy(self.net(x), y.argmax(1), torch.arange(1, 5).to(x))
+        parameters = list(self.net.parameters())
+        for parameter, grad in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            parameter.grad = grad
+        self.step()
+        return {}
+
+
 class NeedsFloat32(Sound):
     def loss(self, x, y):
         if x.dtype != torch.float32:

@@ -150,16 +150,17 @@ class MeanCheck:
         for term, count in zip(terms, counts, strict=True):
             unscaled = 1 / (count * term.divisor) if count * term.divisor else math.inf
             coefficient = unscaled * term.multiplier
-            per_element = coefficient * weight
-            as_penalty = coefficient if may_be_penalty else per_element
-            shares.append(_Measures(per_element, as_penalty, unscaled * weight))
+            as_penalty = coefficient if may_be_penalty else math.nan  # which equals nothing
+            shares.append(_Measures(coefficient * weight, as_penalty, unscaled * weight))
         earlier = [] if self._gathered_rows else self._earlier.get(number, [])
         if _are_uneven([shares, earlier], measures=3):
             self._tell(user_line(), "the batches of a window", batch.index)
         compared = [
             f"{share[(number, at) in self._penalties]:.4g}" for at, share in enumerate(shares)
         ]
-        self._agreement.claim(Claim(_TOPIC, batch.index, number, compared, (shares, user_line())))
+        factors = tuple(term.multiplier / term.divisor for term in terms if term.divisor)
+        detail = shares, factors, user_line()
+        self._agreement.claim(Claim(_TOPIC, batch.index, number, compared, detail))
 
     def _has_sum(self, terms: list[LossTerm], counts: list[float], samples: int, call: int) -> bool:
         """A scaled sum shows once a batch has another size: an element counts as it did before."""
@@ -178,10 +179,12 @@ class MeanCheck:
         return False
 
     def _compare_ranks(self, claims: dict[int, Claim]) -> None:
-        by_rank, lines = zip(*(claim.detail for claim in claims.values()), strict=True)
+        by_rank, factors, lines = zip(*(claim.detail for claim in claims.values()), strict=True)
         first = next(iter(claims.values()))
         if _are_uneven(by_rank, measures=2):
-            self._distrusts_factors = self._has_told = True
+            # Factors that differ by rank are the trial's own weighting. Equal ones are constants.
+            self._distrusts_factors = len(set(factors)) > 1
+            self._has_counted = self._has_told = True
             self._tell(lines[0], "the ranks", first.batch)
             return
         # Compare by the measure that agrees, or unequal shares would cost a message every batch.
