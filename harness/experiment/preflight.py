@@ -52,7 +52,7 @@ def check_storage(experiment: Experiment, *, resuming: bool = False) -> None:
     config = experiment.config
     if not (url := config.checkpoint_storage.url):
         return
-    from harness.runs.custody import storage_root  # fsspec is slow to import.
+    from harness.runs.ownership import storage_root  # fsspec is slow to import.
     from harness.runs.storage import Storage
 
     try:

@@ -40,10 +40,10 @@ class Runner:
             profile=self.profile,
         )
 
-    def take_custody(self, folder: RunFolder, config: Config, *, is_finished: bool) -> None:
+    def claim_checkpoints(self, folder: RunFolder, config: Config, *, is_finished: bool) -> None:
         """Find a resumed trial's checkpoints. Only one that has finished may do without them."""
         try:
-            remarks = folder.take_custody(
+            remarks = folder.claim_checkpoints(
                 folder.config() if is_finished else config, self.experiment.project
             )
         except HarnessError as error:

@@ -70,7 +70,7 @@ def _prepare_to_resume(runner: Runner, folder: RunFolder, config: Config) -> boo
     if changed := changes(folder.config().model_dump(mode="json"), config.model_dump(mode="json")):
         display.say("\n".join(["Changed since the run last started:", *map(str, changed)]))
     is_finished = record["state"] in ("completed", "stopped") and not has_more_to_do(folder, config)
-    runner.take_custody(folder, config, is_finished=is_finished)
+    runner.claim_checkpoints(folder, config, is_finished=is_finished)
     if is_finished:
         display.say("This run has finished: nothing to do. A larger max_length continues it.")
         return False

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from harness.errors import UsageError
 from harness.runs.folder import RunFolder
+from harness.runs.locations import recorded_best
 from harness.runs.metrics import read_metrics
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import Checkpoint, DamagedCheckpoint
 from harness.runs.summary import SearchSummary
-from harness.runs.whereabouts import recorded_best
 
 Notify = Callable[[str], None]
 

@@ -17,12 +17,12 @@ from harness.errors import UsageError
 from harness.runs.best import Notify, best_checkpoint, best_trial
 from harness.runs.files import reason, replacing, writing
 from harness.runs.folder import RECORD_FILE, RunFolder
+from harness.runs.locations import batch_of
 from harness.runs.paths import existing_or_expanded
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
 from harness.runs.store.store import CheckpointStore
 from harness.runs.summary import SEARCH_FILE, read_search
-from harness.runs.whereabouts import batch_of
 
 __all__ = [
     "Checkpoint",

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.errors import UsageError
-from harness.runs import whereabouts
+from harness.runs import locations
 from harness.runs.files import read_document, write_document, write_file, writing
 from harness.runs.lock import FolderLost, exclusive, lock_folder
 from harness.runs.metrics import MetricsLog
 
 if TYPE_CHECKING:
     from harness.config import Config
-    from harness.runs.store.owned import RunCheckpoints
+    from harness.runs.store.run_checkpoints import RunCheckpoints
     from harness.runs.store.store import CheckpointStore
 
 FORMAT = 1
@@ -81,21 +81,21 @@ class RunFolder:
         Returns the token of this start.
         """
         from harness.config import dump_yaml
-        from harness.runs import custody
+        from harness.runs import ownership
         from harness.runs.storage import check_writable
 
         project, start = Path(os.path.abspath(project)), secrets.token_hex(4)
         if self.exists():
             record = self.record()
-            record |= custody.take_custody(self.path, record, config, project)[0]
+            record |= ownership.claim_checkpoints(self.path, record, config, project)[0]
             if record["store"]:
                 check_writable(os.path.dirname(record["store"]))
         else:
-            record = {"format": FORMAT, "id": custody.new_id(config.name), "created": time.time()}
-            record["store"] = custody.first_store(config, project, record["id"])
+            record = {"format": FORMAT, "id": ownership.new_id(config.name), "created": time.time()}
+            record["store"] = ownership.new_store(config, project, record["id"])
         with writing(self.path):
             self.log_dir.mkdir(parents=True, exist_ok=True)
-            record["folder"] = whereabouts.identity(self.path)
+            record["folder"] = locations.identity(self.path)
         write_file(self.path / "config.yaml", dump_yaml(config).encode())
         self._write_provenance(project)
         record |= {"name": config.name, "state": "running", "project": str(project), "seed": seed}
@@ -104,18 +104,18 @@ class RunFolder:
         self._write_record(record | {"config": config.model_dump(mode="json")})
         return start
 
-    def take_custody(self, config: Config, project: Path) -> list[str]:
+    def claim_checkpoints(self, config: Config, project: Path) -> list[str]:
         """What `create` does about a run's checkpoints, ahead of it. Returns what to tell the user.
 
         Raises UsageError if they are not found. A copy of a run gets copies of them.
         """
-        from harness.runs.custody import take_custody
+        from harness.runs.ownership import claim_checkpoints
 
         record = self.record()
-        fields, remark = take_custody(self.path, record, config, project)
+        fields, remark = claim_checkpoints(self.path, record, config, project)
         if (fields["id"], fields["store"]) != (record["id"], record.get("store")):
             write_document(self.path / RECORD_FILE, record := record | fields)
-        best = whereabouts.recorded_best(record)
+        best = locations.recorded_best(record)
         loss = None if best is None else self.recorded_checkpoints().loss_of(best)
         return list(filter(None, [remark, loss and f"{loss} It was the run's best."]))
 
@@ -132,7 +132,7 @@ class RunFolder:
         if not self.exists():
             raise UsageError(f"{self.path} is not a run's folder: it has no {RECORD_FILE}.")
         record = read_document(self.path / RECORD_FILE, FORMAT, _RECORD_SHAPE)
-        return record | whereabouts.checkpoints_in(whereabouts.likeliest(self.path, record), record)
+        return record | locations.checkpoints_in(locations.locate_store(self.path, record), record)
 
     def update(self, **fields: Any) -> None:
         """Change some of the record. The launcher and a rank may both do so at once."""
@@ -170,17 +170,17 @@ class RunFolder:
         if config is None or self.exists():
             return self.recorded_checkpoints(config)
         retention = _retention(config.model_dump(mode="json"))
-        return CheckpointStore(self.path / whereabouts.CHECKPOINTS, **retention)
+        return CheckpointStore(self.path / locations.CHECKPOINTS, **retention)
 
     def recorded_checkpoints(self, config: Config | None = None) -> RunCheckpoints:
-        from harness.runs.store.owned import RunCheckpoints
+        from harness.runs.store.run_checkpoints import RunCheckpoints
 
         record = self.record()
         return RunCheckpoints(
-            whereabouts.likeliest(self.path, record),
+            locations.locate_store(self.path, record),
             self.path,
             record,
-            is_original=bool(self._start) or whereabouts.is_original(self.path, record),
+            is_original=bool(self._start) or locations.is_original(self.path, record),
             update=self.update,
             guard=self.check_is_own,
             **_retention(config.model_dump(mode="json") if config else record["config"]),

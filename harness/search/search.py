@@ -24,9 +24,9 @@ from harness.job import Event, Observer, Started, Validated
 from harness.runs import RunFolder
 from harness.runs.files import read_document, write_document, write_file
 from harness.runs.folder import RECORD_FILE
+from harness.runs.locations import is_original
 from harness.runs.lock import check_still_held
 from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT, best_first
-from harness.runs.whereabouts import is_original
 from harness.search import asha
 from harness.search.planner import MOST_REJECTIONS_IN_A_ROW, PlannedTrial, Planner
 from harness.search.slots import SlotGroup, slot_groups
@@ -62,7 +62,7 @@ class Search:
         for trial in self._planner.trials:
             # When nothing worked, the user has probably mended the code since.
             self._restore_trial(trial, retry_failed=earlier.get("state") == "failed")
-        self._take_custody()
+        self._claim_checkpoints()
 
     def run(self, stop_requested: Callable[[], bool]) -> Result:
         if self._unfinished or len(self._planner.trials) < self._planner.size:
@@ -159,7 +159,7 @@ class Search:
                 "cannot be resumed. Restore the file, or start a new search in another folder."
             )
 
-    def _take_custody(self) -> None:
+    def _claim_checkpoints(self) -> None:
         """Before any trial trains, so that all whose checkpoints are missing are named at once."""
         problems = []
         for trial in self._planner.trials:
@@ -175,7 +175,7 @@ class Search:
                 continue
             try:
                 config = self._planner.config(trial)
-                self._runner.take_custody(folder, config, is_finished=is_finished)
+                self._runner.claim_checkpoints(folder, config, is_finished=is_finished)
             except UsageError as error:
                 problems.append(str(error))
         if problems:
@@ -229,7 +229,9 @@ class Search:
         assert best.folder is not None
         heading = f"# Trial {best.number} of the search in this folder: `harness run` repeats it.\n"
         config = (folder := RunFolder(best.folder)).config()
-        self._runner.take_custody(folder, config, is_finished=True)  # It tells of what is missing.
+        self._runner.claim_checkpoints(
+            folder, config, is_finished=True
+        )  # It tells of what is missing.
         text = heading + dump_yaml(as_single(config))
         write_file(self._folder / BEST_FILE, text.encode())
         file, metric = nearby(self._folder / BEST_FILE), self._config.searcher.metric

@@ -12,6 +12,7 @@ from typing import Any
 
 from harness.errors import HarnessError
 from harness.runs.files import reason, to_strict_json
+from harness.runs.locations import CHECKPOINT_NAME
 from harness.runs.lock import FolderLost
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import (
@@ -21,7 +22,6 @@ from harness.runs.store.checkpoint import (
     write_checkpoint,
 )
 from harness.runs.store.encoding import Snapshot, encode
-from harness.runs.whereabouts import CHECKPOINT_NAME
 
 
 class CheckpointStore:

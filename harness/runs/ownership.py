@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 from harness.errors import UsageError
 from harness.formatting import slug
-from harness.runs.paths import exists, expand, within
-from harness.runs.storage import check_writable
-from harness.runs.whereabouts import (
+from harness.runs.locations import (
     CHECKPOINTS,
     Record,
     checkpoints_in,
     identity,
     is_original,
-    places,
+    possible_stores,
 )
+from harness.runs.paths import exists, expand, within
+from harness.runs.storage import check_writable
 
 if TYPE_CHECKING:
     from harness.config import Config
@@ -40,24 +40,24 @@ def storage_root(config: Config, project: Path) -> str | None:
         raise
 
 
-def first_store(config: Config, project: Path, run_id: str) -> str | None:
+def new_store(config: Config, project: Path, run_id: str) -> str | None:
     """A place for a run that has none. None is its own folder."""
     if root := storage_root(config, project):
         check_writable(root)
     return root and f"{root}/{run_id}"
 
 
-def take_custody(
+def claim_checkpoints(
     folder: Path, record: Record, config: Config, project: Path
 ) -> tuple[Record, str | None]:
     """What to change in the record, and what to tell the user. Nothing is ever removed."""
-    from harness.runs.store.owned import RunCheckpoints  # It imports torch.
+    from harness.runs.store.run_checkpoints import RunCheckpoints  # It imports torch.
 
     root, inside = storage_root(config, project), str(folder / CHECKPOINTS)
     wanted = f"{root}/{record['id']}" if root else inside
-    locations = dict.fromkeys([wanted, *places(folder, record)])
+    candidates = dict.fromkeys([wanted, *possible_stores(folder, record)])
     original = is_original(folder, record)
-    stores = [RunCheckpoints(each, folder, record, is_original=original) for each in locations]
+    stores = [RunCheckpoints(each, folder, record, is_original=original) for each in candidates]
     recorded, held = stores[0].recorded, {store: store.committed() for store in stores}
     found = max(stores, key=lambda store: (recorded in held[store], bool(held[store])))
     if recorded is not None and not held[found]:
@@ -67,7 +67,7 @@ def take_custody(
     if found.is_shared:
         found.latest(lambda damage: None)  # If none is whole, it is there that one is restored.
         run_id = new_id(config.name)
-        store = first_store(config, project, run_id) or inside
+        store = new_store(config, project, run_id) or inside
         found.copy_to(store)
         if held[found]:
             remark = (
@@ -76,7 +76,7 @@ def take_custody(
             )
     elif store != wanted:
         if config.checkpoint_storage.url != record["config"]["checkpoint_storage"]["url"]:
-            first_store(config, project, run_id)
+            new_store(config, project, run_id)
             raise UsageError(
                 f"checkpoint_storage has changed, but this run's checkpoints are in {store}. "
                 f"Change it back, or copy them to {wanted}."

@@ -11,11 +11,11 @@ from typing import Any
 
 from harness.errors import HarnessError, UsageError
 from harness.runs.files import reason
+from harness.runs.locations import CHECKPOINTS, Record, batch_of
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
 from harness.runs.store.encoding import Snapshot
 from harness.runs.store.store import CheckpointStore
-from harness.runs.whereabouts import CHECKPOINTS, Record, batch_of
 
 
 class RunCheckpoints(CheckpointStore):

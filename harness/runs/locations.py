@@ -42,7 +42,7 @@ def is_original(folder: Path, record: Record) -> bool:
     return False
 
 
-def places(folder: Path, record: Record) -> list[str]:
+def possible_stores(folder: Path, record: Record) -> list[str]:
     """Where the checkpoints may be, the likeliest first."""
     url, project = record["config"]["checkpoint_storage"]["url"], Path(record["project"])
     if not record.get("store", url):
@@ -64,8 +64,8 @@ def places(folder: Path, record: Record) -> list[str]:
     return list(dict.fromkeys(filter(None, found)))
 
 
-def likeliest(folder: Path, record: Record) -> str:
-    found = places(folder, record)
+def locate_store(folder: Path, record: Record) -> str:
+    found = possible_stores(folder, record)
     return next((each for each in found if "://" in each or os.path.isdir(each)), found[0])
 
 
