@@ -13,5 +13,9 @@ class UsageError(HarnessError):
     exit_code = 2
 
 
+class StorageError(HarnessError):
+    """A disk or a store failed, which says nothing of the trial that was using it."""
+
+
 class InvalidHP(Exception):
     """Raised by a trial to reject its hyperparameters. A search goes on without it."""

@@ -10,6 +10,7 @@ from harness.collectives.rank_info import RankInfo
 from harness.errors import HarnessError
 from harness.launch.messages import Exited
 from harness.launch.tracebacks import user_traceback
+from harness.runs.files import is_storage_fault
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class RankFailure(HarnessError):
     exit_code: int = 1
     secondary: bool = False
     """It may be only the effect of what happened to another rank."""
+    storage_fault: bool = False
 
     def __post_init__(self) -> None:
         self.args = (self.message,)
@@ -58,7 +60,8 @@ def raised(error: BaseException, rank_info: RankInfo, snapshot: HeartbeatSnapsho
     elif not isinstance(error, HarnessError):
         message = f"{who} failed {snapshot.place}:\n{message}"
     exit_code = error.exit_code if isinstance(error, HarnessError) else 1
-    return RankFailure(message, rank_info.rank, qualified_name(type(error)), exit_code, secondary)
+    kind, storage_fault = qualified_name(type(error)), any(map(is_storage_fault, _chain(error)))
+    return RankFailure(message, rank_info.rank, kind, exit_code, secondary, storage_fault)
 
 
 def died(rank: int, place: str, exited: Exited, stack: str, last_output: str) -> RankDied:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from harness.errors import HarnessError
+from harness.errors import StorageError
 from harness.launch.processes import python_command, set_title
 from harness.launch.streams import flush_output, make_streams_lossy
 
@@ -27,7 +27,7 @@ class RankOutput:
                 log_dir.mkdir(parents=True, exist_ok=True)
                 self._log = (log_dir / f"rank-{rank}.log").open("ab", buffering=0)
         except OSError as error:
-            raise HarnessError(f"Cannot write logs in {log_dir}: {error.strerror}.") from None
+            raise StorageError(f"Cannot write logs in {log_dir}: {error.strerror}.") from None
 
     def write(self, data: bytes) -> None:
         self._tail = (self._tail + data)[-_TAIL_BYTES:]

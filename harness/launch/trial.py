@@ -21,6 +21,7 @@ from harness.launch.rank import Link, RankFunction
 from harness.launch.ranks import Placement, launch
 from harness.launch.signals import active_request
 from harness.runs import RunFolder
+from harness.runs.files import is_storage_fault
 
 if TYPE_CHECKING:
     from harness.collectives import Collectives
@@ -63,8 +64,9 @@ def recording(folder: RunFolder) -> Iterator[Callable[[Outcome], None]]:
     try:
         yield finish
     except BaseException as error:
+        fault = error.storage_fault if isinstance(error, RankFailure) else is_storage_fault(error)
         with suppress(HarnessError):  # A full disk must not hide the first cause.
-            folder.update(state=_state_after(error), error=str(error) or None)
+            folder.update(state=_state_after(error), error=str(error) or None, storage_fault=fault)
         raise
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from harness.errors import HarnessError, UsageError
+from harness.errors import StorageError, UsageError
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
@@ -137,11 +137,20 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise HarnessError(f"Cannot write {path}: {reason(error)}.") from None
+        raise StorageError(f"Cannot write {path}: {reason(error)}.") from None
+
+
+def is_storage_fault(error: BaseException) -> bool:
+    """Also if it was the trial's own code that found the disk full."""
+    return isinstance(error, StorageError) or _is_disk_full(error)
+
+
+def _is_disk_full(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
 def reason(error: BaseException) -> str:
     """Why storage failed, as part of a sentence."""
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+    if _is_disk_full(error):
         return f"the disk is full ({getattr(error, 'strerror', error)})"
     return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from harness.errors import HarnessError, UsageError
+from harness.errors import StorageError, UsageError
 from harness.runs.files import reason, writing
 
 LOCK_FILE = ".lock"
@@ -27,7 +27,7 @@ _held_guard = threading.Lock()
 _exclusive_guard = threading.Lock()
 
 
-class FolderLost(HarnessError):
+class FolderLost(StorageError):
     """A command's folder is no longer the one that it started in."""
 
     def __init__(self, folder: Path) -> None:

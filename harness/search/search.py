@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 import time
 from collections import deque
@@ -38,13 +37,6 @@ BEST_FILE = "best.yaml"
 _STORED_ORDER = "order of the ranges"
 _STORED_RUNGS = "the searcher's rungs"
 
-# A trial's record has only the text of its error: the harness's own, or that of the trial's code.
-_STORAGE_FAULT = re.compile(
-    r"^Cannot (write|read|list|use) |^Checkpoint .* is damaged|but none is found:"
-    r"|is in use by a copy|nothing more is written there|No space left on device|quota exceeded",
-    re.MULTILINE,
-)
-
 
 class Search:
     """Runs a search in `folder`, which the caller holds, from wherever it has got to."""
@@ -58,6 +50,8 @@ class Search:
         self._planner = Planner(runner.experiment, folder / JOURNAL_FILE)
         self._results: dict[int, TrialResult] = {}
         self._unfinished: deque[PlannedTrial] = deque()
+        self._held_up: set[int] = set()
+        """The trials that the storage has failed since this start. They are not finished."""
         self._check_journal()
         for trial in self._planner.trials:
             # When nothing worked, the user has probably mended the code since.
@@ -117,9 +111,10 @@ class Search:
             if not folder.exists():
                 raise  # The storage is at fault, and would fail every trial.
             result = recorded(folder, trial.number)
-            if result.error == (str(error) or None):
-                return result
-            return replace(result, state="failed", error=str(error))  # It could not be recorded.
+            is_recorded = result.error == (str(error) or None)
+            if not is_recorded or _failed_for_storage(folder.record()):
+                self._held_up.add(trial.number)
+            return result if is_recorded else replace(result, state="failed", error=str(error))
 
     def _observer(self, trial: PlannedTrial, config: Config) -> Observer:
         started: Started | None = None
@@ -142,7 +137,8 @@ class Search:
         result = recorded(folder, trial.number) if folder.exists() else None
         if (
             result is None
-            or _is_unfinished(result)
+            or result.state == "interrupted"
+            or _failed_for_storage(folder.record())
             or (retry_failed and result.state in ("failed", "invalid"))
             or has_more_to_do(folder, self._config)
         ):
@@ -183,7 +179,7 @@ class Search:
 
     def _finish(self, result: TrialResult) -> None:
         self._results[result.number] = result
-        if not _is_unfinished(result):
+        if result.state != "interrupted" and result.number not in self._held_up:
             self._planner.finish(result)
 
     def _close(self) -> Result:
@@ -210,9 +206,9 @@ class Search:
                 f"The search gave up: {MOST_REJECTIONS_IN_A_ROW} trials in a row rejected their "
                 "hyperparameters. Narrow the ranges to values that the trial accepts."
             )
-        if held_up := [str(each.number) for each in trials if _failed_for_storage(each)]:
+        if held_up := ", ".join(map(str, sorted(self._held_up))):
             return "interrupted", (
-                f"The search is not finished: the storage failed trial {', '.join(held_up)}. "
+                f"The search is not finished: the storage failed trial {held_up}. "
                 "Mend that, and --resume goes on from there."
             )
         if sum(each.state != "interrupted" for each in trials) < self._planner.size:
@@ -229,9 +225,7 @@ class Search:
         assert best.folder is not None
         heading = f"# Trial {best.number} of the search in this folder: `harness run` repeats it.\n"
         config = (folder := RunFolder(best.folder)).config()
-        self._runner.claim_checkpoints(
-            folder, config, is_finished=True
-        )  # It tells of what is missing.
+        self._runner.claim_checkpoints(folder, config, is_finished=True)  # Warns of lost ones.
         text = heading + dump_yaml(as_single(config))
         write_file(self._folder / BEST_FILE, text.encode())
         file, metric = nearby(self._folder / BEST_FILE), self._config.searcher.metric
@@ -264,13 +258,10 @@ class Search:
         return {".".join(path): value for path, value in values.items()}
 
 
-def _failed_for_storage(result: TrialResult) -> bool:
-    return result.state == "failed" and bool(_STORAGE_FAULT.search(result.error or ""))
-
-
-def _is_unfinished(result: TrialResult) -> bool:
-    """Whether it ended for a reason that says nothing of its hyperparameters."""
-    return result.state == "interrupted" or _failed_for_storage(result)
+def _failed_for_storage(record: dict[str, Any]) -> bool:
+    # The first release recorded only the message.
+    is_by_message = (record.get("error") or "").startswith(("Cannot write ", "Cannot list "))
+    return record["state"] == "failed" and record.get("storage_fault", is_by_message)
 
 
 def _new_record(experiment: Experiment) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.errors import HarnessError
 from harness.runs import RunFolder, open_checkpoint
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import write_checkpoint
@@ -54,7 +55,7 @@ def shown(run):
 def as_first_release(run):
     """Takes out the keys that it did not record."""
     for file in Path(run).rglob("run.json"):
-        new = "folder", "store", "starts", "best_checkpoint_metric"
+        new = "folder", "store", "starts", "best_checkpoint_metric", "storage_fault"
         record = json.loads(file.read_text())
         file.write_text(json.dumps({key: record[key] for key in record if key not in new}))
 
@@ -222,6 +223,17 @@ def test_a_trial_that_failed_for_a_full_disk_is_tried_again(age, monkeypatch):
     assert train(file, "a", 6).code == 0
     assert [trial["state"] for trial in shown("a")["trials"]] == ["completed"] * 2
     assert export("a/trials/0002").weight == serial([1] * 6)
+
+
+def test_a_search_goes_by_the_kind_of_an_error_and_not_by_its_words(monkeypatch):
+    def fail(context, index):
+        if context.get_trial_id() == 2:
+            raise HarnessError("Cannot write so large a batch: quota exceeded.")
+
+    monkeypatch.setattr(Slope, "before_batch", staticmethod(fail))
+    file = write_project(Path("project"), searcher=SEARCH)
+    assert train(file, "a", 6).code == 0
+    assert "nothing to do" in train(file, "a", 6).text
 
 
 def test_a_search_names_each_trial_that_it_cannot_go_on_with():

@@ -16,7 +16,7 @@ from typing import Any
 
 import safetensors.torch
 
-from harness.errors import HarnessError
+from harness.errors import HarnessError, StorageError
 from harness.runs.files import from_strict_json, reason, refuse_newer_format, to_strict_json
 from harness.runs.storage import Storage
 from harness.runs.store.encoding import Snapshot, decode
@@ -26,7 +26,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 
 
-class DamagedCheckpoint(HarnessError):
+class DamagedCheckpoint(StorageError):
     """A checkpoint's files are not what was written."""
 
 
@@ -121,7 +121,7 @@ class Checkpoint:
             raise self._damaged(name, "is missing") from None
         except Exception as error:
             # Not damage: a storage that is down must not send a run back to older work.
-            raise HarnessError(f"Cannot read {self.location}/{name}: {reason(error)}.") from None
+            raise StorageError(f"Cannot read {self.location}/{name}: {reason(error)}.") from None
 
     def _damaged(self, name: str, problem: str) -> DamagedCheckpoint:
         return DamagedCheckpoint(f"Checkpoint {self.location} is damaged: {name} {problem}.")

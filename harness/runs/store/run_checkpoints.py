@@ -9,13 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from harness.errors import HarnessError, UsageError
+from harness.errors import StorageError, UsageError
 from harness.runs.files import reason
 from harness.runs.locations import CHECKPOINTS, Record, batch_of
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
 from harness.runs.store.encoding import Snapshot
 from harness.runs.store.store import CheckpointStore
+
+
+class CheckpointsMissing(StorageError, UsageError):
+    """A run has recorded a checkpoint, and none is found."""
 
 
 class RunCheckpoints(CheckpointStore):
@@ -69,10 +73,10 @@ class RunCheckpoints(CheckpointStore):
             return str(damage)
         return None
 
-    def all_missing(self, searched: Sequence[RunCheckpoints]) -> UsageError:
+    def all_missing(self, searched: Sequence[RunCheckpoints]) -> CheckpointsMissing:
         lines = [f"{self._run} recorded a checkpoint at batch {self.recorded}, but none is found:"]
         lines += [f"  {each.location} {each.contents()}" for each in searched]
-        return UsageError("\n".join([*lines, f"Nothing was changed. {self._remedy()}"]))
+        return CheckpointsMissing("\n".join([*lines, f"Nothing was changed. {self._remedy()}"]))
 
     def contents(self) -> str:
         """What is there in place of a checkpoint."""
@@ -102,7 +106,7 @@ class RunCheckpoints(CheckpointStore):
     def _write(self, snapshots: dict[str, Snapshot], header: dict[str, Any]) -> None:
         self._root.guard()
         if self.is_shared or (self._is_outside and self._foreign()):
-            raise HarnessError(
+            raise StorageError(
                 f"{self.location} is in use by a copy of {self._run}. "
                 "Resume this run, and it gets storage of its own."
             )

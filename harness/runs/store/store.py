@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from harness.errors import HarnessError
+from harness.errors import StorageError
 from harness.runs.files import reason, to_strict_json
 from harness.runs.locations import CHECKPOINT_NAME
 from harness.runs.lock import FolderLost
@@ -139,7 +139,7 @@ class CheckpointStore:
         except Exception as error:  # Each file system has exceptions of its own.
             with suppress(Exception):
                 self._remove_leftovers()
-            raise HarnessError(
+            raise StorageError(
                 f"Cannot write checkpoint {self._folder(batches).location}: {reason(error)}. "
                 "Earlier checkpoints are intact: mend the storage, then resume the run."
             ) from None
@@ -194,7 +194,7 @@ class CheckpointStore:
         try:
             names = self._root.names()
         except Exception as error:
-            raise HarnessError(f"Cannot list {self.location}: {reason(error)}.") from None
+            raise StorageError(f"Cannot list {self.location}: {reason(error)}.") from None
         return sorted(int(found[1]) for found in map(CHECKPOINT_NAME.fullmatch, names) if found)
 
     def _folder(self, batches: int) -> Storage:
