@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import select
 import sys
 from collections.abc import Iterator
@@ -39,6 +40,7 @@ def make_streams_lossy() -> list[str]:
     A stream that a notebook or the caller has set is left alone.
     """
     flush_output()
+    _reopen_closed_streams()
     replaced = []
     for name in "stdout", "stderr":
         stream = getattr(sys, name)
@@ -65,6 +67,16 @@ def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):  # The trial closed or replaced it.
             stream.flush()
+
+
+def _reopen_closed_streams() -> None:
+    """After `>&-`, the next file to be opened would get all that is printed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for name in "stdout", "stderr":
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w", errors="replace"))  # noqa: SIM115
 
 
 @functools.cache  # Once collected it would close its buffer, which a trial may have wrapped anew.

@@ -46,6 +46,14 @@ def test_no_print_fails_or_waits_for_ever(fault):
         subprocess.run([sys.executable, "-c", PRINTS], stdout=output, stderr=output, check=True)
 
 
+def test_streams_that_were_closed_from_the_start_can_be_written():
+    code = PRINTS.replace(
+        "assert sys.stdout is sys.__stdout__", "assert open(os.devnull).fileno() > 2"
+    )
+    closed = 'exec "$0" -c "import os; $1" <&- >&- 2>&-'
+    assert subprocess.run(["sh", "-c", closed, sys.executable, code.lstrip()]).returncode == 0
+
+
 def test_an_output_that_works_loses_nothing():
     patient = PRINTS.replace("0.1", "100")
     done = subprocess.run([sys.executable, "-c", patient], capture_output=True, check=True)
