@@ -42,8 +42,14 @@ def is_original(folder: Path, record: Record) -> bool:
     return False
 
 
+def may_share_store(folder: Path, record: Record) -> bool:
+    """Whether this is a copy whose checkpoints were not copied with it."""
+    url = record["config"]["checkpoint_storage"]["url"]
+    return bool(url or os.path.islink(folder / CHECKPOINTS)) and not is_original(folder, record)
+
+
 def possible_stores(folder: Path, record: Record) -> list[str]:
-    """Where the checkpoints may be, the likeliest first."""
+    """Where the checkpoints may be, the most likely first."""
     url, project = record["config"]["checkpoint_storage"]["url"], Path(record["project"])
     if not record.get("store", url):
         return [str(folder / CHECKPOINTS)]

@@ -58,21 +58,24 @@ def claim_checkpoints(
     candidates = dict.fromkeys([wanted, *possible_stores(folder, record)])
     original = is_original(folder, record)
     stores = [RunCheckpoints(each, folder, record, is_original=original) for each in candidates]
-    recorded, held = stores[0].recorded, {store: store.committed() for store in stores}
-    found = max(stores, key=lambda store: (recorded in held[store], bool(held[store])))
-    if recorded is not None and not held[found]:
+    # It looks no further than it must: a store that the run has left may be out of reach.
+    found = next((each for each in stores if each.recorded in each.committed()), None)
+    found = found or next(filter(RunCheckpoints.committed, stores), stores[0])
+    if found.recorded is not None and not found.committed():
         raise found.all_missing(stores)
 
     run_id, store, remark = record["id"], found.location, None
     if found.is_shared:
-        found.latest(lambda damage: None)  # If none is whole, it is there that one is restored.
+        # This raises if none is whole, while the run still looks where one would be restored.
+        latest = found.latest(lambda damage: None)
+        source = os.path.realpath(inside) if store == inside else store
         run_id = new_id(config.name)
         store = new_store(config, project, run_id) or inside
         found.copy_to(store)
-        if held[found]:
+        if latest:
             remark = (
                 f"{folder} is a copy, or came from another file system, so it now has checkpoints "
-                f"of its own in {store}. Those in {found.location} are left to the original."
+                f"of its own in {store}. Those in {source} are left to the original."
             )
     elif store != wanted:
         if config.checkpoint_storage.url != record["config"]["checkpoint_storage"]["url"]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.errors import UsageError
 
-_VARIABLE = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
+_VARIABLE = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([^}]+)\})", re.ASCII)
 
 
 def expand(path: str, variables: Mapping[str, str] = {}) -> str:
@@ -19,6 +19,8 @@ def expand(path: str, variables: Mapping[str, str] = {}) -> str:
     def value(found: re.Match[str]) -> str:
         if not (name := found[1] or found[2]):
             return "$"
+        if not name.isidentifier():
+            raise UsageError(f"{path} has {found[0]}, but only $NAME and ${{NAME}} are expanded.")
         # An empty one would turn $SCRATCH/runs into /runs.
         if text := variables.get(name, os.environ.get(name)):
             return text

@@ -59,6 +59,11 @@ class Storage:
         inside = (path.rstrip("/") for path in paths)
         return sorted(path.rpartition("/")[2] for path in inside if path != self._path)
 
+    def files(self) -> list[str]:
+        """The files here and below, as paths from here."""
+        self._files.invalidate_cache()
+        return [path.removeprefix(f"{self._path}/") for path in self._files.find(self._path)]
+
     def read(self, name: str) -> bytes:
         return self._files.cat_file(f"{self._path}/{name}")
 

@@ -23,7 +23,7 @@ from harness.job import Event, Observer, Started, Validated
 from harness.runs import RunFolder
 from harness.runs.files import read_document, write_document, write_file
 from harness.runs.folder import RECORD_FILE
-from harness.runs.locations import is_original
+from harness.runs.locations import may_share_store
 from harness.runs.lock import check_still_held
 from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT, best_first
 from harness.search import asha
@@ -165,9 +165,7 @@ class Search:
                     remedy = "Restore it, or remove the folder to start that trial over."
                     problems.append(f"{folder.path} has lost its {RECORD_FILE}. {remedy}")
                 continue
-            record = folder.record()
-            is_outside = record["config"]["checkpoint_storage"]["url"]
-            if is_finished and (not is_outside or is_original(folder.path, record)):
+            if is_finished and not may_share_store(folder.path, folder.record()):
                 continue
             try:
                 config = self._planner.config(trial)

@@ -112,6 +112,39 @@ def test_a_copy_gets_storage_of_its_own(age, searcher):
     assert export(f"a{trial}").weight == serial([1] * 12)
 
 
+def test_a_copy_has_the_files_that_callbacks_added_to_a_checkpoint():
+    file = trained("../store")
+    (added := Path(shown("a")["checkpoint"], "tokenizer/vocabulary.txt")).parent.mkdir()
+    added.write_text("words")
+    shutil.copytree("a", "b")
+    assert "is a copy" in train(file, "b", 6).text
+    assert Path(shown("b")["checkpoint"], "tokenizer/vocabulary.txt").read_text() == "words"
+
+
+def test_a_copy_of_a_link_to_checkpoints_becomes_a_folder_of_its_own(age):
+    file = trained()
+    age("a")
+    os.rename("a/checkpoints", "scratch")
+    os.symlink(Path("scratch").absolute(), "a/checkpoints")
+    shutil.copytree("a", "b", symlinks=True)
+    before = files("scratch")
+    assert "is a copy" in train(file, "b", 12, "hyperparameters.slope=2").text
+    assert files("scratch") == before
+    assert export("b").weight == serial([1] * 6 + [2] * 6)
+    assert "copy" not in train(file, "a", 12).text and os.path.islink("a/checkpoints")
+    assert export("a").weight == serial([1] * 12)
+
+
+def test_a_store_that_the_checkpoints_have_left_need_not_be_reachable(age):
+    file = trained("../old")
+    age("a")
+    os.rename("old", "new")
+    os.symlink("old", "old")  # Listing it fails, as with a mount that has gone stale.
+    result = train(file, "a", 8, "checkpoint_storage=../new")
+    assert result.code == 0, result.text
+    assert export("a").weight == serial([1] * 8)
+
+
 def test_a_finished_copy_that_was_resumed_outlives_its_originals_retention():
     file = trained("../store", searcher=SEARCH)
     shutil.copytree("a", "b")
@@ -268,6 +301,11 @@ def test_an_unset_variable_is_refused_before_anything_is_made(key):
         assert result.code == 2 and "experiment.yaml:" in result.text
         assert "SCRATCH, which is not set" in result.text
     assert list(files()) == [file]
+
+
+def test_a_shells_default_value_does_not_become_the_name_of_a_folder():
+    result = train(write_project(Path("project"), "${SCRATCH:-scratch}/ck"), "a", 6)
+    assert result.code == 2 and "only $NAME and ${NAME} are expanded" in result.text
 
 
 @pytest.mark.parametrize("is_set", [True, False])

@@ -65,10 +65,12 @@ class Checkpoint:
             self._check(name, self._chunks(name))
 
     def copy_to(self, target: Storage) -> None:
+        """With the files that callbacks have added to it."""
         with self._reading(MANIFEST):
             manifest = self._storage.read(MANIFEST)
-        for name in self._manifest["files"]:
-            _write(target, name, self._chunks(name))
+        for path in {*self._manifest["files"], *self._storage.files()} - {MANIFEST}:
+            folder, _, name = path.rpartition("/")
+            _write(target / folder if folder else target, name, self._chunks(path))
         target.publish(MANIFEST, manifest)
 
     def superseded(self, names: Iterable[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -41,7 +42,8 @@ class RunCheckpoints(CheckpointStore):
         super().__init__(location, **options)
         self._run, self._record, self._update = folder, record, update
         self._starts: list[str | None] = [None, *record.get("starts", [])]
-        self._is_outside = self.location != str(folder / CHECKPOINTS)
+        inside = folder / CHECKPOINTS
+        self._is_outside = self.location != str(inside) or inside.is_symlink()
         self._is_original = is_original
         self.recorded = batch_of(record.get("checkpoint"))
 
@@ -87,14 +89,20 @@ class RunCheckpoints(CheckpointStore):
         return "holds no checkpoint" if self._root.names() else "does not exist, or is empty"
 
     def copy_to(self, location: str) -> None:
-        """Those that are damaged stay behind, and are missed like any other."""
+        """Those that are damaged stay behind. A link at `location` gives way to the copies."""
+        is_link = os.path.islink(location)
+        target = Storage(f"{location}.tmp" if is_link else location)
         try:
             for checkpoint in self._readable():
                 with suppress(DamagedCheckpoint):
-                    checkpoint.copy_to(Storage(location) / checkpoint.location.rpartition("/")[2])
+                    checkpoint.copy_to(target / checkpoint.location.rpartition("/")[2])
+            if is_link:
+                os.makedirs(target.location, exist_ok=True)
+                os.unlink(location)
+                os.rename(target.location, location)
         except Exception as error:  # Each file system has exceptions of its own.
             with suppress(Exception):
-                Storage(location).remove_all()
+                target.remove_all()
             raise UsageError(
                 f"{self._run} is a copy, and its checkpoints cannot be copied from "
                 f"{self.location} to {location}: {reason(error)}."
