@@ -2,7 +2,9 @@
 
 import gc
 import io
+import os
 import sys
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +30,9 @@ COMMANDS = {
     "install-horovod": "install",
     "doctor": "install",
 }
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_format_warning = warnings.formatwarning
 
 
 class _LazyCommands(TyperGroup):
@@ -62,7 +67,14 @@ def _harness() -> None:
     """Train PyTorch trials from a YAML file, to the same weights on any number of ranks."""
 
 
+def _plain_warning(message: Warning | str, category: type[Warning], file: str, *rest: Any) -> str:
+    """The harness's own warnings are for the user, who has no use for their source line."""
+    is_ours = category is UserWarning and file.startswith(_PACKAGE)
+    return f"{message}\n" if is_ours else _format_warning(message, category, file, *rest)
+
+
 def main() -> None:
+    warnings.formatwarning = _plain_warning  # type: ignore[assignment]
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # Its encoding may lack a name's letters.
     try:

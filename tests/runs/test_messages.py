@@ -2,12 +2,14 @@
 
 import io
 import json
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from harness.cli import main
+from harness.runs import RunFolder
 from tests.runs.helpers import make_run
 from tests.runs.in_process import command, one_rank_here, train, write_project
 
@@ -29,6 +31,15 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         main()
     assert rb"\u8bd5\u9a8c" in stdout.buffer.getvalue()
+
+
+def test_a_warning_of_ours_comes_without_its_source_line(tmp_path):
+    make_run(tmp_path / "a")
+    RunFolder("a").update(project=str(tmp_path / "gone"))
+    words = ["check", "a/config.yaml", "--set", "unknown=1"]
+    done = subprocess.run([sys.executable, "-m", "harness", *words], capture_output=True, text=True)
+    assert done.stderr.startswith(f"The project {tmp_path}/gone is gone")
+    assert "warnings.warn" not in done.stderr
 
 
 @pytest.mark.parametrize(
