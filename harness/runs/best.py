@@ -1,4 +1,4 @@
-"""A run's best checkpoint and a search's best trial. Nothing stands in for them unannounced."""
+"""A run's best checkpoint and a search's best trial. Any substitute is announced."""
 
 from __future__ import annotations
 

@@ -88,6 +88,8 @@ class RunFolder:
         if self.exists():
             record = self.record()
             record |= ownership.claim_checkpoints(self.path, record, config, project)[0]
+            if locations.recorded_best(record) is not None:  # Keep a first release's best known.
+                record.setdefault("best_checkpoint_metric", record.get("best_metric"))
             if record["store"]:
                 check_writable(os.path.dirname(record["store"]))
         else:

@@ -1,4 +1,4 @@
-"""Before a run goes on: finds its checkpoints, and sees that their place is its alone."""
+"""Before a run resumes: finds its checkpoints, and gives a copy of a run a store of its own."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def storage_root(config: Config, project: Path) -> str | None:
 
 
 def new_store(config: Config, project: Path, run_id: str) -> str | None:
-    """A place for a run that has none. None is its own folder."""
+    """The store of a new run or a copy. None means the run's own folder."""
     if root := storage_root(config, project):
         check_writable(root)
     return root and f"{root}/{run_id}"

@@ -212,6 +212,16 @@ def test_the_second_best_does_not_stand_in_for_a_lost_best(age, harm):
     assert result.code == 1 and "batch-000000002 is " in result.text
 
 
+def test_the_weights_of_a_best_that_lost_its_manifest_are_never_removed(age):
+    file = trained()
+    age("a")
+    Path("a/checkpoints/batch-000000002/manifest.json").unlink()
+    before = files("a/checkpoints/batch-000000002")
+    assert "It was the run's best" in train(file, "a", 10).text
+    assert train(file, "a", 12).code == 0
+    assert files("a/checkpoints/batch-000000002").items() >= before.items()
+
+
 def test_a_best_validation_that_has_no_checkpoint_is_told_of():
     trained({"save_trial_best": 0})
     result = export("a", "--best")

@@ -1,4 +1,4 @@
-"""A store of checkpoints as one run sees it, whose record says what ought to be there."""
+"""One run's checkpoints, checked against what its record says should be there."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import StorageError, UsageError
-from harness.runs.files import reason
-from harness.runs.locations import CHECKPOINTS, Record, batch_of
+from harness.runs.files import reason, writing
+from harness.runs.locations import CHECKPOINTS, Record, batch_of, recorded_best
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
 from harness.runs.store.encoding import Snapshot
-from harness.runs.store.store import CheckpointStore
+from harness.runs.store.store import KEEP, CheckpointStore
 
 
 class CheckpointsMissing(StorageError, UsageError):
@@ -24,9 +24,10 @@ class CheckpointsMissing(StorageError, UsageError):
 
 
 class RunCheckpoints(CheckpointStore):
-    """Misses what is gone, and leaves out what a copy of the run's folder, or its original, wrote.
+    """Reports recorded checkpoints that are gone, and ignores those of another folder.
 
-    Each start of a run adds a token to its record, and signs its checkpoints with that.
+    A copy of a run's folder names the same store as its original. To tell their checkpoints apart,
+    each start of a run adds a random token to its record, and to the manifests that it writes.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class RunCheckpoints(CheckpointStore):
         return found
 
     def loss_of(self, batches: int) -> str | None:
-        """Why there is no opening that checkpoint, or None if there is."""
+        """Why that checkpoint cannot be opened, or None if it can."""
         folder = self._folder(batches)
         if batches not in self._folders():
             why = ": the run that this folder is a copy of may have removed it" * self.is_shared
@@ -118,8 +119,18 @@ class RunCheckpoints(CheckpointStore):
                 f"{self.location} is in use by a copy of {self._run}. "
                 "Resume this run, and it gets storage of its own."
             )
+        self._protect_damaged_best(before=header["batches"])
         super()._write(snapshots, header | {"start": self._starts[-1]})
         self.recorded = header["batches"]
+
+    def _protect_damaged_best(self, before: int) -> None:
+        """Its weights may be intact, and training will not make them again."""
+        best = recorded_best(self._record)
+        if best is None or best >= before or best not in self._folders():
+            return
+        if loss := self.loss_of(best):
+            with writing((folder := self._folder(best)).location):
+                folder.publish(KEEP, f"{loss} It was the run's best.\n".encode())
 
     def _note_best(self, batches: int | None, metric: float | None) -> None:
         location = None if batches is None else self._folder(batches).location
@@ -135,7 +146,7 @@ class RunCheckpoints(CheckpointStore):
         return [batches for batches in super()._folders() if batches not in foreign]
 
     def _foreign(self, after: int | None = None) -> set[int]:
-        """Those that another folder's start has signed, and all that come `after` a batch."""
+        """Those with a token that the record lacks, and all that come `after` a batch."""
         return {
             batches
             for batches in super()._folders()

@@ -23,6 +23,9 @@ from harness.runs.store.checkpoint import (
 )
 from harness.runs.store.encoding import Snapshot, encode
 
+KEEP = "KEEP"
+"""A file that protects what is left of a checkpoint with no manifest."""
+
 
 class CheckpointStore:
     """Any number of processes may read a store, but only one may save to it."""
@@ -167,7 +170,7 @@ class CheckpointStore:
         for batches in self._folders():
             folder = self._folder(batches)
             names = folder.names()
-            if MANIFEST not in names and batches not in self._damaged:
+            if MANIFEST not in names and KEEP not in names and batches not in self._damaged:
                 folder.remove_all()
             elif checkpoint := self._open(batches):
                 for name in checkpoint.superseded(names):
