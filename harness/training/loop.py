@@ -14,11 +14,13 @@ from harness.errors import HarnessError
 from harness.job import Ending, Job, Observer, Outcome, Started, Validated
 from harness.optim import BatchInfo
 from harness.training.data.batches import Share
+from harness.training.data.replay import ReplayInterrupted
 from harness.training.periods import Recurring
 from harness.training.profiling import Profiler
 from harness.training.records import Records
 from harness.training.reporting import Reporter
 from harness.training.session import Session, open_session
+from harness.training.state import start_training
 from harness.training.validation import Validation
 
 _ENDING = Request.STOP | Request.INTERRUPT
@@ -60,6 +62,8 @@ class Loop:
                 self._announce()
                 ending = self._earlier_ending() or self._train()
                 return self._outcome(ending)
+        except ReplayInterrupted:
+            return self._outcome("interrupted")
         finally:
             session.callbacks.call("on_trial_shutdown")
 
@@ -68,7 +72,7 @@ class Loop:
         with session.training(), self.profiler.running(self.total_batches):
             # What the hook draws was drawn before the checkpoint, and must not count twice.
             with randomness.preserved(session.context.device) if is_resumed else nullcontext():
-                session.callbacks.call("on_training_start")
+                start_training(session)
             self.owes_validation = self.config.perform_initial_validation and not is_resumed
             ending = "completed" if self.has_run_its_length() else self._do_what_is_due()
             self.reporter.restart_clock()
@@ -83,7 +87,7 @@ class Loop:
         session, progress = self.session, self.progress
         if not progress.batches_in_epoch:
             session.begin_epoch()
-        shares = session.training_feed.epoch(progress.epoch, skip=progress.batches_in_epoch)
+        shares = session.held.epoch(session.training_feed)
         for share in self.profiler.timing_batches(shares):
             self.train_batch(share)
             if ending := self.after_batch(share.ends_epoch):
@@ -108,13 +112,13 @@ class Loop:
         info = BatchInfo(
             index, share.samples, share.total_samples, epoch, is_last, state.job.seed, run_trial
         )
-        with state.on_share(share.samples, share.total_samples), state.engine.batch(info):
+        with state.on_share(share.samples, share.total_samples) as means, state.engine.batch(info):
             metrics = run_trial()
 
         progress.end_batch()
         for scheduler in state.schedulers:
             scheduler.catch_up(progress, session.training_feed.batches_per_epoch)
-        state.training_metrics.add(metrics, state.engine.weight, state.engine.loss_weight)
+        state.training_metrics.add(metrics, state.engine.weight, state.engine.loss_weight, means)
         self.reporter.count(share.total_samples)
         if share.ends_epoch:
             session.callbacks.call("on_training_epoch_end", epoch)
@@ -177,7 +181,7 @@ class Loop:
         progress.metrics, progress.validated_at = self.validation.run(), progress.batches
         metrics, value = progress.metrics, self.searcher_metric()
         self.records.log("validation", metrics)
-        session.callbacks.call("on_validation_end", metrics)
+        self.validation.end(metrics)
         session.show_schedules(metrics)
 
         is_best = self._improves(value, progress.best_metric)

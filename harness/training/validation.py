@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from harness import randomness
+from harness.training.buffers import OwnBuffers
 from harness.training.callbacks import overrides
 from harness.training.data.feed import AsGiven, Feed
 from harness.training.data.loader import DataLoader, to_torch
-from harness.training.metrics import held, plain, reduce_validation
+from harness.training.metrics import ValidationMetrics, held, plain
 from harness.training.session import Session
 from harness.training.trial import Trial
 
@@ -23,6 +24,7 @@ class Validation:
     def __init__(self, session: Session) -> None:
         self._session, self._run = session, session.run
         self._uses_collectives: bool | None = None
+        self.buffers = OwnBuffers([])
 
     @cached_property
     def _feed(self) -> Feed:
@@ -32,15 +34,26 @@ class Validation:
         session, run, reducers = self._session, self._run, self._run.reducers
         run.collectives.heartbeat.mark(run.progress.batches, "validation")
         run.engine.check(run.progress.batches)
-        run.engine.equalize_buffers()
+        self.buffers = OwnBuffers(session.context.models)
+        run.engine.equalize_buffers()  # All evaluate rank 0's model, which checkpoints hold.
         with self._evaluating(switch_weights):
             reducers.reset()
-            session.callbacks.call("on_validation_start")
+            self._call("on_validation_start")
             by_batch = overrides(session.trial, Trial, "evaluate_batch")
             metrics = self._by_batch() if by_batch else self._all_at_once()
             metrics |= reducers.reduce(for_training=False)
             reducers.reset()
         return {name: plain(value) for name, value in metrics.items()}
+
+    def end(self, metrics: dict[str, Any]) -> None:
+        """Go back to training. Until then, callbacks may read what was added up in buffers."""
+        self._call("on_validation_end", metrics)
+        self.buffers.put_back()
+
+    def _call(self, hook: str, *args: Any) -> None:
+        if self._session.callbacks.any_defines(hook):
+            with self.buffers.on_purpose():
+                self._session.callbacks.call(hook, *args)
 
     @contextmanager
     def _evaluating(self, switch_weights: bool) -> Iterator[None]:
@@ -68,28 +81,31 @@ class Validation:
         session, run = self._session, self._run
         evaluate: Callable[..., Any] = session.trial.evaluate_batch
         takes_index = len(inspect.signature(evaluate).parameters) > 1
-        outputs = []
-        session.callbacks.call("on_validation_epoch_start")
+        metrics = ValidationMetrics(run.collectives, session.trial.evaluation_reducer())
+        self._call("on_validation_epoch_start")
         for index, share in enumerate(self._feed.epoch(0)):
             run.collectives.heartbeat.mark(run.progress.batches, "validation")
-            if share.samples or self._might_be_awaited():
-                calls = run.trial_collectives
-                batch = session.to_device(share.data)
-                with run.on_share(share.samples, share.total_samples):
+            with run.on_share(share.samples, share.total_samples) as means:
+                if share.samples or self._might_be_awaited():
+                    calls, batch = self._collectives_so_far(), session.to_device(share.data)
                     returned = evaluate(batch, index) if takes_index else evaluate(batch)
-                self._uses_collectives = self._uses_collectives or run.trial_collectives > calls
-                if share.samples:
-                    outputs.append((held(returned, "evaluate_batch"), share.samples))
+                    has_called = self._collectives_so_far() > calls
+                    self._uses_collectives = self._uses_collectives or has_called
+            if share.samples:
+                metrics.add(index, returned, means)
             if run.job.test:
                 break
-        session.callbacks.call("on_validation_epoch_end", [metrics for metrics, _ in outputs])
-        return reduce_validation(run.collectives, outputs, session.trial.evaluation_reducer())
+        self._call("on_validation_epoch_end", metrics.outputs)
+        return metrics.reduce(run.agreement.tell)
 
     def _might_be_awaited(self) -> bool:
         """A rank with no sample sits a batch out, unless `evaluate_batch` talks to other ranks."""
         if self._uses_collectives is None:
-            return self._run.trial_collectives > 0
+            return self._collectives_so_far() > 0
         return self._uses_collectives
+
+    def _collectives_so_far(self) -> int:
+        return self._run.trial_collectives + self._run.libraries.collectives
 
     def _all_at_once(self) -> dict[str, Any]:
         session, run = self._session, self._run
@@ -98,5 +114,7 @@ class Validation:
             loader = session.validation_loader
             loader = loader.loader if isinstance(loader, AsGiven) else loader
             loader = to_torch(loader) if isinstance(loader, DataLoader) else loader
-            metrics = held(session.trial.evaluate_full_dataset(loader), "evaluate_full_dataset")
+            with run.collectives.group.alone():
+                returned = session.trial.evaluate_full_dataset(loader)
+            metrics = held(returned, "evaluate_full_dataset")
         return run.collectives.broadcast_object({k: plain(v) for k, v in metrics.items()})

@@ -1,0 +1,212 @@
+"""How what a trial holds differs from what its constructor gave, in a form that can be stored."""
+
+import enum
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from harness.errors import UsageError
+from harness.torch_internals import tree_any_only, tree_map_only
+from harness.training.held.summary import SCALARS, can_store
+from harness.training.held.walk import (
+    Slot,
+    Via,
+    Walk,
+    has_state,
+    is_in_data,
+    is_library,
+    is_resource,
+    set_state,
+)
+
+Entry = dict[str, Any]
+Entries = dict[str, Entry]
+"""What is stored of each slot, by its name."""
+
+_MOST_ITEMS, _MOST_BYTES_OF_DATA = 500_000, 64 << 20
+_CACHE_ITEMS, _CACHE_BYTES = 2_000, 1 << 20
+
+
+class Baseline:
+    """The slots as they were built."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.walk = walk.summarised()
+        self.kept: set[str] = set()
+        """Slots that have been stored or restored, and so are stored from then on."""
+
+    def has_changed(self, name: str, slot: Slot) -> bool:
+        built = self.walk.slots.get(name)
+        if not built or slot.summary.differs_from(built.summary):
+            return True
+        is_sampled = slot.summary.bytes > 0 and slot.via is not Via.STATE
+        return is_sampled and slot.value is not built.value
+
+    def adopt(self, name: str, slot: Slot) -> None:
+        """Count this as built."""
+        self.walk.slots[name] = slot
+        self.walk.objects |= {slot.home: slot.value} if slot.home else {}
+
+    def changes(self, walk: Walk) -> tuple[Entries, dict[str, str]]:
+        """What is to be stored, and the digests of what would be lost."""
+        entries: Entries = {}
+        lost: dict[str, str] = {}
+        made, ignored, incomplete = set(), set(), set()
+        for name, slot in walk.slots.items():
+            if slot.owner in ignored:
+                ignored.add(name)
+            elif not (self.has_changed(name, slot) or name in self.kept):
+                if is_iterator(slot.value) and not is_in_data(name) and _is_users(slot, walk):
+                    lost[name] = slot.summary.digest  # It may have moved, unseen.
+            elif self._is_cache(name, slot):
+                ignored.add(name)
+                incomplete.add(slot.owner)
+            elif entry := self._entry(name, slot, walk):
+                entries[name] = entry
+            elif slot.owner in made:  # as part of something that is named, or made again
+                made.add(name)
+            else:
+                (made if _bears_on_training(slot) else ignored).add(name)
+                incomplete.add(slot.owner)
+                if name in made and _is_users(slot, walk) and not _is_layer(slot.value, walk):
+                    lost[name] = slot.summary.digest
+        # A flag may say that the missing thing has been made; in data, a number may say which.
+        for name in list(entries):
+            slot, kind = walk.slots[name], SCALARS if is_in_data(name) else bool
+            if slot.owner in incomplete and isinstance(slot.value, kind) and slot.key != "training":
+                lost[name] = slot.summary.digest
+                del entries[name]
+        self.kept |= entries.keys()
+        return entries, lost
+
+    def _entry(self, name: str, slot: Slot, walk: Walk) -> Entry | None:
+        value, built = slot.value, self.walk.slots.get(name)
+        entry = {"owner": slot.owner, "key": slot.key if can_store(slot.key) else None}
+        entry |= {"is_item": slot.via is Via.ITEM, "built": built and built.summary.digest}
+        if slot.home:
+            is_known = slot.home in self.walk.objects or id(value) in walk.managed
+            is_pointer = slot.home != name or name in self.kept
+            return entry | {"object": slot.home} if is_known and is_pointer else None
+        if isinstance(value, enum.Enum):
+            is_known = bool(built and type(built.value) is type(value))
+            return entry | {"member": value.name} if is_known else None
+        is_too_large = is_in_data(name) and slot.summary.bytes > _MOST_BYTES_OF_DATA
+        if is_too_large or slot.summary.items > _MOST_ITEMS:
+            return None
+        in_place = bool(built and built.value is value)
+        value = dict(value) if in_place and isinstance(value, dict) else value
+        on_gpu = tree_any_only(Tensor, lambda tensor: tensor.is_cuda, value)
+        entry |= {"value": value, "in_place": in_place, "on_gpu": on_gpu}
+        return entry if can_store(value) else None
+
+    def _is_cache(self, name: str, slot: Slot) -> bool:
+        """Samples that a data set keeps once it has loaded them."""
+        built = self.walk.slots.get(name)
+        was_empty = not built or (built.summary.items <= 1 and not built.summary.bytes)
+        is_large = slot.summary.items > _CACHE_ITEMS or slot.summary.bytes > _CACHE_BYTES
+        is_filled = was_empty and is_large and slot.via is not Via.STATE
+        return is_in_data(name) and (is_filled or "cache" in str(slot.key).lower())
+
+    def is_built_otherwise(self, name: str, entry: Entry) -> bool:
+        """Whether a plain value starts from another than in the run that stored it."""
+        if not (entry["built"] and (built := self.walk.slots.get(name))):
+            return False
+        owner = self.walk.objects.get(built.owner)
+        is_weights = isinstance(owner, nn.Module) and isinstance(built.value, Tensor)
+        has_state_dict = built.via is Via.STATE and hasattr(owner, "state_dict")
+        return built.summary.digest != entry["built"] and not (is_weights or has_state_dict)
+
+    def restore(self, entries: Entries, walk: Walk, device: torch.device) -> list[str]:
+        """Returns the names of what has no place in the trial as it is."""
+        objects, missing = self.walk.objects | walk.objects, []
+        for name, entry in entries.items():
+            if entry["owner"] not in objects:
+                missing.append(entry["owner"])
+            elif _put(entry, walk.slots.get(name), objects, device):
+                self.kept.add(name)
+            else:
+                missing.append(name)
+        return missing
+
+
+def _put(entry: Entry, slot: Slot | None, objects: dict[str, Any], device: torch.device) -> bool:
+    owner, current, value = objects[entry["owner"]], slot and slot.value, entry.get("value")
+    if "object" in entry and (value := objects.get(entry["object"])) is None:
+        return False
+    if "member" in entry:
+        if not isinstance(current, enum.Enum):
+            return False
+        value = type(current)[entry["member"]]
+    if entry.get("on_gpu"):
+        value = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+    if slot and slot.via is Via.STATE:
+        try:
+            set_state(owner, value)
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise UsageError(f"the checkpoint does not fit `{slot.owner}`: {error}") from None
+        return True
+    is_in_place = entry.get("in_place") or isinstance(current, nn.Parameter)
+    if "value" in entry and is_in_place and _overwrite(current, value):
+        return True
+    if (key := slot.key if slot else entry["key"]) is None:
+        return False
+    try:
+        if entry["is_item"]:
+            owner[key] = value
+        else:
+            setattr(owner, key, value)
+    except (AttributeError, IndexError, TypeError):  # a tuple, say
+        return False
+    return True
+
+
+def _overwrite(current: Any, value: Any) -> bool:
+    """In place, for the sake of whatever else refers to it."""
+    if isinstance(current, Tensor) and isinstance(value, Tensor):
+        if isinstance(current, nn.UninitializedParameter | nn.UninitializedBuffer):
+            current.materialize(value.shape)
+        if (current.shape, current.dtype) == (value.shape, value.dtype) and all(current.stride()):
+            current.data.copy_(value)
+        else:
+            current.data = value.to(current.device)
+    elif isinstance(current, np.ndarray) and current.shape == np.shape(value):
+        current[...] = value
+    elif isinstance(current, dict | set) and isinstance(value, dict | set):
+        current.clear()
+        current.update(value)
+    elif isinstance(current, list | deque) and isinstance(value, list | deque):
+        current.clear()
+        current.extend(value)
+    else:
+        return False
+    return True
+
+
+def is_iterator(value: Any) -> bool:
+    is_stored = isinstance(value, weakref.ProxyTypes) or has_state(value)
+    return isinstance(value, Iterator) and not (is_resource(value) or is_stored)
+
+
+def _bears_on_training(slot: Slot) -> bool:
+    """Not a file that was opened, nor a library's passive object, such as a distribution."""
+    value = slot.value
+    if is_iterator(value):
+        return not is_in_data(slot.owner)  # A replay makes the data's again.
+    is_active = has_state(value) or callable(value)
+    is_container = isinstance(value, dict | list | tuple | deque)
+    return not slot.home or is_active or is_container or not is_library(type(value))
+
+
+def _is_users(slot: Slot, walk: Walk) -> bool:
+    """Not a library's own workings."""
+    return not (is_library(type(walk.objects[slot.owner])) and str(slot.key).startswith("_"))
+
+
+def _is_layer(value: Any, walk: Walk) -> bool:
+    """Of a wrapped model. Loading the weights will say if it is missing."""
+    return isinstance(value, nn.Module) and any(id(p) in walk.managed for p in value.parameters())

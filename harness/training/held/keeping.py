@@ -1,0 +1,287 @@
+"""When held state is taken and put back in the course of a run, and what the user is told."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness import randomness
+from harness.optim import fingerprint, to_host
+from harness.torch_internals import uncompiled
+from harness.training.data.base import Feed
+from harness.training.data.batches import Share
+from harness.training.data.indexed import IndexedFeed
+from harness.training.held.changes import Baseline, Entries, is_iterator
+from harness.training.held.hyperparameters import Hyperparameters, families_in
+from harness.training.held.summary import SCALARS, Summary
+from harness.training.held.walk import (
+    GENERATORS,
+    LOADER,
+    VALIDATION_LOADER,
+    Walk,
+    is_ours,
+    is_scheduler,
+)
+from harness.training.run_state import RunState
+
+State = dict[str, Any]
+
+_DATA_SET = f"{LOADER}.dataset"
+_REMEDY = (
+    "Return what it takes to make it again from the `state_dict` of the trial or of a callback, "
+    "and make it again in `load_state_dict`."
+)
+_UNSTORED = (
+    "changes during training and is not in the checkpoint, so a resumed run would differ from an "
+    f"unbroken one. {_REMEDY}"
+)
+_LOST = f"is not as it was at the checkpoint, so this run differs from an unbroken one. {_REMEDY}"
+_REBUILT = "is built with another value than before, and goes on from that, not the checkpoint's."
+_SET_AGAIN = (
+    "was changed by `on_training_start`, which runs again on resuming, after the checkpoint is "
+    "loaded. Change it only `if context.get_initial_batch() == 0`."
+)
+_IN_WORKERS = (
+    "is a generator that each loader worker has a copy of, which no checkpoint holds. If samples "
+    "draw from it, this run differs from an unbroken one: use the global generators instead."
+)
+_LENGTH = (
+    "the training data had a length of {:,} at the checkpoint, and has {:,} now. The epoch goes on "
+    "from the same batch of another order, so samples may be repeated or left out. Restore the "
+    "data, or start a new run with `initial_weights`."
+)
+
+
+class HeldState:
+    """One rank's. Make it once the trial is built, and before anything is loaded."""
+
+    def __init__(
+        self,
+        run: RunState,
+        trial: Any,
+        callbacks: Mapping[str, Any] | None = None,
+        loader: Any = None,
+        validation_loader: Any = None,
+    ) -> None:
+        self._run, self._loader = run, loader
+        self._loaders = {LOADER: loader, VALIDATION_LOADER: validation_loader}
+        self._users: dict[str, Any] = {}
+        named = {f"callbacks[{name!r}]": each for name, each in (callbacks or {}).items()}
+        for name, each in ({"self": trial} | named).items():
+            if not is_ours(type(each)):
+                self._users[name] = each
+            elif hasattr(each, "original"):  # Determined's
+                self._users[f"{name}.original"] = each.original
+        self._modules: list[tuple[str, nn.Module]] = []
+        self._schedulers: dict[str, Any] = {}
+        self._baseline = Baseline(self._look(None))
+        self._loaded: State = {}
+        self._may_be_rebuilt = False
+        self._at_epoch_start: Entries = {}
+        self._after_replay: Entries = {}
+        self._length: int | None = None
+        """Of the training data, at the epoch's start."""
+        self.hyperparameters = Hyperparameters(run, lambda: self._schedulers)
+        run.engine.audit_too(lambda: self._modules)
+
+    def look(self) -> Walk:
+        """Find what is held now."""
+        return self._look(self._baseline.walk)
+
+    def state_dict(self) -> State:
+        """All ranks call this."""
+        entries, lost = self._baseline.changes(self.look())
+        # A `state_dict` may well cover them under other names. Resuming will show whether it did.
+        if lost and not self._has_state_dict():
+            self._tell(lost, _UNSTORED)
+        entries |= self._after_replay
+        if (collectives := self._run.collectives).size > 1:  # One copy of a teacher is enough.
+            values: State = {name: entry.get("value") for name, entry in entries.items()}
+            own = {n: (v.shape, fingerprint(v)) for n, v in values.items() if _is_dense(v)}
+            for name, first in collectives.broadcast_object(own).items():
+                if collectives.rank and own.get(name) == first:
+                    entries[name] = entries[name] | {"value": None, "as_rank_0": True}
+        is_in_epoch = self._run.progress.batches_in_epoch
+        return {
+            "values": entries,
+            "at_epoch_start": self._at_epoch_start if is_in_epoch else {},
+            "lost": lost,
+            "length": self._length if is_in_epoch else _length_of(self._loader),
+        }
+
+    def load_state_dict(
+        self, own: State, first: State, has_new_settings: bool, same_ranks: bool
+    ) -> None:
+        """After the user's `load_state_dict`s. It takes effect at the end of `starting`."""
+        entries, slots = own["values"], self.look().slots
+        for name, entry in list(entries.items()):
+            if entry.pop("as_rank_0", False):
+                entry["value"] = first["values"][name]["value"]
+            slot = slots.get(name)
+            is_plain = slot and not slot.home and slot.owner in self._users
+            if slot and is_plain and self._baseline.has_changed(name, slot):
+                del entries[name]  # The user has seen to it.
+        self._may_be_rebuilt = has_new_settings or not same_ranks
+        is_cut_anew = not same_ranks and getattr(self._loader, "sharded", False)
+        self._loaded = own | ({"length": None} if is_cut_anew else {})
+
+    def load_for_evaluation(self, own: State | None) -> None:
+        entries = own["values"] if own else {}
+        self._restore({name: each for name, each in entries.items() if not _is_of_loader(name)})
+
+    @contextmanager
+    def starting(self, feed: Feed) -> Iterator[None]:
+        """Around `on_training_start`, which runs again on resuming and must not undo that."""
+        before, weights = Baseline(self.look()), self._weights()
+        yield
+        self._tell(
+            [name for name, now in self._weights().items() if now != weights.get(name, now)],
+            _SET_AGAIN,
+        )
+        for name, slot in self.look().slots.items():
+            # What the hook makes, it makes again: objects, and facts such as the time.
+            if (slot.home or isinstance(slot.value, SCALARS)) and before.has_changed(name, slot):
+                self._baseline.adopt(name, slot)
+        self.hyperparameters.load_late_schedulers()
+        if self._loaded:
+            self._resume(feed, self._loaded)
+            self._loaded = {}
+
+    def epoch(self, feed: Feed) -> Iterator[Share]:
+        """What is left of it. A replay starts from the data's state at the epoch's start."""
+        epoch, skip = self._run.progress.epoch, self._run.progress.batches_in_epoch
+        if not skip:
+            self._length = _length_of(self._loader)
+            with randomness.preserved():
+                walk = self._baseline.walk.again_from(LOADER)
+            self._at_epoch_start = copy.deepcopy(to_host(self._baseline.changes(walk)[0]))
+        if not self._after_replay:
+            return feed.epoch(epoch, skip)
+        # A feed replays only when it is asked for a batch, so it is asked for the last one again.
+        next(shares := feed.epoch(epoch, skip - 1), None)
+        self._restore(self._after_replay)
+        self._after_replay = {}
+        return shares
+
+    def _resume(self, feed: Feed, state: State) -> None:
+        entries, progress = state["values"], self._run.progress
+        if self._may_be_rebuilt:  # Otherwise a value that starts from another is a clock's, say.
+            rebuilt = [
+                n for n, each in entries.items() if self._baseline.is_built_otherwise(n, each)
+            ]
+            self._tell(rebuilt, _REBUILT)
+            for name in rebuilt:
+                del entries[name]
+                state["at_epoch_start"].pop(name, None)
+        if isinstance(feed, IndexedFeed):
+            feed.draw_until(progress.epoch)
+        if progress.batches_in_epoch:
+            self._at_epoch_start = state["at_epoch_start"]
+            latest = {name: entries.pop(name) for name in list(entries) if _is_of_loader(name)}
+            entries |= copy.deepcopy(self._at_epoch_start)
+            # A stream that can seek answers for its own state, but not for its `collate_fn`'s.
+            if feed.state_dict() is None or not all(n.startswith(_DATA_SET) for n in latest):
+                self._after_replay = latest
+        missing, walk = self._restore(entries), self.look()
+        for name, digest in state["lost"].items():
+            slot = walk.slots.get(name)
+            is_unseen = slot and is_iterator(slot.value) and not self._has_state_dict()
+            if not slot or slot.summary.digest != digest or is_unseen:
+                missing.append(name)
+        self._tell(missing, _LOST)
+
+        # Workers start each epoch from the original, unless they persist; and a stream is replayed.
+        is_skipping = isinstance(feed, IndexedFeed) and progress.batches_in_epoch
+        persists = getattr(self._loader, "persistent_workers", False)
+        if getattr(self._loader, "num_workers", 0) and (is_skipping or persists):
+            found = (name for name, each in walk.objects.items() if isinstance(each, GENERATORS))
+            self._tell([n for n in found if n.startswith(_DATA_SET)], _IN_WORKERS)
+        self._length = _length_of(self._loader)
+        lengths = state["length"], self._length
+        if None not in lengths and lengths[0] != lengths[1]:
+            self._run.agreement.tell("length", _LENGTH.format(*lengths))
+
+    def _restore(self, entries: Entries) -> list[str]:
+        # A generator that the trial holds may be a global one, which has been seen to.
+        with randomness.preserved(device := self._run.collectives.device):
+            return self._baseline.restore(entries, self.look(), device)
+
+    def _look(self, earlier: Walk | None) -> Walk:
+        run = self._run
+        models = {f"model_{n}": uncompiled(each) for n, each in enumerate(run.engine.models)}
+        wrapped = {f"scheduler_{n}": each.scheduler for n, each in enumerate(run.schedulers)}
+        with randomness.preserved(run.collectives.device):
+            walk = Walk(models | self._loaders | self._users | wrapped, self._managed(), earlier)
+        inside = {name: each for name, each in walk.objects.items() if name not in walk.roots}
+        unwrapped = {
+            n.removeprefix("self."): each for n, each in inside.items() if is_scheduler(each)
+        }
+        self._schedulers = wrapped | unwrapped
+        self._modules = list(_untrained_modules(walk))
+        return walk
+
+    def _managed(self) -> dict[str, Any]:
+        """What other parts of the checkpoint hold."""
+        engine = self._run.engine
+        found: dict[str, Any] = {}
+        for number, model in enumerate(engine.models):
+            state = uncompiled(model).state_dict(prefix=f"model_{number}.", keep_vars=True)
+            found |= {name: value for name, value in state.items() if isinstance(value, Tensor)}
+        for each, wrapped in zip(engine.optimizers, engine.wrapped_optimizers, strict=True):
+            inner = (family.optimizer for family in families_in(each.family))
+            parts = wrapped, each.optimizer, *inner, *each.live_parameters()
+            found |= {f"{each.name}[{place}]": part for place, part in enumerate(parts)}
+        return found
+
+    def _weights(self) -> dict[str, str]:
+        parameters = self._run.engine.named_parameters() if self._loaded else {}
+        return {name: Summary(parameter).digest for name, parameter in parameters.items()}
+
+    def _has_state_dict(self) -> bool:
+        return any(getattr(each, "state_dict", dict)() for each in self._users.values())
+
+    def _tell(self, names: Iterable[str], text: str) -> None:
+        outermost: list[str] = []
+        for name in dict.fromkeys(names):
+            if not name.startswith(tuple(each + mark for each in outermost for mark in ".[")):
+                outermost.append(name)
+        if outermost:
+            others = ", ".join(f"`{_shown(name)}`" for name in outermost[1:4])
+            more = f" and {len(outermost) - 4} more" if len(outermost) > 4 else ""
+            also = f" The same goes for {others}{more}." if others else ""
+            self._run.agreement.tell(
+                ("held", outermost[0]), f"`{_shown(outermost[0])}` {text}{also}"
+            )
+
+
+def _untrained_modules(walk: Walk) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost. One that an unwrapped optimizer trains is told of under that cause."""
+    optimizers = (each for each in walk.objects.values() if isinstance(each, torch.optim.Optimizer))
+    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+    trained = {id(parameter) for group in groups for parameter in group["params"]} - walk.managed
+    for name, slot in walk.slots.items():
+        is_module = slot.home == name and isinstance(slot.value, nn.Module)
+        is_outermost = is_module and not isinstance(walk.objects[slot.owner], nn.Module)
+        if is_outermost and trained.isdisjoint(map(id, slot.value.parameters())):
+            yield _shown(name), slot.value
+
+
+def _is_of_loader(name: str) -> bool:
+    return name.startswith(LOADER)
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided and value.numel() > 1
+
+
+def _length_of(loader: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(getattr(loader, "dataset", loader))
+    return None
+
+
+def _shown(name: str) -> str:
+    return name.replace(".original.", ".", 1).removesuffix(".state_dict()")
