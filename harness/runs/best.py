@@ -1,4 +1,4 @@
-"""A run's best checkpoint and a search's best trial. Nothing stands in for them unannounced."""
+"""A run's best checkpoint and a search's best trial. Any substitute is announced."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from pathlib import Path
 
 from harness.errors import UsageError
 from harness.runs.folder import RunFolder
+from harness.runs.locations import recorded_best
 from harness.runs.metrics import read_metrics
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import Checkpoint, DamagedCheckpoint
 from harness.runs.summary import SearchSummary
-from harness.runs.whereabouts import recorded_best
 
 Notify = Callable[[str], None]
 

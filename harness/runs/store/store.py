@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from harness.errors import HarnessError
+from harness.errors import StorageError
 from harness.runs.files import reason, to_strict_json
+from harness.runs.locations import CHECKPOINT_NAME
 from harness.runs.lock import FolderLost
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import (
@@ -21,7 +22,9 @@ from harness.runs.store.checkpoint import (
     write_checkpoint,
 )
 from harness.runs.store.encoding import Snapshot, encode
-from harness.runs.whereabouts import CHECKPOINT_NAME
+
+KEEP = "KEEP"
+"""A file that protects what is left of a checkpoint with no manifest."""
 
 
 class CheckpointStore:
@@ -139,7 +142,7 @@ class CheckpointStore:
         except Exception as error:  # Each file system has exceptions of its own.
             with suppress(Exception):
                 self._remove_leftovers()
-            raise HarnessError(
+            raise StorageError(
                 f"Cannot write checkpoint {self._folder(batches).location}: {reason(error)}. "
                 "Earlier checkpoints are intact: mend the storage, then resume the run."
             ) from None
@@ -167,7 +170,7 @@ class CheckpointStore:
         for batches in self._folders():
             folder = self._folder(batches)
             names = folder.names()
-            if MANIFEST not in names and batches not in self._damaged:
+            if MANIFEST not in names and KEEP not in names and batches not in self._damaged:
                 folder.remove_all()
             elif checkpoint := self._open(batches):
                 for name in checkpoint.superseded(names):
@@ -194,7 +197,7 @@ class CheckpointStore:
         try:
             names = self._root.names()
         except Exception as error:
-            raise HarnessError(f"Cannot list {self.location}: {reason(error)}.") from None
+            raise StorageError(f"Cannot list {self.location}: {reason(error)}.") from None
         return sorted(int(found[1]) for found in map(CHECKPOINT_NAME.fullmatch, names) if found)
 
     def _folder(self, batches: int) -> Storage:

@@ -1,4 +1,4 @@
-"""Before a run goes on: finds its checkpoints, and sees that their place is its alone."""
+"""Before a run resumes: finds its checkpoints, and gives a copy of a run a store of its own."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 from harness.errors import UsageError
 from harness.formatting import slug
-from harness.runs.paths import exists, expand, within
-from harness.runs.storage import check_writable
-from harness.runs.whereabouts import (
+from harness.runs.locations import (
     CHECKPOINTS,
     Record,
     checkpoints_in,
     identity,
     is_original,
-    places,
+    possible_stores,
 )
+from harness.runs.paths import exists, expand, within
+from harness.runs.storage import check_writable
 
 if TYPE_CHECKING:
     from harness.config import Config
@@ -40,43 +40,46 @@ def storage_root(config: Config, project: Path) -> str | None:
         raise
 
 
-def first_store(config: Config, project: Path, run_id: str) -> str | None:
-    """A place for a run that has none. None is its own folder."""
+def new_store(config: Config, project: Path, run_id: str) -> str | None:
+    """The store of a new run or a copy. None means the run's own folder."""
     if root := storage_root(config, project):
         check_writable(root)
     return root and f"{root}/{run_id}"
 
 
-def take_custody(
+def claim_checkpoints(
     folder: Path, record: Record, config: Config, project: Path
 ) -> tuple[Record, str | None]:
     """What to change in the record, and what to tell the user. Nothing is ever removed."""
-    from harness.runs.store.owned import RunCheckpoints  # It imports torch.
+    from harness.runs.store.run_checkpoints import RunCheckpoints  # It imports torch.
 
     root, inside = storage_root(config, project), str(folder / CHECKPOINTS)
     wanted = f"{root}/{record['id']}" if root else inside
-    locations = dict.fromkeys([wanted, *places(folder, record)])
+    candidates = dict.fromkeys([wanted, *possible_stores(folder, record)])
     original = is_original(folder, record)
-    stores = [RunCheckpoints(each, folder, record, is_original=original) for each in locations]
-    recorded, held = stores[0].recorded, {store: store.committed() for store in stores}
-    found = max(stores, key=lambda store: (recorded in held[store], bool(held[store])))
-    if recorded is not None and not held[found]:
+    stores = [RunCheckpoints(each, folder, record, is_original=original) for each in candidates]
+    # It looks no further than it must: a store that the run has left may be out of reach.
+    found = next((each for each in stores if each.recorded in each.committed()), None)
+    found = found or next(filter(RunCheckpoints.committed, stores), stores[0])
+    if found.recorded is not None and not found.committed():
         raise found.all_missing(stores)
 
     run_id, store, remark = record["id"], found.location, None
     if found.is_shared:
-        found.latest(lambda damage: None)  # If none is whole, it is there that one is restored.
+        # This raises if none is whole, while the run still looks where one would be restored.
+        latest = found.latest(lambda damage: None)
+        source = os.path.realpath(inside) if store == inside else store
         run_id = new_id(config.name)
-        store = first_store(config, project, run_id) or inside
+        store = new_store(config, project, run_id) or inside
         found.copy_to(store)
-        if held[found]:
+        if latest:
             remark = (
                 f"{folder} is a copy, or came from another file system, so it now has checkpoints "
-                f"of its own in {store}. Those in {found.location} are left to the original."
+                f"of its own in {store}. Those in {source} are left to the original."
             )
     elif store != wanted:
         if config.checkpoint_storage.url != record["config"]["checkpoint_storage"]["url"]:
-            first_store(config, project, run_id)
+            new_store(config, project, run_id)
             raise UsageError(
                 f"checkpoint_storage has changed, but this run's checkpoints are in {store}. "
                 f"Change it back, or copy them to {wanted}."
