@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 import time
 from collections import deque
@@ -24,9 +23,9 @@ from harness.job import Event, Observer, Started, Validated
 from harness.runs import RunFolder
 from harness.runs.files import read_document, write_document, write_file
 from harness.runs.folder import RECORD_FILE
+from harness.runs.locations import may_share_store
 from harness.runs.lock import check_still_held
 from harness.runs.summary import SEARCH_FILE, SEARCH_FORMAT, best_first
-from harness.runs.whereabouts import is_original
 from harness.search import asha
 from harness.search.planner import MOST_REJECTIONS_IN_A_ROW, PlannedTrial, Planner
 from harness.search.slots import SlotGroup, slot_groups
@@ -37,13 +36,6 @@ BEST_FILE = "best.yaml"
 # Keys under "fixed" in search.json. Messages show them, but rewording one changes the format.
 _STORED_ORDER = "order of the ranges"
 _STORED_RUNGS = "the searcher's rungs"
-
-# A trial's record has only the text of its error: the harness's own, or that of the trial's code.
-_STORAGE_FAULT = re.compile(
-    r"^Cannot (write|read|list|use) |^Checkpoint .* is damaged|but none is found:"
-    r"|is in use by a copy|nothing more is written there|No space left on device|quota exceeded",
-    re.MULTILINE,
-)
 
 
 class Search:
@@ -58,11 +50,13 @@ class Search:
         self._planner = Planner(runner.experiment, folder / JOURNAL_FILE)
         self._results: dict[int, TrialResult] = {}
         self._unfinished: deque[PlannedTrial] = deque()
+        self._held_up: set[int] = set()
+        """The trials that the storage has failed since this start. They are not finished."""
         self._check_journal()
         for trial in self._planner.trials:
             # When nothing worked, the user has probably mended the code since.
             self._restore_trial(trial, retry_failed=earlier.get("state") == "failed")
-        self._take_custody()
+        self._claim_checkpoints()
 
     def run(self, stop_requested: Callable[[], bool]) -> Result:
         if self._unfinished or len(self._planner.trials) < self._planner.size:
@@ -117,9 +111,10 @@ class Search:
             if not folder.exists():
                 raise  # The storage is at fault, and would fail every trial.
             result = recorded(folder, trial.number)
-            if result.error == (str(error) or None):
-                return result
-            return replace(result, state="failed", error=str(error))  # It could not be recorded.
+            is_recorded = result.error == (str(error) or None)
+            if not is_recorded or _failed_for_storage(folder.record()):
+                self._held_up.add(trial.number)
+            return result if is_recorded else replace(result, state="failed", error=str(error))
 
     def _observer(self, trial: PlannedTrial, config: Config) -> Observer:
         started: Started | None = None
@@ -142,7 +137,8 @@ class Search:
         result = recorded(folder, trial.number) if folder.exists() else None
         if (
             result is None
-            or _is_unfinished(result)
+            or result.state == "interrupted"
+            or _failed_for_storage(folder.record())
             or (retry_failed and result.state in ("failed", "invalid"))
             or has_more_to_do(folder, self._config)
         ):
@@ -159,7 +155,7 @@ class Search:
                 "cannot be resumed. Restore the file, or start a new search in another folder."
             )
 
-    def _take_custody(self) -> None:
+    def _claim_checkpoints(self) -> None:
         """Before any trial trains, so that all whose checkpoints are missing are named at once."""
         problems = []
         for trial in self._planner.trials:
@@ -169,13 +165,11 @@ class Search:
                     remedy = "Restore it, or remove the folder to start that trial over."
                     problems.append(f"{folder.path} has lost its {RECORD_FILE}. {remedy}")
                 continue
-            record = folder.record()
-            is_outside = record["config"]["checkpoint_storage"]["url"]
-            if is_finished and (not is_outside or is_original(folder.path, record)):
+            if is_finished and not may_share_store(folder.path, folder.record()):
                 continue
             try:
                 config = self._planner.config(trial)
-                self._runner.take_custody(folder, config, is_finished=is_finished)
+                self._runner.claim_checkpoints(folder, config, is_finished=is_finished)
             except UsageError as error:
                 problems.append(str(error))
         if problems:
@@ -183,7 +177,7 @@ class Search:
 
     def _finish(self, result: TrialResult) -> None:
         self._results[result.number] = result
-        if not _is_unfinished(result):
+        if result.state != "interrupted" and result.number not in self._held_up:
             self._planner.finish(result)
 
     def _close(self) -> Result:
@@ -210,9 +204,9 @@ class Search:
                 f"The search gave up: {MOST_REJECTIONS_IN_A_ROW} trials in a row rejected their "
                 "hyperparameters. Narrow the ranges to values that the trial accepts."
             )
-        if held_up := [str(each.number) for each in trials if _failed_for_storage(each)]:
+        if held_up := ", ".join(map(str, sorted(self._held_up))):
             return "interrupted", (
-                f"The search is not finished: the storage failed trial {', '.join(held_up)}. "
+                f"The search is not finished: the storage failed trial {held_up}. "
                 "Mend that, and --resume goes on from there."
             )
         if sum(each.state != "interrupted" for each in trials) < self._planner.size:
@@ -229,7 +223,7 @@ class Search:
         assert best.folder is not None
         heading = f"# Trial {best.number} of the search in this folder: `harness run` repeats it.\n"
         config = (folder := RunFolder(best.folder)).config()
-        self._runner.take_custody(folder, config, is_finished=True)  # It tells of what is missing.
+        self._runner.claim_checkpoints(folder, config, is_finished=True)  # Warns of lost ones.
         text = heading + dump_yaml(as_single(config))
         write_file(self._folder / BEST_FILE, text.encode())
         file, metric = nearby(self._folder / BEST_FILE), self._config.searcher.metric
@@ -262,13 +256,10 @@ class Search:
         return {".".join(path): value for path, value in values.items()}
 
 
-def _failed_for_storage(result: TrialResult) -> bool:
-    return result.state == "failed" and bool(_STORAGE_FAULT.search(result.error or ""))
-
-
-def _is_unfinished(result: TrialResult) -> bool:
-    """Whether it ended for a reason that says nothing of its hyperparameters."""
-    return result.state == "interrupted" or _failed_for_storage(result)
+def _failed_for_storage(record: dict[str, Any]) -> bool:
+    # The first release recorded only the message.
+    is_by_message = (record.get("error") or "").startswith(("Cannot write ", "Cannot list "))
+    return record["state"] == "failed" and record.get("storage_fault", is_by_message)
 
 
 def _new_record(experiment: Experiment) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.errors import HarnessError
 from harness.runs import RunFolder, open_checkpoint
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import write_checkpoint
@@ -54,7 +55,7 @@ def shown(run):
 def as_first_release(run):
     """Takes out the keys that it did not record."""
     for file in Path(run).rglob("run.json"):
-        new = "folder", "store", "starts", "best_checkpoint_metric"
+        new = "folder", "store", "starts", "best_checkpoint_metric", "storage_fault"
         record = json.loads(file.read_text())
         file.write_text(json.dumps({key: record[key] for key in record if key not in new}))
 
@@ -109,6 +110,39 @@ def test_a_copy_gets_storage_of_its_own(age, searcher):
     assert export(f"b{trial}").weight == serial([1] * 6 + [2] * 6)
     assert "copy" not in train(file, "a", 12).text
     assert export(f"a{trial}").weight == serial([1] * 12)
+
+
+def test_a_copy_has_the_files_that_callbacks_added_to_a_checkpoint():
+    file = trained("../store")
+    (added := Path(shown("a")["checkpoint"], "tokenizer/vocabulary.txt")).parent.mkdir()
+    added.write_text("words")
+    shutil.copytree("a", "b")
+    assert "is a copy" in train(file, "b", 6).text
+    assert Path(shown("b")["checkpoint"], "tokenizer/vocabulary.txt").read_text() == "words"
+
+
+def test_a_copy_of_a_link_to_checkpoints_becomes_a_folder_of_its_own(age):
+    file = trained()
+    age("a")
+    os.rename("a/checkpoints", "scratch")
+    os.symlink(Path("scratch").absolute(), "a/checkpoints")
+    shutil.copytree("a", "b", symlinks=True)
+    before = files("scratch")
+    assert "is a copy" in train(file, "b", 12, "hyperparameters.slope=2").text
+    assert files("scratch") == before
+    assert export("b").weight == serial([1] * 6 + [2] * 6)
+    assert "copy" not in train(file, "a", 12).text and os.path.islink("a/checkpoints")
+    assert export("a").weight == serial([1] * 12)
+
+
+def test_a_store_that_the_checkpoints_have_left_need_not_be_reachable(age):
+    file = trained("../old")
+    age("a")
+    os.rename("old", "new")
+    os.symlink("old", "old")  # Listing it fails, as with a mount that has gone stale.
+    result = train(file, "a", 8, "checkpoint_storage=../new")
+    assert result.code == 0, result.text
+    assert export("a").weight == serial([1] * 8)
 
 
 def test_a_finished_copy_that_was_resumed_outlives_its_originals_retention():
@@ -178,6 +212,16 @@ def test_the_second_best_does_not_stand_in_for_a_lost_best(age, harm):
     assert result.code == 1 and "batch-000000002 is " in result.text
 
 
+def test_the_weights_of_a_best_that_lost_its_manifest_are_never_removed(age):
+    file = trained()
+    age("a")
+    Path("a/checkpoints/batch-000000002/manifest.json").unlink()
+    before = files("a/checkpoints/batch-000000002")
+    assert "It was the run's best" in train(file, "a", 10).text
+    assert train(file, "a", 12).code == 0
+    assert files("a/checkpoints/batch-000000002").items() >= before.items()
+
+
 def test_a_best_validation_that_has_no_checkpoint_is_told_of():
     trained({"save_trial_best": 0})
     result = export("a", "--best")
@@ -224,6 +268,17 @@ def test_a_trial_that_failed_for_a_full_disk_is_tried_again(age, monkeypatch):
     assert export("a/trials/0002").weight == serial([1] * 6)
 
 
+def test_a_search_goes_by_the_kind_of_an_error_and_not_by_its_words(monkeypatch):
+    def fail(context, index):
+        if context.get_trial_id() == 2:
+            raise HarnessError("Cannot write so large a batch: quota exceeded.")
+
+    monkeypatch.setattr(Slope, "before_batch", staticmethod(fail))
+    file = write_project(Path("project"), searcher=SEARCH)
+    assert train(file, "a", 6).code == 0
+    assert "nothing to do" in train(file, "a", 6).text
+
+
 def test_a_search_names_each_trial_that_it_cannot_go_on_with():
     file = trained(searcher=SEARCH)
     shutil.rmtree("a/trials/0001/checkpoints")
@@ -256,6 +311,11 @@ def test_an_unset_variable_is_refused_before_anything_is_made(key):
         assert result.code == 2 and "experiment.yaml:" in result.text
         assert "SCRATCH, which is not set" in result.text
     assert list(files()) == [file]
+
+
+def test_a_shells_default_value_does_not_become_the_name_of_a_folder():
+    result = train(write_project(Path("project"), "${SCRATCH:-scratch}/ck"), "a", 6)
+    assert result.code == 2 and "only $NAME and ${NAME} are expanded" in result.text
 
 
 @pytest.mark.parametrize("is_set", [True, False])
