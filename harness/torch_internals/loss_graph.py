@@ -98,7 +98,8 @@ def is_packed(node: Any) -> bool:
 
     Reading that would run the forward pass again, or use up what backward needs.
     """
-    slots = tree_leaves([getattr(node, name) for name in _saved_slots(type(node))])
+    node_type: type = type(node)
+    slots = tree_leaves([getattr(node, name) for name in _saved_slots(node_type)])
     return any(getattr(slot, "unpack_hook", None) for slot in slots)
 
 

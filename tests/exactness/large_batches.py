@@ -4,6 +4,7 @@ Nothing here imports the harness. The reference runs each on whole windows, with
 """
 
 import copy
+import warnings
 from functools import partial
 
 import torch
@@ -96,7 +97,10 @@ class Checkpointed(Case):
 class ScriptedInABatch(Case):
     def loss(self, x, y, index):
         criterion = nn.CrossEntropyLoss()
-        criterion = torch.jit.script(criterion) if index == 0 else criterion
+        if index == 0:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)
+                criterion = torch.jit.script(criterion)
         return criterion(self.model(x), labels_of(x, y))
 
 

@@ -64,7 +64,7 @@ class MeanCheck:
         self._waits = self._has_counted = self._distrusts_factors = self._has_told = False
         self._assumed: deque[tuple[Readback, str, int]] = deque()
         self._penalties: set[tuple[object, int]] = set()
-        self._shares: dict[int, list[_Measures]] = {}
+        self._measured: dict[int, list[_Measures]] = {}
         self._earlier: dict[int, list[_Measures]] = {}
         self._gathered_rows: set[int] = set()
         self._keeps_graph = False
@@ -73,7 +73,7 @@ class MeanCheck:
 
     def begin_batch(self, continues_window: bool) -> None:
         self._batches_seen += 1
-        self._earlier, self._shares = self._shares if continues_window else {}, {}
+        self._earlier, self._measured = self._measured if continues_window else {}, {}
         self._gathered_rows, self._keeps_graph = set(), False
         self._mixing.begin_batch(continues_window)
         while self._assumed and self._assumed[0][0].is_ready():
@@ -146,20 +146,20 @@ class MeanCheck:
         weight = batch.samples if own_weight is None else own_weight
         # A cross entropy that gives the weight is no penalty, whatever its coefficient.
         may_be_penalty = own_weight is None or bool(self._gathered_rows)
-        shares = self._shares[number] = []
+        measured = self._measured[number] = []
         for term, count in zip(terms, counts, strict=True):
             unscaled = 1 / (count * term.divisor) if count * term.divisor else math.inf
             coefficient = unscaled * term.multiplier
             as_penalty = coefficient if may_be_penalty else math.nan  # which equals nothing
-            shares.append(_Measures(coefficient * weight, as_penalty, unscaled * weight))
+            measured.append(_Measures(coefficient * weight, as_penalty, unscaled * weight))
         earlier = [] if self._gathered_rows else self._earlier.get(number, [])
-        if _are_uneven([shares, earlier], measures=3):
+        if _are_uneven([measured, earlier], measures=3):
             self._tell(user_line(), "the batches of a window", batch.index)
         compared = [
-            f"{share[(number, at) in self._penalties]:.4g}" for at, share in enumerate(shares)
+            f"{term[(number, at) in self._penalties]:.4g}" for at, term in enumerate(measured)
         ]
         factors = tuple(term.multiplier / term.divisor for term in terms if term.divisor)
-        detail = shares, factors, user_line()
+        detail = measured, factors, user_line()
         self._agreement.claim(Claim(_TOPIC, batch.index, number, compared, detail))
 
     def _has_sum(self, terms: list[LossTerm], counts: list[float], samples: int, call: int) -> bool:
@@ -207,7 +207,7 @@ def _are_uneven(parts: Sequence[list[_Measures]], measures: int) -> bool:
 
 
 def _differs(column: tuple[_Measures, ...], measure: int) -> bool:
-    first, *others = (share[measure] for share in column)
+    first, *others = (term[measure] for term in column)
     return not all(math.isclose(first, other, rel_tol=1e-5) for other in others)
 
 
