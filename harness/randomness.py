@@ -13,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
+GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
 
 
 def derive(*parts: object) -> int:

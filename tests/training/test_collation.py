@@ -1,5 +1,6 @@
 """A rank counts by the samples that its `collate_fn` leaves, whatever the shape of a batch."""
 
+import random
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -170,6 +171,23 @@ def test_asking_about_samples_leaves_no_mark_on_the_function():
     make = partial(indexed, (counter := Counter()).collate)
     train_here(partial(Fitting, make, lambda x: x[0]), settings(3))
     assert counter.calls == 3 + 6  # the batches of training, and of validation
+
+
+@pytest.mark.parametrize("kind", ["partial", "closure", "object"])
+def test_asking_about_samples_moves_no_generator_of_the_function(kind):
+    def collate(generator, rows):
+        generator.random()
+        return pad_sequence(rows)
+
+    rng, serial = random.Random(0), random.Random(0)
+    function = {
+        "partial": partial(collate, rng),
+        "closure": lambda rows: collate(rng, rows),
+        "object": type("Own", (), {"__call__": lambda self, rows: collate(self.rng, rows)})(),
+    }[kind]
+    vars(function)["rng"] = rng
+    train_here(partial(Fitting, partial(indexed, function), lambda x: x[0]), settings(3))
+    assert rng.random() == [serial.random() for _ in range(3 + 6 + 1)][-1]
 
 
 def test_a_trial_that_makes_up_its_data_trains_on_placeholders():

@@ -218,6 +218,68 @@ class HardExamples(Holding):
         return 0
 
 
+class HeldGenerator(Holding):
+    def build(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def build_training_data_loader(self):
+        size = self.context.get_per_slot_batch_size()
+        return harness.DataLoader(self.data, size, shuffle=True, generator=self.generator)
+
+
+def jittered(generator, rows):
+    x, y = torch.utils.data.default_collate(rows)
+    return x + generator.random(), y
+
+
+class CollatingByMethod(Holding):
+    def build(self):
+        self.rng = random.Random(0)
+
+    def collate(self, rows):
+        return jittered(self.rng, rows)
+
+    def build_training_data_loader(self):
+        size = self.context.get_per_slot_batch_size()
+        return harness.DataLoader(self.data, size, collate_fn=self.collate)
+
+
+class CollatingByPartial(CollatingByMethod):
+    def build(self):
+        self.data, self.collate = Shuffler(self.data), partial(jittered, random.Random(0))
+
+
+class Memoising(Scaled):
+    def __init__(self):
+        super().__init__(noise=0)
+        self.cache, self.filled = torch.zeros_like(self.x), np.zeros(len(self), bool)
+        self.images, self.hits = [None] * len(self), 0
+
+    def __getitem__(self, index):
+        self.hits += int(self.filled[index])
+        if not self.filled[index]:
+            self.cache[index], self.images[index], self.filled[index] = self.x[index], Meter(), True
+        return self.cache[index] * self.scale, self.y[index]
+
+
+class CacheWithBookkeeping(SetByHook):
+    def build(self):
+        self.data = Memoising()
+
+    def build_validation_data_loader(self):
+        return harness.DataLoader(Memoising(), 8)
+
+
+class LargeValueInData(Holding):
+    def build(self):
+        self.data.labels = None
+
+    def factor(self, x, index):
+        if index == 2:
+            self.data.labels = [0.3] * 3000
+        return self.data.labels[0] if self.data.labels else 0
+
+
 class MadeLate(Holding):
     teacher = None
 
@@ -241,6 +303,15 @@ class Cycling(Holding):
 
     def factor(self, x, index):
         return next(self.factors)
+
+
+class Rebinding(Holding):
+    def factor(self, x, index):
+        self.rule = partial(max, index)
+        return 0
+
+    def build(self):
+        self.rule = partial(max, -1)
 
 
 class CyclingAgain(Cycling):
@@ -293,6 +364,7 @@ class UnstorableLater(Unstorable):
 EXACT = [
     *(UnsavedBuffer, Averages, Metrics, PlainValues, Pointers, Schedulers, MadeAtTheStart),
     *(SetByHook, OwnGenerator, HardExamples, MadeAgain, CyclingAgain, LateOptimizerAgain),
+    *(HeldGenerator, CollatingByMethod, CollatingByPartial, CacheWithBookkeeping, LargeValueInData),
 ]
 CONFIG = settings(10, checkpoint_policy="none")
 
@@ -328,7 +400,9 @@ def test_state_that_one_rank_cannot_store_is_an_error_on_all(results, trial):
         assert message.startswith("On rank 1: Cannot checkpoint trial['rule']")
 
 
-@pytest.mark.parametrize(("trial", "name"), [(MadeLate, "teacher"), (Cycling, "factors")])
+@pytest.mark.parametrize(
+    ("trial", "name"), [(MadeLate, "teacher"), (Cycling, "factors"), (Rebinding, "rule")]
+)
 def test_what_cannot_be_stored_is_named(tmp_path, trial, name):
     (notice,) = train_here(
         trial, settings(5, min_checkpoint_period={"batches": 1}), tmp_path
@@ -400,10 +474,10 @@ def test_data_and_its_cache_are_neither_stored_nor_named(tmp_path):
     class Caching(Augmented):
         def __init__(self):
             super().__init__()
-            self.rows, self.kept, self.file = torch.zeros(1 << 20), {}, None
+            self.rows, self.kept, self.slots = torch.zeros(1 << 20), {}, [None] * len(self)
 
         def __getitem__(self, index):
-            self.kept.setdefault(index, torch.zeros(1 << 16))
+            self.kept[index], self.slots[index] = torch.zeros(2, 1 << 16)
             return super().__getitem__(index)
 
     trial = type("Cached", (Holding,), {"build": lambda self: setattr(self, "data", Caching())})

@@ -95,7 +95,7 @@ class Feed(ABC):
         """Before the trial's callbacks hear of it, so that theirs is the last word."""
 
     def state_dict(self) -> dict[str, Any] | None:
-        """What spares a replay up to the share that was last given, if anything does."""
+        """What it takes to go on after the share that was last given, beside the batch's number."""
         return None
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:  # noqa: B027

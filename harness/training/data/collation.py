@@ -5,9 +5,12 @@ Where the shapes leave it open, the function is asked about each sample alone.
 """
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from itertools import islice
-from types import MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +23,7 @@ _Axis = tuple[Any, ...]
 """The path to a tensor and the number of a dimension, or the path to a container and "len"."""
 
 _DEPTH, _BREADTH = 4, 16  # how far into a batch to look
+_LONGEST_COPIED = 10_000
 
 
 class Collated(NamedTuple):
@@ -57,8 +61,10 @@ class Collation:
 
     def _count(self, samples: list[Any], sizes: dict[_Axis, int]) -> tuple[int, bool]:
         given, earlier = len(samples), self._sample_axes or set()
-        kept = [alone for sample in samples if (alone := self._sizes_alone(sample)) is not None]
-        axes = set(sizes).intersection(*(_of_size(alone, 1) for alone in kept))
+        with randomness.preserved():
+            alone = list(map(partial(_sizes_alone, _copy_of(self._collate)), samples))
+        kept = [each for each in alone if each is not None]
+        axes = set(sizes).intersection(*(_of_size(each, 1) for each in kept))
         # A function may also fill the gap with another sample.
         count = given if not kept or axes & _of_size(sizes, given) else len(kept)
         if kept and count > 1:
@@ -69,17 +75,51 @@ class Collation:
         is_short = len(firsts) == 1 and max(firsts) < given and (has_shrunk or not kept)
         return count, count == given and is_short and not axes & _of_size(sizes, given)
 
-    def _sizes_alone(self, sample: Any) -> dict[_Axis, int] | None:
-        """None if the function makes nothing of it. Copies keep the question from leaving marks."""
-        collate = self._collate
-        try:
-            if isinstance(collate, MethodType):
-                collate = MethodType(collate.__func__, copy.copy(collate.__self__))
-            with randomness.preserved():
-                batch = copy.copy(collate)([copy.deepcopy(sample)])
-        except Exception:  # as stacking no tensors does
-            return None
-        return None if is_empty(batch) else dict(_sizes(batch))
+
+def _sizes_alone(collate: Callable[[Any], Any], sample: Any) -> dict[_Axis, int] | None:
+    """None if the function makes nothing of it."""
+    try:
+        batch = collate([copy.deepcopy(sample)])
+    except Exception:  # as stacking no tensors does
+        return None
+    return None if is_empty(batch) else dict(_sizes(batch))
+
+
+def _copy_of(value: Any, depth: int = 3) -> Any:
+    """Deep enough that calling it moves no generator or counter. It shares tensors and models."""
+    if isinstance(value, randomness.GENERATORS):
+        return copy.deepcopy(value)
+    if type(value) in (list, dict, set, deque):
+        return copy.copy(value) if len(value) < _LONGEST_COPIED else value
+    # A copy with a finaliser would close the original's file, or stop its workers.
+    is_shared = isinstance(value, type | ModuleType | Tensor) or hasattr(type(value), "__del__")
+    if depth and not is_shared:
+        with suppress(TypeError, ValueError):  # Not everything can be taken apart.
+            return _rebuilt(value, depth)
+    return value
+
+
+def _rebuilt(value: Any, depth: int) -> Any:
+    def copies(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _copy_of(each, depth - 1) for name, each in values.items()}
+
+    if isinstance(value, partial):
+        func, *args = (_copy_of(each, depth - 1) for each in (value.func, *value.args))
+        return partial(func, *args, **copies(value.keywords))
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, _copy_of(value.__self__, depth))
+    if isinstance(value, FunctionType):
+        code, scope = value.__code__, value.__globals__
+        scope = scope | copies({name: scope[name] for name in code.co_names if name in scope})
+        cells = (_copy_of(cell.cell_contents, depth - 1) for cell in value.__closure__ or ())
+        function = FunctionType(code, scope, None, value.__defaults__, (*map(CellType, cells),))
+        function.__kwdefaults__ = value.__kwdefaults__
+        return function
+    if not vars(value) or getattr(type(value), "__slots__", ()):
+        return value
+    clone = object.__new__(type(value))
+    vars(clone).update(copies(vars(value)))
+    return clone
 
 
 def is_empty(batch: Any) -> bool:

@@ -48,7 +48,7 @@ class Fetcher(data.Dataset[Share]):
             and not collation.may_drop
             and all(tensor.is_cpu for tensor in dataset.tensors)
         )
-        self._is_random = False
+        self.is_random = False
 
     def __getitem__(self, request: ShareRequest) -> Share:
         self.enter_epoch(request.epoch)  # A persistent worker hears of it in no other way.
@@ -70,11 +70,11 @@ class Fetcher(data.Dataset[Share]):
     def _load(self, request: ShareRequest) -> Collated:
         before = randomness.get_state()
         # Seeding costs more than loading a simple sample, so it waits until something draws.
-        if not self._is_random:
+        if not self.is_random:
             batch = self._collate(self._unseeded(request.keys))
             if not randomness.moved_since(before):
                 return batch
-            self._is_random = True
+            self.is_random = True
         samples = []
         for place, key in enumerate(request.keys, request.place):
             randomness.seed_host(randomness.derive(self._seed, request.epoch, place))

@@ -75,6 +75,13 @@ class IndexedFeed(Feed):
         )
         return (self._finished(share) for share in loaded)
 
+    def state_dict(self) -> dict[str, Any] | None:
+        """Finding this out again would load a batch twice, and move the data's own generators."""
+        return {"is_random": True} if self._fetcher.is_random else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self._fetcher.is_random = bool(state and state.get("is_random"))
+
     def close(self) -> None:
         super().close()
         self._workers = None

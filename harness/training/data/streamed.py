@@ -65,7 +65,7 @@ class _StreamFeed(Feed):
         return position | {"place": place, "layout": self._layout}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        if not state or state["layout"] != self._layout:
+        if not state or state.get("layout") != self._layout:
             return
         self._epoch, self._given = state["epoch"], state["given"]
         self._place, self._has_ended = Place.from_state_dict(state["place"]), state["has_ended"]

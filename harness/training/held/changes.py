@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
 from harness.errors import UsageError
 from harness.torch_internals import tree_any_only, tree_map_only
-from harness.training.held.summary import SCALARS, can_store
+from harness.training.held.summary import can_store
 from harness.training.held.walk import (
     Slot,
     Via,
@@ -39,6 +40,8 @@ class Baseline:
         self.walk = walk.summarised()
         self.kept: set[str] = set()
         """Slots that have been stored or restored, and so are stored from then on."""
+        self.set_by_loading: set[str] = set()
+        """Slots of the data that were seen to change while a batch was loaded."""
 
     def has_changed(self, name: str, slot: Slot) -> bool:
         built = self.walk.slots.get(name)
@@ -56,7 +59,7 @@ class Baseline:
         """What is to be stored, and the digests of what would be lost."""
         entries: Entries = {}
         lost: dict[str, str] = {}
-        made, ignored, incomplete = set(), set(), set()
+        made, ignored, incomplete, caching = set(), set(), set(), set()
         for name, slot in walk.slots.items():
             if slot.owner in ignored:
                 ignored.add(name)
@@ -65,7 +68,7 @@ class Baseline:
                     lost[name] = slot.summary.digest  # It may have moved, unseen.
             elif self._is_cache(name, slot):
                 ignored.add(name)
-                incomplete.add(slot.owner)
+                (caching if name in self.set_by_loading else incomplete).add(slot.owner)
             elif entry := self._entry(name, slot, walk):
                 entries[name] = entry
             elif slot.owner in made:  # as part of something that is named, or made again
@@ -75,12 +78,18 @@ class Baseline:
                 incomplete.add(slot.owner)
                 if name in made and _is_users(slot, walk) and not _is_layer(slot.value, walk):
                     lost[name] = slot.summary.digest
-        # A flag may say that the missing thing has been made; in data, a number may say which.
+        # What says that something is there, such as a flag or an index, must not come back alone.
         for name in list(entries):
-            slot, kind = walk.slots[name], SCALARS if is_in_data(name) else bool
-            if slot.owner in incomplete and isinstance(slot.value, kind) and slot.key != "training":
-                lost[name] = slot.summary.digest
+            slot = walk.slots[name]
+            is_flag = isinstance(slot.value, bool) and slot.key != "training"
+            is_suspect = slot.owner in incomplete and (is_flag or is_in_data(name))
+            is_bookkeeping = slot.owner in caching and name in self.set_by_loading
+            is_suspect |= slot.owner in caching and slot.summary.may_be_sampled
+            if is_bookkeeping or is_suspect:
                 del entries[name]
+                # In a stream it may as well count epochs.
+                if not is_bookkeeping or isinstance(walk.objects[slot.owner], IterableDataset):
+                    lost[name] = slot.summary.digest
         self.kept |= entries.keys()
         return entries, lost
 
@@ -105,12 +114,11 @@ class Baseline:
         return entry if can_store(value) else None
 
     def _is_cache(self, name: str, slot: Slot) -> bool:
-        """Samples that a data set keeps once it has loaded them."""
-        built = self.walk.slots.get(name)
-        was_empty = not built or (built.summary.items <= 1 and not built.summary.bytes)
+        """Samples that a data set keeps once it has loaded them, or the file that it has open."""
         is_large = slot.summary.items > _CACHE_ITEMS or slot.summary.bytes > _CACHE_BYTES
-        is_filled = was_empty and is_large and slot.via is not Via.STATE
-        return is_in_data(name) and (is_filled or "cache" in str(slot.key).lower())
+        if name in self.set_by_loading and (is_large or slot.home) and not has_state(slot.value):
+            return True
+        return is_in_data(name) and "cache" in str(slot.key).lower()
 
     def is_built_otherwise(self, name: str, entry: Entry) -> bool:
         """Whether a plain value starts from another than in the run that stored it."""

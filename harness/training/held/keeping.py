@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from harness import randomness
 from harness.optim import fingerprint, to_host
+from harness.randomness import GENERATORS
 from harness.torch_internals import uncompiled
 from harness.training.data.base import Feed
 from harness.training.data.batches import Share
@@ -18,9 +20,9 @@ from harness.training.held.changes import Baseline, Entries, is_iterator
 from harness.training.held.hyperparameters import Hyperparameters, families_in
 from harness.training.held.summary import SCALARS, Summary
 from harness.training.held.walk import (
-    GENERATORS,
     LOADER,
     VALIDATION_LOADER,
+    Via,
     Walk,
     is_ours,
     is_scheduler,
@@ -35,10 +37,13 @@ _REMEDY = (
     "and make it again in `load_state_dict`."
 )
 _UNSTORED = (
-    "changes during training and is not in the checkpoint, so a resumed run would differ from an "
+    "changes during training and is not in the checkpoint. If training depends on it, a resumed "
+    f"run will differ from an unbroken one. {_REMEDY}"
+)
+_LOST = (
+    "is not as it was at the checkpoint. If training depends on it, this run differs from an "
     f"unbroken one. {_REMEDY}"
 )
-_LOST = f"is not as it was at the checkpoint, so this run differs from an unbroken one. {_REMEDY}"
 _REBUILT = "is built with another value than before, and goes on from that, not the checkpoint's."
 _SET_AGAIN = (
     "was changed by `on_training_start`, which runs again on resuming, after the checkpoint is "
@@ -155,16 +160,30 @@ class HeldState:
         epoch, skip = self._run.progress.epoch, self._run.progress.batches_in_epoch
         if not skip:
             self._length = _length_of(self._loader)
-            with randomness.preserved():
-                walk = self._baseline.walk.again_from(LOADER)
-            self._at_epoch_start = copy.deepcopy(to_host(self._baseline.changes(walk)[0]))
+            entries, _ = self._baseline.changes(self._look_at(LOADER))
+            self._at_epoch_start = copy.deepcopy(to_host(entries))
         if not self._after_replay:
-            return feed.epoch(epoch, skip)
+            return self.watching(feed.epoch(epoch, skip))
         # A feed replays only when it is asked for a batch, so it is asked for the last one again.
-        next(shares := feed.epoch(epoch, skip - 1), None)
+        next(shares := self.watching(feed.epoch(epoch, skip - 1)), None)
         self._restore(self._after_replay)
         self._after_replay = {}
         return shares
+
+    def watching(self, shares: Iterator[Share]) -> Iterator[Share]:
+        """The same shares. What loading the first one changes shows which values are caches."""
+        with self.loading():
+            first = list(islice(shares, 1))
+        yield from chain(first, shares)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around the loading of samples."""
+        before = Baseline(self._look_at(*self._loaders))
+        yield
+        for name, slot in self._look_at(*self._loaders).slots.items():
+            if ".dataset" in name and slot.via is not Via.STATE and before.has_changed(name, slot):
+                self._baseline.set_by_loading.add(slot.owner if slot.via is Via.ITEM else name)
 
     def _resume(self, feed: Feed, state: State) -> None:
         entries, progress = state["values"], self._run.progress
@@ -183,7 +202,8 @@ class HeldState:
             latest = {name: entries.pop(name) for name in list(entries) if _is_of_loader(name)}
             entries |= copy.deepcopy(self._at_epoch_start)
             # A stream that can seek answers for its own state, but not for its `collate_fn`'s.
-            if feed.state_dict() is None or not all(n.startswith(_DATA_SET) for n in latest):
+            can_seek = not isinstance(feed, IndexedFeed) and feed.state_dict()
+            if not (can_seek and all(name.startswith(_DATA_SET) for name in latest)):
                 self._after_replay = latest
         missing, walk = self._restore(entries), self.look()
         for name, digest in state["lost"].items():
@@ -222,6 +242,10 @@ class HeldState:
         self._schedulers = wrapped | unwrapped
         self._modules = list(_untrained_modules(walk))
         return walk
+
+    def _look_at(self, *roots: str) -> Walk:
+        with randomness.preserved():
+            return self._baseline.walk.again_from(*roots)
 
     def _managed(self) -> dict[str, Any]:
         """What other parts of the checkpoint hold."""

@@ -3,9 +3,11 @@
 import enum
 import hashlib
 from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import PurePath
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,10 @@ class Summary:
         self._add(value, _SAMPLE, 1.0, 0)
         self.digest = self._hash.hexdigest()
         """The same in any process."""
+
+    @property
+    def may_be_sampled(self) -> bool:
+        return max(self.items, self.bytes) > _SAMPLE
 
     def differs_from(self, other: "Summary") -> bool:
         return (self.digest, self.writes) != (other.digest, other.writes)
@@ -110,11 +116,33 @@ def identity(value: Any) -> str:
     """What can be said of an object without looking inside it."""
     if isinstance(value, enum.Enum | PurePath | range | slice):
         return repr(value)
-    if isinstance(value, type | FunctionType) or hasattr(type(value), "__self__"):
-        return str(getattr(value, "__qualname__", ""))
+    if isinstance(value, type | FunctionType | partial) or hasattr(type(value), "__self__"):
+        function = value.func if isinstance(value, partial) else value
+        return f"{getattr(function, '__qualname__', '')}{scalars_in(bound_values(value)) or ''}"
     length = len(value) if isinstance(value, list | tuple | deque | set) else ""
     kind = getattr(type(value), "cls_to_become", None) or type(value)  # as a lazy module will
     return f"{kind.__name__}{length}"
+
+
+def bound_values(function: Any) -> dict[Any, Any]:
+    """A partial's arguments, a closure's variables, or a method's object."""
+    if isinstance(function, partial):
+        return dict(enumerate(function.args)) | function.keywords
+    if isinstance(function, MethodType):
+        return {"self": function.__self__}
+    found = {}
+    if isinstance(function, FunctionType):
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):  # It has no value yet.
+                found[name] = cell.cell_contents
+    return found
+
+
+def scalars_in(values: Any) -> dict[Any, Any]:
+    items = values.items() if isinstance(values, dict) else ()
+    return {key: value for key, value in items if type(value) in (bool, int, float, str)}
 
 
 def _stride(length: int, sample: int) -> int:

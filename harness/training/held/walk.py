@@ -20,12 +20,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
+from harness.randomness import GENERATORS
 from harness.torch_internals import uncompiled
-from harness.training.held.summary import SCALARS, Summary, identity
+from harness.training.held.summary import SCALARS, Summary, bound_values, identity
 from harness.training.reducers import MetricReducer
 
 LOADER, VALIDATION_LOADER = "loader", "validation_loader"
-GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
 
 _USERS = "self", "callbacks"  # whose `state_dict` need not cover all that they hold
 _OBJECTS = 2_000  # beside modules
@@ -34,7 +34,10 @@ _CLOSED = (
     *(type, ModuleType, FunctionType, MethodType, enum.Enum, PurePath, np.ndarray, Tensor),
     *(logging.Logger, threading.Thread, random.SystemRandom, MetricReducer),
 )
-_THROUGH_OURS = "loader", "dataset", "sampler", "batch_sampler", "collate_fn", "_scheduler"
+_THROUGH_OURS = (
+    *("loader", "dataset", "sampler", "batch_sampler", "generator", "collate_fn"),
+    "_scheduler",
+)
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 _INSTALLED = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 
@@ -83,9 +86,9 @@ class Walk:
         while displaced := self._walk():
             self._homes = {key: name for key, name in self._homes.items() if key not in displaced}
 
-    def again_from(self, root: str) -> "Walk":
-        others = {name: each for name, each in self._named.items() if name != root}
-        return Walk({root: self.roots.get(root)}, others, self)
+    def again_from(self, *roots: str) -> "Walk":
+        others = {name: each for name, each in self._named.items() if name not in roots}
+        return Walk({root: self.roots.get(root) for root in roots}, others, self)
 
     def summarised(self) -> "Walk":
         """Now, for comparing with later."""
@@ -142,6 +145,9 @@ class Walk:
                 is_wanted = not (is_library(kind) and key.startswith("_")) or is_ours(kind)
             if is_wanted:
                 yield f".{key}", slot
+            # A replay of the data moves the generators that its functions use, whoever holds them.
+            for number, each in enumerate(_generators_of(value) if is_in_data(name) else ()):
+                yield f".{key}.generators[{number}]", Slot(name, Via.ATTRIBUTE, None, each)
         base: Any = next((k for k in (dict, list, tuple, deque) if isinstance(owner, k)), None)
         if base and base.__len__(owner) <= _ITEMS:  # whatever a subclass does to load its items
             for key, value in (
@@ -180,6 +186,13 @@ def _attributes(owner: Any) -> dict[str, Any]:
     return (
         {name: found[name] for name in _THROUGH_OURS if name in found} if is_ours(kind) else found
     )
+
+
+def _generators_of(function: Any) -> list[Any]:
+    """Among what it is bound to, and the attributes of that."""
+    bound = bound_values(function).values()
+    inner = (each for value in bound for each in _attributes(value).values())
+    return [each for each in (*bound, *inner) if isinstance(each, GENERATORS)]
 
 
 @cache
