@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from torch import Tensor
+
 from harness import randomness
 from harness.errors import HarnessError, UsageError
-from harness.optim import to_host
+from harness.optim import EngineObserver, ManagedOptimizer, to_host
 from harness.runs.checkpoints import Checkpoint
 from harness.runs.files import differences
 from harness.runs.store.encoding import encode
-from harness.torch_internals import renamed_like
+from harness.torch_internals import renamed_like, tree_map_only
+from harness.training.held.summary import can_store
 from harness.training.session import Session
 from harness.training.weights import (
     load_loose_parameters,
@@ -41,6 +44,29 @@ def start_training(session: Session) -> None:
             optimizers = {o.name: o.family.state_dict() for o in session.run.engine.optimizers}
             state |= {"models": model_states(session.context.models), "optimizers": optimizers}
         _require_storable(session, state)
+    session.run.engine.add_observer(_FirstStepCheck())
+
+
+class _FirstStepCheck(EngineObserver):
+    """Refuses an optimizer whose state cannot be stored. Most make theirs at their first step."""
+
+    def __init__(self) -> None:
+        self._checked: set[str] = set()
+
+    def on_step(self, optimizer: ManagedOptimizer) -> None:
+        if optimizer.name in self._checked:
+            return
+        self._checked.add(optimizer.name)
+        state = optimizer.family.state_dict()
+        # Encoding would copy every tensor.
+        state = tree_map_only(Tensor, lambda each: None if can_store(each) else each, state)
+        try:
+            encode(state, optimizer.name)
+        except HarnessError as error:
+            raise HarnessError(
+                f"{error} For a library's optimizer, convert it in the `state_dict` of a subclass, "
+                "and back in its `load_state_dict`."
+            ) from None
 
 
 def capture(session: Session) -> Parts | None:

@@ -83,7 +83,7 @@ class Validation:
         takes_index = len(inspect.signature(evaluate).parameters) > 1
         metrics = ValidationMetrics(run.collectives, session.trial.evaluation_reducer())
         self._call("on_validation_epoch_start")
-        for index, share in enumerate(session.held.watching(self._feed.epoch(0))):
+        for index, share in enumerate(session.held.watching(self._feed.epoch(0), "validation")):
             run.collectives.heartbeat.mark(run.progress.batches, "validation")
             with run.on_share(share.samples, share.total_samples) as means:
                 if share.samples or self._might_be_awaited():
@@ -114,7 +114,7 @@ class Validation:
             loader = session.validation_loader
             loader = loader.loader if isinstance(loader, AsGiven) else loader
             loader = to_torch(loader) if isinstance(loader, DataLoader) else loader
-            with run.collectives.group.alone(), session.held.loading():
+            with run.collectives.group.alone(), session.held.loading("validation"):
                 returned = session.trial.evaluate_full_dataset(loader)
             metrics = held(returned, "evaluate_full_dataset")
         return run.collectives.broadcast_object({k: plain(v) for k, v in metrics.items()})

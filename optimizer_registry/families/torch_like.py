@@ -128,7 +128,7 @@ class TorchFamily(Family):
             is_counter = key in _HOST_COUNTERS and isinstance(value, Tensor) and value.ndim == 0
             if is_counter and not self._counts_on_device():
                 loaded[key] = value.cpu()  # Reading it from a GPU would stall every step.
-            elif key != "step":
+            elif key != "step" and is_data(loaded.get(key)):  # not an object that it has made again
                 loaded[key] = value
 
     def _counts_on_device(self) -> bool:

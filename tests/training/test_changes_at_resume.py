@@ -92,6 +92,10 @@ def warm_then_cosine(optimizer):
     return schedulers.SequentialLR(optimizer, parts, [2])
 
 
+def linear_decay(steps, optimizer):
+    return schedulers.LambdaLR(optimizer, lambda step: 1 - step / steps)
+
+
 ADAM = torch.optim.Adam
 SCHEDULES = {
     "none": None,
@@ -104,6 +108,7 @@ CHANGES = {name: ((ADAM, 0.1, each), (ADAM, 0.03, each)) for name, each in SCHED
 CHANGES |= {
     "betas": ((ADAM, 0.1, None), (partial(ADAM, betas=(0.5, 0.9), weight_decay=0.1), 0.1, None)),
     "longer": tuple((ADAM, 0.1, partial(schedulers.CosineAnnealingLR, T_max=n)) for n in (4, 9)),
+    "longer lambda": tuple((ADAM, 0.1, partial(linear_decay, n)) for n in (4, 9)),
     "longer cycle": tuple((ADAM, 0.1, partial(one_cycle, n)) for n in (5, 10)),
 }
 
@@ -155,6 +160,13 @@ def test_a_change_reaches_an_optimizer_that_was_made_late(tmp_path, lr, other, e
         config = settings(batches, hyperparameters={"global_batch_size": 6} | values)
         result = train_here(Late, config, tmp_path)
     assert result.found == expected
+
+
+def test_a_setting_that_is_no_number_takes_effect(tmp_path):
+    for batches, first in ((STOP, None), (END, 1e-3)):
+        make = partial(torch.optim.Adafactor, eps=(first, 1e-3))
+        result = train_here(*by_hand(batches, make, 0.1, None), tmp_path)
+    assert result.notices[0].endswith("has eps (0.001, 0.001) in place of (None, 0.001).")
 
 
 def test_a_setting_that_shapes_the_state_is_refused(tmp_path):

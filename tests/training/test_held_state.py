@@ -9,8 +9,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+import pytorch_optimizer
 import torch
 import torchmetrics
+from pytorch_optimizer.optimizer.utils.galore import GaLoreProjector
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -280,6 +282,17 @@ class LargeValueInData(Holding):
         return self.data.labels[0] if self.data.labels else 0
 
 
+class Deleting(Holding):
+    def build(self):
+        self.warm_up, self.frozen = 0.3, {"first": self.model[0], "last": self.model[2]}
+        self.lazy = nn.LazyLinear(1, dtype=torch.float64)
+
+    def factor(self, x, index):
+        if index == 2:
+            del self.warm_up, self.frozen["last"]
+        return getattr(self, "warm_up", 0) + len(self.frozen) / 7 + self.lazy(x).sum().detach()
+
+
 class MadeLate(Holding):
     teacher = None
 
@@ -361,10 +374,35 @@ class UnstorableLater(Unstorable):
     since = 2
 
 
+class Projecting(Holding):
+    def __init__(self, context, kind=pytorch_optimizer.GaLore):
+        self.context, self.data = context, Augmented()
+        self.model = context.wrap_model(self.make_model())
+        group = {"rank": 2, "update_proj_gap": 3, "scale": 1.0, "projection_type": "std"}
+        self.optimizer = context.wrap_optimizer(kind([group | {"params": self.model.parameters()}]))
+
+
+class StorableGaLore(pytorch_optimizer.GaLore):
+    def state_dict(self):
+        state = copy.deepcopy(super().state_dict())
+        for each in state["state"].values():
+            if "projector" in each:
+                each["projector"] = vars(each["projector"])
+        return state
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        for each, stored in zip(self.state.values(), state["state"].values(), strict=True):
+            if "projector" in each:
+                each["projector"] = GaLoreProjector()
+                vars(each["projector"]).update(stored["projector"])
+
+
 EXACT = [
     *(UnsavedBuffer, Averages, Metrics, PlainValues, Pointers, Schedulers, MadeAtTheStart),
     *(SetByHook, OwnGenerator, HardExamples, MadeAgain, CyclingAgain, LateOptimizerAgain),
     *(HeldGenerator, CollatingByMethod, CollatingByPartial, CacheWithBookkeeping, LargeValueInData),
+    Deleting,
 ]
 CONFIG = settings(10, checkpoint_policy="none")
 
@@ -375,7 +413,7 @@ def results(tmp_path_factory):
     for trial in EXACT:
         jobs[trial, "whole"] = trial, CONFIG
         jobs |= in_stages(trial, trial, CONFIG, root / trial.__name__, (4, 6))
-    jobs |= {trial: (trial, CONFIG) for trial in (Unstorable, UnstorableLater)}
+    jobs |= {trial: (trial, CONFIG) for trial in (Unstorable, UnstorableLater, Projecting)}
     return run_jobs(jobs, 2, "torch") | {"root": root}
 
 
@@ -398,6 +436,21 @@ def test_what_ranks_hold_alike_is_stored_once(results):
 def test_state_that_one_rank_cannot_store_is_an_error_on_all(results, trial):
     for message in results[trial]:
         assert message.startswith("On rank 1: Cannot checkpoint trial['rule']")
+
+
+def test_an_optimizer_whose_first_step_makes_objects_is_refused_then(results, tmp_path):
+    for message in results[Projecting]:
+        assert message.startswith("Cannot checkpoint optimizer_0['state'][0]['projector']")
+    remedied = partial(Projecting, kind=StorableGaLore)
+    train_here(remedied, settings(2), tmp_path)
+    resumed, whole = train_here(remedied, settings(5), tmp_path), train_here(remedied, settings(5))
+    torch.testing.assert_close(resumed.found, whole.found, rtol=0, atol=0)
+
+
+def test_tensors_that_were_each_ranks_own_are_named_on_other_ranks(results):
+    assert train_here(Averages, settings(11), results["root"] / "Averages").notices == []
+    (notice,) = train_here(Metrics, settings(11), results["root"] / "Metrics").notices
+    assert "differed between the ranks" in notice and "mse.sum_squared_error`" in notice
 
 
 @pytest.mark.parametrize(
@@ -468,6 +521,37 @@ def test_a_value_that_a_changed_hyperparameter_gives_is_not_overridden(tmp_path)
     assert resumed.found == (4.0, 3)
     assert "`self.heat` is built with another value" in resumed.notices[0]
     assert harness.load_trial(tmp_path, trial=Annealed).found() == (4.0, 3)
+
+
+def test_nor_is_one_in_a_state_dict_in_a_buffer_or_from_the_starting_hook(tmp_path):
+    class Average:
+        def state_dict(self):
+            return vars(self)
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    class Heated(MadeAtTheStart):
+        def build(self):
+            self.ema, heat = Average(), self.context.get_hparam("heat")
+            self.ema.decay, self.ema.updates = heat, 0
+            self.model.register_buffer("heat", torch.tensor(heat), persistent=False)
+
+        def start(self):
+            self.heats = [self.context.get_hparam("heat")]
+
+        def factor(self, x, index):
+            self.ema.updates += 1
+            return self.model.heat.div_(2)
+
+        def found(self):
+            return vars(self.ema), self.model.heat.item(), self.heats
+
+    for batches, heat in ((2, 1.0), (3, 8.0)):
+        config = settings(batches, hyperparameters={"global_batch_size": 6, "heat": heat})
+        resumed = train_here(Heated, config, tmp_path)
+    assert resumed.found == ({"decay": 8.0, "updates": 3}, 4.0, [8.0])
+    assert "The same goes for `self.ema['decay']`" in resumed.notices[0]
 
 
 def test_data_and_its_cache_are_neither_stored_nor_named(tmp_path):

@@ -1,6 +1,7 @@
 """How what a trial holds differs from what its constructor gave, in a form that can be stored."""
 
 import enum
+import operator
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -91,7 +92,20 @@ class Baseline:
                 if not is_bookkeeping or isinstance(walk.objects[slot.owner], IterableDataset):
                     lost[name] = slot.summary.digest
         self.kept |= entries.keys()
-        return entries, lost
+        return entries | self._deletions(walk), lost
+
+    def _deletions(self, walk: Walk) -> Entries:
+        found = {}
+        for name, slot in self.walk.slots.items():
+            is_missing = name not in walk.slots and name.startswith(tuple(walk.roots))
+            owner = walk.objects.get(slot.owner) if is_missing else None
+            if slot.via is Via.ITEM:
+                is_gone = isinstance(owner, dict) and slot.key not in owner
+            else:
+                is_gone = owner is not None and slot.key and not hasattr(owner, slot.key)
+            if is_gone and not str(slot.key).startswith("_"):  # A lazy module drops its own hooks.
+                found[name] = {"owner": slot.owner, "is_deleted": True}
+        return found
 
     def _entry(self, name: str, slot: Slot, walk: Walk) -> Entry | None:
         value, built = slot.value, self.walk.slots.get(name)
@@ -111,6 +125,7 @@ class Baseline:
         value = dict(value) if in_place and isinstance(value, dict) else value
         on_gpu = tree_any_only(Tensor, lambda tensor: tensor.is_cuda, value)
         entry |= {"value": value, "in_place": in_place, "on_gpu": on_gpu}
+        entry |= {"built_scalars": built.scalars} if built and built.scalars else {}
         return entry if can_store(value) else None
 
     def _is_cache(self, name: str, slot: Slot) -> bool:
@@ -122,12 +137,18 @@ class Baseline:
 
     def is_built_otherwise(self, name: str, entry: Entry) -> bool:
         """Whether a plain value starts from another than in the run that stored it."""
-        if not (entry["built"] and (built := self.walk.slots.get(name))):
+        if not (entry.get("built") and (built := self.walk.slots.get(name))):
             return False
         owner = self.walk.objects.get(built.owner)
-        is_weights = isinstance(owner, nn.Module) and isinstance(built.value, Tensor)
+        is_weights = isinstance(built.value, nn.Parameter)
         has_state_dict = built.via is Via.STATE and hasattr(owner, "state_dict")
         return built.summary.digest != entry["built"] and not (is_weights or has_state_dict)
+
+    def new_arguments(self, name: str, entry: Entry) -> dict[Any, Any]:
+        """What a `state_dict` now starts from, where that is not what it started from before."""
+        now = built.scalars if (built := self.walk.slots.get(name)) else {}
+        before = entry.get("built_scalars", {})
+        return {key: now[key] for key in before if key in now and now[key] != before[key]}
 
     def restore(self, entries: Entries, walk: Walk, device: torch.device) -> list[str]:
         """Returns the names of what has no place in the trial as it is."""
@@ -144,6 +165,10 @@ class Baseline:
 
 def _put(entry: Entry, slot: Slot | None, objects: dict[str, Any], device: torch.device) -> bool:
     owner, current, value = objects[entry["owner"]], slot and slot.value, entry.get("value")
+    if "is_deleted" in entry:
+        if slot:
+            (operator.delitem if slot.via is Via.ITEM else delattr)(owner, slot.key)
+        return True
     if "object" in entry and (value := objects.get(entry["object"])) is None:
         return False
     if "member" in entry:

@@ -7,21 +7,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from harness.errors import UsageError
 from harness.optim import ManagedOptimizer
 from harness.torch_internals import tree_leaves, tree_map, tree_map_only
-from harness.training.held.summary import can_store
+from harness.training.held.summary import bound_values, can_store, scalars_in
 from harness.training.run_state import RunState
 from optimizer_registry import Family
 
 State = dict[str, Any]
 Settings = list[dict[str, Any]]
-"""The numbers in each of an optimizer's groups, and among its attributes."""
+"""The plain values in each of an optimizer's groups, and among its attributes."""
 
 _AS_BUILT = "<as built>"  # stands in a stored state for an object that the constructor gives
-_OF_THIS_PROCESS = "fused", "foreach", "capturable", "params"
+_OF_THIS_PROCESS = "fused", "foreach", "capturable", "params", "param_names"
 _MISSING = (
     "the checkpoint has the scheduler `{}`, which the trial lacks. If a hook makes it during "
     "training, make it again in the trial's `load_state_dict`."
@@ -149,7 +149,7 @@ def _take_effect(
         for place, key in (moved := moved + _differing(now, replayed)):
             settings[place][key] = replayed[place][key]
         places += moved
-    _write(optimizer, settings, places)
+    _write(optimizer, settings, [(place, key) for place, key in places if key in settings[place]])
     if optimizer.setup and places:  # Its schedules start from the new values already.
         optimizer.setup.load_state_dict(optimizer.setup.state_dict())
     return {key for _, key in places}
@@ -248,7 +248,7 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, Tensor) and key.endswith("lr") and value.numel() == 1:
             value = value.item()
         parts = value if type(value) in (list, tuple) else [value]
-        if all(isinstance(part, int | float) for part in parts):
+        if all(isinstance(part, int | float | str | None) for part in parts):
             found[key] = copy.copy(value)
     return dict(sorted(found.items()))
 
@@ -256,7 +256,13 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
 def _numbers_in(scheduler: Any) -> State:
     """Its state, in a form that `==` can compare."""
     state = copy.deepcopy(_storable(scheduler.state_dict()))
+    if isinstance(scheduler, LambdaLR):  # whose state leaves out what its functions are bound to
+        state |= {k: v for f in scheduler.lr_lambdas for k, v in _arguments_of(f).items()}
     return tree_map(lambda value: value.tolist() if hasattr(value, "tolist") else value, state)
+
+
+def _arguments_of(function: Callable[..., Any]) -> State:
+    return {f"lr_lambda[{key!r}]": each for key, each in scalars_in(bound_values(function)).items()}
 
 
 def _differing(first: Settings, second: Settings) -> list[tuple[int, str]]:

@@ -1,8 +1,9 @@
 """When held state is taken and put back in the course of a run, and what the user is told."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
@@ -14,11 +15,11 @@ from harness.optim import fingerprint, to_host
 from harness.randomness import GENERATORS
 from harness.torch_internals import uncompiled
 from harness.training.data.base import Feed
-from harness.training.data.batches import Share
+from harness.training.data.batches import Share, length_of
 from harness.training.data.indexed import IndexedFeed
 from harness.training.held.changes import Baseline, Entries, is_iterator
 from harness.training.held.hyperparameters import Hyperparameters, families_in
-from harness.training.held.summary import SCALARS, Summary
+from harness.training.held.summary import Summary
 from harness.training.held.walk import (
     LOADER,
     VALIDATION_LOADER,
@@ -45,6 +46,10 @@ _LOST = (
     f"unbroken one. {_REMEDY}"
 )
 _REBUILT = "is built with another value than before, and goes on from that, not the checkpoint's."
+_OF_RANK_0 = (
+    "differed between the ranks at the checkpoint. On another number of ranks, all go on from rank "
+    "0's. If training depends on it, resume on as many ranks as before."
+)
 _SET_AGAIN = (
     "was changed by `on_training_start`, which runs again on resuming, after the checkpoint is "
     "loaded. Change it only `if context.get_initial_batch() == 0`."
@@ -85,6 +90,7 @@ class HeldState:
         self._baseline = Baseline(self._look(None))
         self._loaded: State = {}
         self._may_be_rebuilt = False
+        self._passes: Counter[str] = Counter()
         self._at_epoch_start: Entries = {}
         self._after_replay: Entries = {}
         self._length: int | None = None
@@ -103,15 +109,11 @@ class HeldState:
         if lost and not self._has_state_dict():
             self._tell(lost, _UNSTORED)
         entries |= self._after_replay
-        if (collectives := self._run.collectives).size > 1:  # One copy of a teacher is enough.
-            values: State = {name: entry.get("value") for name, entry in entries.items()}
-            own = {n: (v.shape, fingerprint(v)) for n, v in values.items() if _is_dense(v)}
-            for name, first in collectives.broadcast_object(own).items():
-                if collectives.rank and own.get(name) == first:
-                    entries[name] = entries[name] | {"value": None, "as_rank_0": True}
+        unequal = self._store_once(entries) if self._run.collectives.size > 1 else []
         is_in_epoch = self._run.progress.batches_in_epoch
         return {
             "values": entries,
+            "unequal": unequal,
             "at_epoch_start": self._at_epoch_start if is_in_epoch else {},
             "lost": lost,
             "length": self._length if is_in_epoch else _length_of(self._loader),
@@ -132,6 +134,7 @@ class HeldState:
         self._may_be_rebuilt = has_new_settings or not same_ranks
         is_cut_anew = not same_ranks and getattr(self._loader, "sharded", False)
         self._loaded = own | ({"length": None} if is_cut_anew else {})
+        self._loaded |= {"unequal": []} if same_ranks else {}
 
     def load_for_evaluation(self, own: State | None) -> None:
         entries = own["values"] if own else {}
@@ -147,8 +150,9 @@ class HeldState:
             _SET_AGAIN,
         )
         for name, slot in self.look().slots.items():
-            # What the hook makes, it makes again: objects, and facts such as the time.
-            if (slot.home or isinstance(slot.value, SCALARS)) and before.has_changed(name, slot):
+            # What the hook makes, it makes again. Not so tensors, which may be copies of weights.
+            is_made_again = slot.home or not (slot.summary.bytes or slot.via is Via.STATE)
+            if is_made_again and before.has_changed(name, slot):
                 self._baseline.adopt(name, slot)
         self.hyperparameters.load_late_schedulers()
         if self._loaded:
@@ -163,27 +167,41 @@ class HeldState:
             entries, _ = self._baseline.changes(self._look_at(LOADER))
             self._at_epoch_start = copy.deepcopy(to_host(entries))
         if not self._after_replay:
-            return self.watching(feed.epoch(epoch, skip))
+            return self.watching(feed.epoch(epoch, skip), "training")
         # A feed replays only when it is asked for a batch, so it is asked for the last one again.
-        next(shares := self.watching(feed.epoch(epoch, skip - 1)), None)
+        next(shares := self.watching(feed.epoch(epoch, skip - 1), "training"), None)
         self._restore(self._after_replay)
         self._after_replay = {}
         return shares
 
-    def watching(self, shares: Iterator[Share]) -> Iterator[Share]:
+    def watching(self, shares: Iterator[Share], purpose: str) -> Iterator[Share]:
         """The same shares. What loading the first one changes shows which values are caches."""
-        with self.loading():
+        with self.loading(purpose):
             first = list(islice(shares, 1))
         yield from chain(first, shares)
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
-        """Around the loading of samples."""
+    def loading(self, purpose: str) -> Iterator[None]:
+        """Around the loading of samples. A cache shows in the first pass, its hits in the next."""
+        self._passes[purpose] += 1
+        if self._passes[purpose] > 2:
+            yield
+            return
         before = Baseline(self._look_at(*self._loaders))
         yield
         for name, slot in self._look_at(*self._loaders).slots.items():
             if ".dataset" in name and slot.via is not Via.STATE and before.has_changed(name, slot):
                 self._baseline.set_by_loading.add(slot.owner if slot.via is Via.ITEM else name)
+
+    def _store_once(self, entries: Entries) -> list[str]:
+        """Leave out tensors that equal rank 0's, such as a teacher's. Returns those that do not."""
+        values: State = {name: entry.get("value") for name, entry in entries.items()}
+        own = {n: (v.shape, _digest(v)) for n, v in values.items() if _is_dense(v)}
+        first, *others = self._run.collectives.allgather_object(own)
+        for name in first if self._run.collectives.rank else ():
+            if own.get(name) == first[name]:
+                entries[name] = entries[name] | {"value": None, "as_rank_0": True}
+        return [name for name in first if any(each.get(name) != first[name] for each in others)]
 
     def _resume(self, feed: Feed, state: State) -> None:
         entries, progress = state["values"], self._run.progress
@@ -191,10 +209,15 @@ class HeldState:
             rebuilt = [
                 n for n, each in entries.items() if self._baseline.is_built_otherwise(n, each)
             ]
-            self._tell(rebuilt, _REBUILT)
             for name in rebuilt:
                 del entries[name]
                 state["at_epoch_start"].pop(name, None)
+            for name, entry in entries.items():
+                for key, value in self._baseline.new_arguments(name, entry).items():
+                    entry["value"][key] = value
+                    rebuilt.append(f"{name}[{key!r}]")
+            self._tell(rebuilt, _REBUILT)
+            self._tell([name for name in state["unequal"] if name in entries], _OF_RANK_0)
         if isinstance(feed, IndexedFeed):
             feed.draw_until(progress.epoch)
         if progress.batches_in_epoch:
@@ -298,14 +321,16 @@ def _is_of_loader(name: str) -> bool:
 
 
 def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout is torch.strided and value.numel() > 1
+    return isinstance(value, Tensor) and value.layout is torch.strided
+
+
+def _digest(tensor: Tensor) -> bytes | str:
+    return fingerprint(tensor) if tensor.numel() > 1 else Summary(tensor).digest
 
 
 def _length_of(loader: Any) -> int | None:
-    with suppress(TypeError, NotImplementedError):
-        return len(getattr(loader, "dataset", loader))
-    return None
+    return length_of(getattr(loader, "dataset", loader))
 
 
 def _shown(name: str) -> str:
-    return name.replace(".original.", ".", 1).removesuffix(".state_dict()")
+    return name.replace(".original.", ".", 1).replace(".state_dict()", "")

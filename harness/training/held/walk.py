@@ -22,7 +22,7 @@ from torch.utils.data import IterableDataset
 
 from harness.randomness import GENERATORS
 from harness.torch_internals import uncompiled
-from harness.training.held.summary import SCALARS, Summary, bound_values, identity
+from harness.training.held.summary import SCALARS, Summary, bound_values, identity, scalars_in
 from harness.training.reducers import MetricReducer
 
 LOADER, VALIDATION_LOADER = "loader", "validation_loader"
@@ -66,6 +66,11 @@ class Slot:
     def summary(self) -> Summary:
         return Summary((self.home, identity(self.value)) if self.home else self.value)
 
+    @cached_property
+    def scalars(self) -> dict[Any, Any]:
+        """Of a `state_dict`, which tends to hold the constructor's arguments too."""
+        return scalars_in(self.value) if self.via is Via.STATE else {}
+
 
 class Walk:
     """Names each object after the first slot that it is found in, as in `self.heads[0]`.
@@ -93,7 +98,7 @@ class Walk:
     def summarised(self) -> "Walk":
         """Now, for comparing with later."""
         for slot in self.slots.values():
-            _ = slot.summary
+            _ = slot.summary, slot.scalars
         return self
 
     def _walk(self) -> set[int]:
