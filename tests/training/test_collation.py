@@ -153,6 +153,17 @@ def test_weights_and_metrics_are_the_serial_loops(ranks, name):
     assert results[0].notices == []
 
 
+def test_a_constant_beside_no_samples_is_not_taken_for_one():
+    def labelled(rows):
+        return {"task": "fit", "rows": [row[0] for row in rows if is_good(row)]}
+
+    make = partial(indexed, labelled, samples=SAMPLES[:16])
+    trial = partial(Fitting, make, lambda batch: torch.stack(batch["rows"]))
+    mean = torch.stack([row[0] for row in SAMPLES[:16] if is_good(row)]).mean().item()
+    config = settings(1, hyperparameters={"global_batch_size": BATCH_SIZE})
+    assert train_here(trial, config).outcome.metrics["loss"] == pytest.approx(mean)
+
+
 def test_samples_that_go_missing_unseen_are_told():
     make, config = partial(indexed, without_the_largest), settings(3)
     (notice,) = train_here(partial(Fitting, make, lambda x: x), config).notices

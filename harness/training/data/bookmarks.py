@@ -25,7 +25,7 @@ from harness.training.data.loader import (
 
 # A state is copied with every batch if it is small, and less often if it holds a buffer.
 _BYTES_PER_BATCH, _MOST_BATCHES_APART = 2**16, 100
-_WITNESSES = 8
+_CHECKED_SAMPLES = 8
 
 
 class Bookmark(NamedTuple):
@@ -37,7 +37,7 @@ class Bookmark(NamedTuple):
     generators: bytes
     draws: bool
     """Whether the stream draws as it goes. One that only shuffles at its start must do so again."""
-    witness: bytes
+    checksum: bytes
     """A digest of the batch, since a state may leave something out, such as a shuffle buffer."""
 
     @property
@@ -133,7 +133,7 @@ class _Reader(data.IterableDataset[_WorkersBatch | None]):
             draws = draws or bool(before and randomness.moved_since(before))
             bookmark = None
             if state is not None:
-                bookmark = Bookmark(number, state, pickle.dumps(before), draws, _witness(samples))
+                bookmark = Bookmark(number, state, pickle.dumps(before), draws, _checksum(samples))
                 due = bookmark.next_number
             batch = self.collate(samples if self.batch_size else samples[0])
             if number >= self.place.round:
@@ -162,7 +162,7 @@ class _Reader(data.IterableDataset[_WorkersBatch | None]):
             batches, holders = self._open(pickle.loads(cast(bytes, bookmark.state)))
             if bookmark.draws:
                 randomness.set_state(generators)
-            if _witness(first := next(batches)) == bookmark.witness:
+            if _checksum(first := next(batches)) == bookmark.checksum:
                 if not bookmark.draws:
                     randomness.set_state(generators)
                 return chain([first], batches), holders
@@ -214,5 +214,5 @@ def _pickled(holders: dict[str, Any]) -> bytes | str:
         return f"{type(error).__name__}: {error}"
 
 
-def _witness(samples: list[Any]) -> bytes:
-    return digest([len(samples), samples[:: -1 - len(samples) // _WITNESSES]])
+def _checksum(samples: list[Any]) -> bytes:
+    return digest([len(samples), samples[:: -1 - len(samples) // _CHECKED_SAMPLES]])

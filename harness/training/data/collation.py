@@ -62,8 +62,11 @@ class Collation:
     def _count(self, samples: list[Any], sizes: dict[_Axis, int]) -> tuple[int, bool]:
         given, earlier = len(samples), self._sample_axes or set()
         with randomness.preserved():
-            alone = list(map(partial(_sizes_alone, _copy_of(self._collate)), samples))
-        kept = [each for each in alone if each is not None]
+            collate = _copy_of(self._collate)
+            blank, *alone = (_sizes_from(collate, part) for part in ([], *([s] for s in samples)))
+        # A batch without samples may still have a name or a constant in it.
+        blank = blank if blank and 0 in blank.values() else None
+        kept = [each for each in alone if each is not None and each != blank]
         axes = set(sizes).intersection(*(_of_size(each, 1) for each in kept))
         # A function may also fill the gap with another sample.
         count = given if not kept or axes & _of_size(sizes, given) else len(kept)
@@ -76,10 +79,10 @@ class Collation:
         return count, count == given and is_short and not axes & _of_size(sizes, given)
 
 
-def _sizes_alone(collate: Callable[[Any], Any], sample: Any) -> dict[_Axis, int] | None:
-    """None if the function makes nothing of it."""
+def _sizes_from(collate: Callable[[Any], Any], samples: list[Any]) -> dict[_Axis, int] | None:
+    """None if the function makes nothing of them."""
     try:
-        batch = collate([copy.deepcopy(sample)])
+        batch = collate(copy.deepcopy(samples))
     except Exception:  # as stacking no tensors does
         return None
     return None if is_empty(batch) else dict(_sizes(batch))

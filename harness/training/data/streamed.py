@@ -103,7 +103,11 @@ class _StreamFeed(Feed):
         for batch, place in batches:
             for worker, bookmark in stored.bookmarks.items() if place.round <= stored.round else ():
                 found = place.bookmarks.get(worker)
-                if found and found.number == bookmark.number and found.witness != bookmark.witness:
+                if (
+                    found
+                    and found.number == bookmark.number
+                    and found.checksum != bookmark.checksum
+                ):
                     self._context.tell("other samples", _LOST)
             yield batch, place
 
@@ -137,7 +141,7 @@ class SharedStreamFeed(_StreamFeed):
     def _shares(self, epoch: int, skip: int) -> Iterator[tuple[Share, Place]]:
         first, batches, index = self._open(epoch, skip)
         found = self._collectives.allgather_object((index, first[0][0][1] if first else None))
-        if len({witness for start, witness in found if not start}) > 1:
+        if len({checksum for start, checksum in found if not start}) > 1:
             raise HarnessError(
                 "the iterable data set gives each rank other samples. If it splits itself by "
                 "rank, pass `sharded=True` to `harness.DataLoader`; if it shuffles, seed it alike "
@@ -214,12 +218,12 @@ class _Cutter:
         self._is_first = True
 
     def __call__(self, samples: list[Any]) -> tuple[Share, bytes | None]:
-        witness, self._is_first = digest(samples) if self._is_first else None, False
+        checksum, self._is_first = digest(samples) if self._is_first else None, False
         own = cut(len(samples), self._shares, self._rank)
         chosen = samples[own.start : own.stop] or samples[: len(samples) // len(self._shares) + 1]
         # Ranks collate different samples, which must not move their streams' generators apart.
         with PrivateStream.seeded(derive(int(torch.randint(2**31, ())), own.start)):
-            return Share(self._collation(chosen), len(own), len(samples), False), witness
+            return Share(self._collation(chosen), len(own), len(samples), False), checksum
 
 
 def _reseed_generators(loader: DataLoader, seed: int) -> None:

@@ -48,8 +48,9 @@ class Baseline:
         built = self.walk.slots.get(name)
         if not built or slot.summary.differs_from(built.summary):
             return True
-        is_sampled = slot.summary.bytes > 0 and slot.via is not Via.STATE
-        return is_sampled and slot.value is not built.value
+        # Another tensor may differ where the sample did not look.
+        has_tensors = slot.summary.bytes > 0 and slot.via is not Via.STATE
+        return has_tensors and slot.value is not built.value
 
     def adopt(self, name: str, slot: Slot) -> None:
         """Count this as built."""
@@ -60,7 +61,8 @@ class Baseline:
         """What is to be stored, and the digests of what would be lost."""
         entries: Entries = {}
         lost: dict[str, str] = {}
-        made, ignored, incomplete, caching = set(), set(), set(), set()
+        made, ignored = set(), set()  # new objects that bear on training, and all others
+        incomplete, caching = set(), set()  # owners of what is left out
         for name, slot in walk.slots.items():
             if slot.owner in ignored:
                 ignored.add(name)
@@ -79,18 +81,20 @@ class Baseline:
                 incomplete.add(slot.owner)
                 if name in made and _is_users(slot, walk) and not _is_layer(slot.value, walk):
                     lost[name] = slot.summary.digest
-        # What says that something is there, such as a flag or an index, must not come back alone.
+        # A flag or an index may say that what was left out is there, so it is left out too.
         for name in list(entries):
             slot = walk.slots[name]
-            is_flag = isinstance(slot.value, bool) and slot.key != "training"
-            is_suspect = slot.owner in incomplete and (is_flag or is_in_data(name))
-            is_bookkeeping = slot.owner in caching and name in self.set_by_loading
-            is_suspect |= slot.owner in caching and slot.summary.may_be_sampled
-            if is_bookkeeping or is_suspect:
-                del entries[name]
-                # In a stream it may as well count epochs.
-                if not is_bookkeeping or isinstance(walk.objects[slot.owner], IterableDataset):
-                    lost[name] = slot.summary.digest
+            if slot.owner in caching and name in self.set_by_loading:
+                # It is the cache's bookkeeping; but in a stream it may as well count epochs.
+                is_lost = isinstance(walk.objects[slot.owner], IterableDataset)
+            elif slot.owner in caching and slot.summary.may_be_sampled:
+                is_lost = True  # Loading may have changed it unseen.
+            elif slot.owner in incomplete and (is_in_data(name) or _is_flag(slot)):
+                is_lost = True
+            else:
+                continue
+            del entries[name]
+            lost |= {name: slot.summary.digest} if is_lost else {}
         self.kept |= entries.keys()
         return entries | self._deletions(walk), lost
 
@@ -233,6 +237,10 @@ def _bears_on_training(slot: Slot) -> bool:
     is_active = has_state(value) or callable(value)
     is_container = isinstance(value, dict | list | tuple | deque)
     return not slot.home or is_active or is_container or not is_library(type(value))
+
+
+def _is_flag(slot: Slot) -> bool:
+    return isinstance(slot.value, bool) and slot.key != "training"
 
 
 def _is_users(slot: Slot, walk: Walk) -> bool:

@@ -1,4 +1,4 @@
-"""Schedulers, and optimizers' settings: the checkpoint's, but for those that are built anew."""
+"""Restores schedulers and optimizers' settings, and lets changed hyperparameters take effect."""
 
 import copy
 import warnings
@@ -67,7 +67,7 @@ class Hyperparameters:
         self._unclaimed = {name: each for name, each in stored.items() if name not in schedulers}
         new = {n: self._built.get(n) or _numbers_in(each) for n, each in schedulers.items()}
         old = {n: record.get("schedulers", {}).get(n) or _undone(new[n], olds) for n in new}
-        # One that is built at the batch that the run goes on from is not thereby another.
+        # A scheduler that is built with `last_epoch` set to the resumed batch has not changed.
         placed = [
             name for name in new if old[name].get("last_epoch") != new[name].get("last_epoch")
         ]
@@ -101,7 +101,7 @@ class Hyperparameters:
         self._loaded = [(each, _settings(each)) for each in run.engine.optimizers]
 
     def load_late_schedulers(self) -> None:
-        """Those that `on_training_start` has made, which set the rate as they were made."""
+        """Load those that `on_training_start` made, and undo the rate that making them set."""
         for name, stored in self._unclaimed.items():
             if not (scheduler := self._schedulers().get(name)):
                 self._run.notify(_MISSING.format(name))
@@ -156,7 +156,7 @@ def _take_effect(
 
 
 def _merged(old: Any, new: Any, loaded: Any) -> Any:
-    """`loaded` came from `old`. What has moved since, as a rate does, keeps its proportion."""
+    """`loaded`, as if built with `new` and not `old`. A decayed rate keeps its proportion."""
     if old == new:
         return loaded
     if isinstance(loaded, dict) and type(old) is type(new) is dict:

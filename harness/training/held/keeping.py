@@ -66,7 +66,7 @@ _LENGTH = (
 
 
 class HeldState:
-    """One rank's. Make it once the trial is built, and before anything is loaded."""
+    """One rank's held state. Make it once the trial is built, and before anything is loaded."""
 
     def __init__(
         self,
@@ -160,7 +160,7 @@ class HeldState:
             self._loaded = {}
 
     def epoch(self, feed: Feed) -> Iterator[Share]:
-        """What is left of it. A replay starts from the data's state at the epoch's start."""
+        """The rest of the epoch. A replay starts from the data's state at the epoch's start."""
         epoch, skip = self._run.progress.epoch, self._run.progress.batches_in_epoch
         if not skip:
             self._length = _length_of(self._loader)
@@ -205,7 +205,7 @@ class HeldState:
 
     def _resume(self, feed: Feed, state: State) -> None:
         entries, progress = state["values"], self._run.progress
-        if self._may_be_rebuilt:  # Otherwise a value that starts from another is a clock's, say.
+        if self._may_be_rebuilt:  # Otherwise only a value such as the time is built differently.
             rebuilt = [
                 n for n, each in entries.items() if self._baseline.is_built_otherwise(n, each)
             ]
@@ -305,7 +305,7 @@ class HeldState:
 
 
 def _untrained_modules(walk: Walk) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost. One that an unwrapped optimizer trains is told of under that cause."""
+    """The outermost held modules, but for those that an unwrapped optimizer trains."""
     optimizers = (each for each in walk.objects.values() if isinstance(each, torch.optim.Optimizer))
     groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
     trained = {id(parameter) for group in groups for parameter in group["params"]} - walk.managed

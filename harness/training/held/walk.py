@@ -27,10 +27,10 @@ from harness.training.reducers import MetricReducer
 
 LOADER, VALIDATION_LOADER = "loader", "validation_loader"
 
-_USERS = "self", "callbacks"  # whose `state_dict` need not cover all that they hold
-_OBJECTS = 2_000  # beside modules
-_ITEMS = 500  # A longer container is data.
-_CLOSED = (
+_USERS = "self", "callbacks"  # roots that are entered even if they have a `state_dict`
+_MOST_OBJECTS = 2_000  # under each root, not counting modules
+_MOST_ITEMS = 500  # A longer container is taken as one value.
+_NOT_ENTERED = (
     *(type, ModuleType, FunctionType, MethodType, enum.Enum, PurePath, np.ndarray, Tensor),
     *(logging.Logger, threading.Thread, random.SystemRandom, MetricReducer),
 )
@@ -60,7 +60,7 @@ class Slot:
     key: Any
     value: Any
     home: str | None = None
-    """For an object rather than data: the one name that it goes by."""
+    """The name under which the object in it was first found. None for plain data."""
 
     @cached_property
     def summary(self) -> Summary:
@@ -96,7 +96,7 @@ class Walk:
         return Walk({root: self.roots.get(root) for root in roots}, others, self)
 
     def summarised(self) -> "Walk":
-        """Now, for comparing with later."""
+        """Take every slot's summary now, to compare with later."""
         for slot in self.slots.values():
             _ = slot.summary, slot.scalars
         return self
@@ -109,7 +109,7 @@ class Walk:
         seen = self.managed | set(map(id, self.roots.values()))
         holders, displaced = {name: key for key, name in homes.items()}, set()
         for root in self.roots:
-            queue, budget = deque([root]), _OBJECTS
+            queue, budget = deque([root]), _MOST_OBJECTS
             while queue:
                 owner = queue.popleft()
                 for label, slot in self._slots_of(owner):
@@ -120,7 +120,7 @@ class Walk:
                     if id(value) not in homes and name in holders:
                         displaced.add(holders[name])
                     # Objects that all share, such as functions, have no one home.
-                    is_shared = isinstance(value, _CLOSED) and id(value) not in homes
+                    is_shared = isinstance(value, _NOT_ENTERED) and id(value) not in homes
                     slot.home = name if is_shared else homes.setdefault(id(value), name)
                     if not is_shared and id(value) not in seen:
                         seen.add(id(value))
@@ -154,7 +154,8 @@ class Walk:
             for number, each in enumerate(_generators_of(value) if is_in_data(name) else ()):
                 yield f".{key}.generators[{number}]", Slot(name, Via.ATTRIBUTE, None, each)
         base: Any = next((k for k in (dict, list, tuple, deque) if isinstance(owner, k)), None)
-        if base and base.__len__(owner) <= _ITEMS:  # whatever a subclass does to load its items
+        # The base's methods, since a subclass may load its items when asked for them.
+        if base and base.__len__(owner) <= _MOST_ITEMS:
             for key, value in (
                 dict.items(owner) if base is dict else enumerate(base.__iter__(owner))
             ):
@@ -169,7 +170,8 @@ def _is_data(slot: Slot) -> bool:
     value = slot.value
     if slot.via is Via.STATE or isinstance(value, (*SCALARS, Tensor, enum.Enum)):
         return True
-    is_data = slot.summary.is_plain or (type(value) in (list, tuple, dict) and len(value) > _ITEMS)
+    is_long = type(value) in (list, tuple, dict) and len(value) > _MOST_ITEMS
+    is_data = slot.summary.is_plain or is_long
     if not is_data:
         del slot.summary
     return is_data
@@ -207,7 +209,7 @@ def _slot_names(kind: type) -> list[str]:
 
 
 def has_state(value: Any) -> bool:
-    """Not a module, whose `state_dict` leaves out too much, and which is walked instead."""
+    """Whether its state is stored whole. A module's `state_dict` omits too much for that."""
     kind = type(value)  # Some objects answer for any attribute.
     has_methods = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
     is_whole = has_methods and not (isinstance(value, nn.Module) or is_ours(kind))
@@ -239,7 +241,7 @@ def set_state(owner: Any, state: Any) -> None:
 
 
 def is_scheduler(value: Any) -> bool:
-    """Or a scaler: what all ranks step alike, beside an optimizer."""
+    """Whether it is a scheduler or a scaler, whose state is the same on all ranks."""
     if not has_state(value) or hasattr(type(value), "zero_grad"):
         return False
     return isinstance(value, torch.amp.GradScaler) or "optimizer" in getattr(value, "__dict__", ())
