@@ -9,8 +9,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+import pytorch_optimizer
 import torch
 import torchmetrics
+from pytorch_optimizer.optimizer.utils.galore import GaLoreProjector
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -218,6 +220,79 @@ class HardExamples(Holding):
         return 0
 
 
+class HeldGenerator(Holding):
+    def build(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def build_training_data_loader(self):
+        size = self.context.get_per_slot_batch_size()
+        return harness.DataLoader(self.data, size, shuffle=True, generator=self.generator)
+
+
+def jittered(generator, rows):
+    x, y = torch.utils.data.default_collate(rows)
+    return x + generator.random(), y
+
+
+class CollatingByMethod(Holding):
+    def build(self):
+        self.rng = random.Random(0)
+
+    def collate(self, rows):
+        return jittered(self.rng, rows)
+
+    def build_training_data_loader(self):
+        size = self.context.get_per_slot_batch_size()
+        return harness.DataLoader(self.data, size, collate_fn=self.collate)
+
+
+class CollatingByPartial(CollatingByMethod):
+    def build(self):
+        self.data, self.collate = Shuffler(self.data), partial(jittered, random.Random(0))
+
+
+class Memoising(Scaled):
+    def __init__(self):
+        super().__init__(noise=0)
+        self.cache, self.filled = torch.zeros_like(self.x), np.zeros(len(self), bool)
+        self.images, self.hits = [None] * len(self), 0
+
+    def __getitem__(self, index):
+        self.hits += int(self.filled[index])
+        if not self.filled[index]:
+            self.cache[index], self.images[index], self.filled[index] = self.x[index], Meter(), True
+        return self.cache[index] * self.scale, self.y[index]
+
+
+class CacheWithBookkeeping(SetByHook):
+    def build(self):
+        self.data = Memoising()
+
+    def build_validation_data_loader(self):
+        return harness.DataLoader(Memoising(), 8)
+
+
+class LargeValueInData(Holding):
+    def build(self):
+        self.data.labels = None
+
+    def factor(self, x, index):
+        if index == 2:
+            self.data.labels = [0.3] * 3000
+        return self.data.labels[0] if self.data.labels else 0
+
+
+class Deleting(Holding):
+    def build(self):
+        self.warm_up, self.frozen = 0.3, {"first": self.model[0], "last": self.model[2]}
+        self.lazy = nn.LazyLinear(1, dtype=torch.float64)
+
+    def factor(self, x, index):
+        if index == 2:
+            del self.warm_up, self.frozen["last"]
+        return getattr(self, "warm_up", 0) + len(self.frozen) / 7 + self.lazy(x).sum().detach()
+
+
 class MadeLate(Holding):
     teacher = None
 
@@ -241,6 +316,15 @@ class Cycling(Holding):
 
     def factor(self, x, index):
         return next(self.factors)
+
+
+class Rebinding(Holding):
+    def factor(self, x, index):
+        self.rule = partial(max, index)
+        return 0
+
+    def build(self):
+        self.rule = partial(max, -1)
 
 
 class CyclingAgain(Cycling):
@@ -290,9 +374,35 @@ class UnstorableLater(Unstorable):
     since = 2
 
 
+class Projecting(Holding):
+    def __init__(self, context, kind=pytorch_optimizer.GaLore):
+        self.context, self.data = context, Augmented()
+        self.model = context.wrap_model(self.make_model())
+        group = {"rank": 2, "update_proj_gap": 3, "scale": 1.0, "projection_type": "std"}
+        self.optimizer = context.wrap_optimizer(kind([group | {"params": self.model.parameters()}]))
+
+
+class StorableGaLore(pytorch_optimizer.GaLore):
+    def state_dict(self):
+        state = copy.deepcopy(super().state_dict())
+        for each in state["state"].values():
+            if "projector" in each:
+                each["projector"] = vars(each["projector"])
+        return state
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        for each, stored in zip(self.state.values(), state["state"].values(), strict=True):
+            if "projector" in each:
+                each["projector"] = GaLoreProjector()
+                vars(each["projector"]).update(stored["projector"])
+
+
 EXACT = [
     *(UnsavedBuffer, Averages, Metrics, PlainValues, Pointers, Schedulers, MadeAtTheStart),
     *(SetByHook, OwnGenerator, HardExamples, MadeAgain, CyclingAgain, LateOptimizerAgain),
+    *(HeldGenerator, CollatingByMethod, CollatingByPartial, CacheWithBookkeeping, LargeValueInData),
+    Deleting,
 ]
 CONFIG = settings(10, checkpoint_policy="none")
 
@@ -303,7 +413,7 @@ def results(tmp_path_factory):
     for trial in EXACT:
         jobs[trial, "whole"] = trial, CONFIG
         jobs |= in_stages(trial, trial, CONFIG, root / trial.__name__, (4, 6))
-    jobs |= {trial: (trial, CONFIG) for trial in (Unstorable, UnstorableLater)}
+    jobs |= {trial: (trial, CONFIG) for trial in (Unstorable, UnstorableLater, Projecting)}
     return run_jobs(jobs, 2, "torch") | {"root": root}
 
 
@@ -328,7 +438,24 @@ def test_state_that_one_rank_cannot_store_is_an_error_on_all(results, trial):
         assert message.startswith("On rank 1: Cannot checkpoint trial['rule']")
 
 
-@pytest.mark.parametrize(("trial", "name"), [(MadeLate, "teacher"), (Cycling, "factors")])
+def test_an_optimizer_whose_first_step_makes_objects_is_refused_then(results, tmp_path):
+    for message in results[Projecting]:
+        assert message.startswith("Cannot checkpoint optimizer_0['state'][0]['projector']")
+    remedied = partial(Projecting, kind=StorableGaLore)
+    train_here(remedied, settings(2), tmp_path)
+    resumed, whole = train_here(remedied, settings(5), tmp_path), train_here(remedied, settings(5))
+    torch.testing.assert_close(resumed.found, whole.found, rtol=0, atol=0)
+
+
+def test_tensors_that_were_each_ranks_own_are_named_on_other_ranks(results):
+    assert train_here(Averages, settings(11), results["root"] / "Averages").notices == []
+    (notice,) = train_here(Metrics, settings(11), results["root"] / "Metrics").notices
+    assert "differed between the ranks" in notice and "mse.sum_squared_error`" in notice
+
+
+@pytest.mark.parametrize(
+    ("trial", "name"), [(MadeLate, "teacher"), (Cycling, "factors"), (Rebinding, "rule")]
+)
 def test_what_cannot_be_stored_is_named(tmp_path, trial, name):
     (notice,) = train_here(
         trial, settings(5, min_checkpoint_period={"batches": 1}), tmp_path
@@ -396,14 +523,45 @@ def test_a_value_that_a_changed_hyperparameter_gives_is_not_overridden(tmp_path)
     assert harness.load_trial(tmp_path, trial=Annealed).found() == (4.0, 3)
 
 
+def test_nor_is_one_in_a_state_dict_in_a_buffer_or_from_the_starting_hook(tmp_path):
+    class Average:
+        def state_dict(self):
+            return vars(self)
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    class Heated(MadeAtTheStart):
+        def build(self):
+            self.ema, heat = Average(), self.context.get_hparam("heat")
+            self.ema.decay, self.ema.updates = heat, 0
+            self.model.register_buffer("heat", torch.tensor(heat), persistent=False)
+
+        def start(self):
+            self.heats = [self.context.get_hparam("heat")]
+
+        def factor(self, x, index):
+            self.ema.updates += 1
+            return self.model.heat.div_(2)
+
+        def found(self):
+            return vars(self.ema), self.model.heat.item(), self.heats
+
+    for batches, heat in ((2, 1.0), (3, 8.0)):
+        config = settings(batches, hyperparameters={"global_batch_size": 6, "heat": heat})
+        resumed = train_here(Heated, config, tmp_path)
+    assert resumed.found == ({"decay": 8.0, "updates": 3}, 4.0, [8.0])
+    assert "The same goes for `self.ema['decay']`" in resumed.notices[0]
+
+
 def test_data_and_its_cache_are_neither_stored_nor_named(tmp_path):
     class Caching(Augmented):
         def __init__(self):
             super().__init__()
-            self.rows, self.kept, self.file = torch.zeros(1 << 20), {}, None
+            self.rows, self.kept, self.slots = torch.zeros(1 << 20), {}, [None] * len(self)
 
         def __getitem__(self, index):
-            self.kept.setdefault(index, torch.zeros(1 << 16))
+            self.kept[index], self.slots[index] = torch.zeros(2, 1 << 16)
             return super().__getitem__(index)
 
     trial = type("Cached", (Holding,), {"build": lambda self: setattr(self, "data", Caching())})

@@ -1,6 +1,7 @@
 """How what a trial holds differs from what its constructor gave, in a form that can be stored."""
 
 import enum
+import operator
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -9,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
 from harness.errors import UsageError
 from harness.torch_internals import tree_any_only, tree_map_only
-from harness.training.held.summary import SCALARS, can_store
+from harness.training.held.summary import can_store
 from harness.training.held.walk import (
     Slot,
     Via,
@@ -39,13 +41,16 @@ class Baseline:
         self.walk = walk.summarised()
         self.kept: set[str] = set()
         """Slots that have been stored or restored, and so are stored from then on."""
+        self.set_by_loading: set[str] = set()
+        """Slots of the data that were seen to change while a batch was loaded."""
 
     def has_changed(self, name: str, slot: Slot) -> bool:
         built = self.walk.slots.get(name)
         if not built or slot.summary.differs_from(built.summary):
             return True
-        is_sampled = slot.summary.bytes > 0 and slot.via is not Via.STATE
-        return is_sampled and slot.value is not built.value
+        # Another tensor may differ where the sample did not look.
+        has_tensors = slot.summary.bytes > 0 and slot.via is not Via.STATE
+        return has_tensors and slot.value is not built.value
 
     def adopt(self, name: str, slot: Slot) -> None:
         """Count this as built."""
@@ -56,7 +61,8 @@ class Baseline:
         """What is to be stored, and the digests of what would be lost."""
         entries: Entries = {}
         lost: dict[str, str] = {}
-        made, ignored, incomplete = set(), set(), set()
+        made, ignored = set(), set()  # new objects that bear on training, and all others
+        incomplete, caching = set(), set()  # owners of what is left out
         for name, slot in walk.slots.items():
             if slot.owner in ignored:
                 ignored.add(name)
@@ -65,7 +71,7 @@ class Baseline:
                     lost[name] = slot.summary.digest  # It may have moved, unseen.
             elif self._is_cache(name, slot):
                 ignored.add(name)
-                incomplete.add(slot.owner)
+                (caching if name in self.set_by_loading else incomplete).add(slot.owner)
             elif entry := self._entry(name, slot, walk):
                 entries[name] = entry
             elif slot.owner in made:  # as part of something that is named, or made again
@@ -75,14 +81,35 @@ class Baseline:
                 incomplete.add(slot.owner)
                 if name in made and _is_users(slot, walk) and not _is_layer(slot.value, walk):
                     lost[name] = slot.summary.digest
-        # A flag may say that the missing thing has been made; in data, a number may say which.
+        # A flag or an index may say that what was left out is there, so it is left out too.
         for name in list(entries):
-            slot, kind = walk.slots[name], SCALARS if is_in_data(name) else bool
-            if slot.owner in incomplete and isinstance(slot.value, kind) and slot.key != "training":
-                lost[name] = slot.summary.digest
-                del entries[name]
+            slot = walk.slots[name]
+            if slot.owner in caching and name in self.set_by_loading:
+                # It is the cache's bookkeeping; but in a stream it may as well count epochs.
+                is_lost = isinstance(walk.objects[slot.owner], IterableDataset)
+            elif slot.owner in caching and slot.summary.may_be_sampled:
+                is_lost = True  # Loading may have changed it unseen.
+            elif slot.owner in incomplete and (is_in_data(name) or _is_flag(slot)):
+                is_lost = True
+            else:
+                continue
+            del entries[name]
+            lost |= {name: slot.summary.digest} if is_lost else {}
         self.kept |= entries.keys()
-        return entries, lost
+        return entries | self._deletions(walk), lost
+
+    def _deletions(self, walk: Walk) -> Entries:
+        found = {}
+        for name, slot in self.walk.slots.items():
+            is_missing = name not in walk.slots and name.startswith(tuple(walk.roots))
+            owner = walk.objects.get(slot.owner) if is_missing else None
+            if slot.via is Via.ITEM:
+                is_gone = isinstance(owner, dict) and slot.key not in owner
+            else:
+                is_gone = owner is not None and slot.key and not hasattr(owner, slot.key)
+            if is_gone and not str(slot.key).startswith("_"):  # A lazy module drops its own hooks.
+                found[name] = {"owner": slot.owner, "is_deleted": True}
+        return found
 
     def _entry(self, name: str, slot: Slot, walk: Walk) -> Entry | None:
         value, built = slot.value, self.walk.slots.get(name)
@@ -102,24 +129,30 @@ class Baseline:
         value = dict(value) if in_place and isinstance(value, dict) else value
         on_gpu = tree_any_only(Tensor, lambda tensor: tensor.is_cuda, value)
         entry |= {"value": value, "in_place": in_place, "on_gpu": on_gpu}
+        entry |= {"built_scalars": built.scalars} if built and built.scalars else {}
         return entry if can_store(value) else None
 
     def _is_cache(self, name: str, slot: Slot) -> bool:
-        """Samples that a data set keeps once it has loaded them."""
-        built = self.walk.slots.get(name)
-        was_empty = not built or (built.summary.items <= 1 and not built.summary.bytes)
+        """Samples that a data set keeps once it has loaded them, or the file that it has open."""
         is_large = slot.summary.items > _CACHE_ITEMS or slot.summary.bytes > _CACHE_BYTES
-        is_filled = was_empty and is_large and slot.via is not Via.STATE
-        return is_in_data(name) and (is_filled or "cache" in str(slot.key).lower())
+        if name in self.set_by_loading and (is_large or slot.home) and not has_state(slot.value):
+            return True
+        return is_in_data(name) and "cache" in str(slot.key).lower()
 
     def is_built_otherwise(self, name: str, entry: Entry) -> bool:
         """Whether a plain value starts from another than in the run that stored it."""
-        if not (entry["built"] and (built := self.walk.slots.get(name))):
+        if not (entry.get("built") and (built := self.walk.slots.get(name))):
             return False
         owner = self.walk.objects.get(built.owner)
-        is_weights = isinstance(owner, nn.Module) and isinstance(built.value, Tensor)
+        is_weights = isinstance(built.value, nn.Parameter)
         has_state_dict = built.via is Via.STATE and hasattr(owner, "state_dict")
         return built.summary.digest != entry["built"] and not (is_weights or has_state_dict)
+
+    def new_arguments(self, name: str, entry: Entry) -> dict[Any, Any]:
+        """What a `state_dict` now starts from, where that is not what it started from before."""
+        now = built.scalars if (built := self.walk.slots.get(name)) else {}
+        before = entry.get("built_scalars", {})
+        return {key: now[key] for key in before if key in now and now[key] != before[key]}
 
     def restore(self, entries: Entries, walk: Walk, device: torch.device) -> list[str]:
         """Returns the names of what has no place in the trial as it is."""
@@ -136,6 +169,10 @@ class Baseline:
 
 def _put(entry: Entry, slot: Slot | None, objects: dict[str, Any], device: torch.device) -> bool:
     owner, current, value = objects[entry["owner"]], slot and slot.value, entry.get("value")
+    if "is_deleted" in entry:
+        if slot:
+            (operator.delitem if slot.via is Via.ITEM else delattr)(owner, slot.key)
+        return True
     if "object" in entry and (value := objects.get(entry["object"])) is None:
         return False
     if "member" in entry:
@@ -200,6 +237,10 @@ def _bears_on_training(slot: Slot) -> bool:
     is_active = has_state(value) or callable(value)
     is_container = isinstance(value, dict | list | tuple | deque)
     return not slot.home or is_active or is_container or not is_library(type(value))
+
+
+def _is_flag(slot: Slot) -> bool:
+    return isinstance(slot.value, bool) and slot.key != "training"
 
 
 def _is_users(slot: Slot, walk: Walk) -> bool:

@@ -1,4 +1,4 @@
-"""Schedulers, and optimizers' settings: the checkpoint's, but for those that are built anew."""
+"""Restores schedulers and optimizers' settings, and lets changed hyperparameters take effect."""
 
 import copy
 import warnings
@@ -7,21 +7,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from harness.errors import UsageError
 from harness.optim import ManagedOptimizer
 from harness.torch_internals import tree_leaves, tree_map, tree_map_only
-from harness.training.held.summary import can_store
+from harness.training.held.summary import bound_values, can_store, scalars_in
 from harness.training.run_state import RunState
 from optimizer_registry import Family
 
 State = dict[str, Any]
 Settings = list[dict[str, Any]]
-"""The numbers in each of an optimizer's groups, and among its attributes."""
+"""The plain values in each of an optimizer's groups, and among its attributes."""
 
 _AS_BUILT = "<as built>"  # stands in a stored state for an object that the constructor gives
-_OF_THIS_PROCESS = "fused", "foreach", "capturable", "params"
+_OF_THIS_PROCESS = "fused", "foreach", "capturable", "params", "param_names"
 _MISSING = (
     "the checkpoint has the scheduler `{}`, which the trial lacks. If a hook makes it during "
     "training, make it again in the trial's `load_state_dict`."
@@ -67,7 +67,7 @@ class Hyperparameters:
         self._unclaimed = {name: each for name, each in stored.items() if name not in schedulers}
         new = {n: self._built.get(n) or _numbers_in(each) for n, each in schedulers.items()}
         old = {n: record.get("schedulers", {}).get(n) or _undone(new[n], olds) for n in new}
-        # One that is built at the batch that the run goes on from is not thereby another.
+        # A scheduler that is built with `last_epoch` set to the resumed batch has not changed.
         placed = [
             name for name in new if old[name].get("last_epoch") != new[name].get("last_epoch")
         ]
@@ -101,7 +101,7 @@ class Hyperparameters:
         self._loaded = [(each, _settings(each)) for each in run.engine.optimizers]
 
     def load_late_schedulers(self) -> None:
-        """Those that `on_training_start` has made, which set the rate as they were made."""
+        """Load those that `on_training_start` made, and undo the rate that making them set."""
         for name, stored in self._unclaimed.items():
             if not (scheduler := self._schedulers().get(name)):
                 self._run.notify(_MISSING.format(name))
@@ -149,14 +149,14 @@ def _take_effect(
         for place, key in (moved := moved + _differing(now, replayed)):
             settings[place][key] = replayed[place][key]
         places += moved
-    _write(optimizer, settings, places)
+    _write(optimizer, settings, [(place, key) for place, key in places if key in settings[place]])
     if optimizer.setup and places:  # Its schedules start from the new values already.
         optimizer.setup.load_state_dict(optimizer.setup.state_dict())
     return {key for _, key in places}
 
 
 def _merged(old: Any, new: Any, loaded: Any) -> Any:
-    """`loaded` came from `old`. What has moved since, as a rate does, keeps its proportion."""
+    """`loaded`, as if built with `new` and not `old`. A decayed rate keeps its proportion."""
     if old == new:
         return loaded
     if isinstance(loaded, dict) and type(old) is type(new) is dict:
@@ -248,7 +248,7 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, Tensor) and key.endswith("lr") and value.numel() == 1:
             value = value.item()
         parts = value if type(value) in (list, tuple) else [value]
-        if all(isinstance(part, int | float) for part in parts):
+        if all(isinstance(part, int | float | str | None) for part in parts):
             found[key] = copy.copy(value)
     return dict(sorted(found.items()))
 
@@ -256,7 +256,13 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
 def _numbers_in(scheduler: Any) -> State:
     """Its state, in a form that `==` can compare."""
     state = copy.deepcopy(_storable(scheduler.state_dict()))
+    if isinstance(scheduler, LambdaLR):  # whose state leaves out what its functions are bound to
+        state |= {k: v for f in scheduler.lr_lambdas for k, v in _arguments_of(f).items()}
     return tree_map(lambda value: value.tolist() if hasattr(value, "tolist") else value, state)
+
+
+def _arguments_of(function: Callable[..., Any]) -> State:
+    return {f"lr_lambda[{key!r}]": each for key, each in scalars_in(bound_values(function)).items()}
 
 
 def _differing(first: Settings, second: Settings) -> list[tuple[int, str]]:
