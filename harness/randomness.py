@@ -33,20 +33,27 @@ def seed_all(seed: int) -> None:
 
 
 def get_state(device: torch.device = CPU) -> dict[str, Any]:
-    state = {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(),
-        "torch": torch.get_rng_state(),
-    }
-    return state | {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
+    return {"python": random.getstate(), "numpy": np.random.get_state()} | get_torch_state(device)
 
 
 def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
+    set_torch_state(state, device)
+
+
+def get_torch_state(device: torch.device) -> dict[str, torch.Tensor]:
+    """Of torch's generator for the CPU, and of a GPU's under its type's name."""
+    state = {"torch": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_torch_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
 def moved_since(state: dict[str, Any]) -> set[str]:

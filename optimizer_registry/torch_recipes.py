@@ -11,10 +11,12 @@ from optimizer_registry.recipes import Args, Recipe
 from optimizer_registry.torch_internals import leave_unscaling_to_the_scaler
 
 _EXECUTION_ARGS = ("fused", "foreach", "differentiable", "capturable")
+_GPU_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FUSED_DTYPES = {
     # On CPUs, the fused 16-bit kernels round differently from the plain ones.
     "cpu": (torch.float32, torch.float64),
-    "cuda": (torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    "cuda": _GPU_DTYPES,
+    "privateuseone": _GPU_DTYPES,  # an accelerator that has no name of its own
 }
 
 

@@ -1,11 +1,13 @@
 """Runs many jobs in one launch of real ranks, since starting them costs more than most tests."""
 
+import sys
 import tempfile
 import traceback
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -15,8 +17,11 @@ from harness.job import Job, Notice, Outcome
 from harness.launch.ranks import Placement, launch
 from harness.runs import RunFolder
 from harness.runs.metrics import read_metrics
+from harness.torch_internals import tree_map_only
 from harness.training.loop import Loop
 from harness.training.session import open_session
+from tests import stand_in
+from tests.stand_in.meter import Meter, Usage
 
 ROOT = Path(__file__).parent.parent
 SETUPS = [(1, "torch"), (2, "torch"), (3, "torch"), (2, "horovod"), (3, "horovod")]
@@ -33,6 +38,8 @@ class Result:
     notices: list[str]
     rows: list[dict]
     bytes_reduced: int
+    usage: Usage | None = None
+    """Of the stand-in device, if the job ran on it."""
 
 
 def run_job(collectives, trial, config, folder=None):
@@ -44,31 +51,46 @@ def run_job(collectives, trial, config, folder=None):
         if collectives.rank == 0:
             RunFolder(folder).create(config, ROOT, job.seed)
         events, before = [], collectives.bytes_reduced
+        meter = Meter() if collectives.device.type == stand_in.DEVICE_TYPE else None
         try:
             with open_session(job, collectives, events.append) as session:
+                if meter:
+                    session.run.engine.add_observer(meter)
                 outcome = Loop(session).run()
         except HarnessError as error:
             return str(error)
         except Exception:
             raise AssertionError(f"{trial!r}:\n{traceback.format_exc()}") from None
+        usage = meter and meter.usage(session.context.models)
         parameters = [p.detach().cpu() for m in session.context.models for p in m.parameters()]
+        found = getattr(session.trial, "found", lambda: parameters)()
         return Result(
             outcome,
-            getattr(session.trial, "found", lambda: parameters)(),
+            tree_map_only(torch.Tensor, torch.Tensor.cpu, found) if meter else found,
             [event.text for event in events if isinstance(event, Notice)],
             [] if collectives.rank else list(read_metrics(folder / "metrics.jsonl")),
             collectives.bytes_reduced - before,
+            usage,
         )
 
 
 def run_jobs(jobs, ranks, backend, **placement):
     """`jobs` maps names to `run_job`'s arguments. Returns each name's results, by rank."""
-    by_rank = launch(
-        partial(_run_all, jobs),
-        Placement(ranks=ranks, backend=backend, **{"device": "cpu", "timeout": 120} | placement),
-        preload=["harness.training.loop", "fastai.optimizer"],
-    )
+    by_rank = on_ranks(partial(_run_all, jobs), ranks, backend, **placement)
     return {name: [results[name] for results in by_rank] for name in jobs}
+
+
+def on_ranks(work, ranks, backend, device="cpu", env=(), **placement):
+    """Each rank's `work(collectives, link)`. With `device="stand-in"`, it has one of those."""
+    env, path = dict(env), sys.path
+    if device == "stand-in":
+        device, env = "cuda", stand_in.environment() | env
+        path = [*path, str(stand_in.build())]  # Ranks get this path, and not PYTHONPATH.
+    placement = Placement(ranks, backend, device, **{"timeout": 120} | placement)
+    with patch.object(sys, "path", path):
+        return launch(
+            work, placement, env=env, preload=["harness.training.loop", "fastai.optimizer"]
+        )
 
 
 def _run_all(jobs, collectives, link):

@@ -12,11 +12,12 @@ from torch import Tensor
 from harness.collectives.group import TrialGroup
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.rank_info import RankInfo
+from harness.devices import gpu_type
 from harness.errors import HarnessError
 
 T = TypeVar("T")
 
-# Horovod counts elements in 32 bits, so raw bytes travel in messages of at most this size.
+# Horovod counts elements in 32 bits, so data travels in messages of at most this size.
 MAX_MESSAGE_BYTES = 1 << 30
 
 # Back ends would give up on a rank that is slow but alive. The launcher tells that from a hang,
@@ -33,6 +34,17 @@ class Pending:
 
     def wait(self) -> None:
         """Returns when the result can be used. May be called again."""
+
+
+class _AllPending(Pending):
+    """An operation that was started in pieces."""
+
+    def __init__(self, pieces: list[Pending]) -> None:
+        self._pieces = pieces
+
+    def wait(self) -> None:
+        for piece in self._pieces:
+            piece.wait()
 
 
 class Collectives(ABC):
@@ -66,7 +78,10 @@ class Collectives(ABC):
             tensor = torch.view_as_real(tensor)
         self.heartbeat.record("allreduce", tensor.dtype, tensor.numel())
         self.bytes_reduced += tensor.nbytes
-        return self._allreduce(tensor)
+        if tensor.nbytes <= MAX_MESSAGE_BYTES:
+            return self._allreduce(tensor)
+        pieces = tensor.view(-1).split(MAX_MESSAGE_BYTES // tensor.itemsize)
+        return _AllPending([self._allreduce(piece) for piece in pieces])
 
     def allreduce(self, tensor: Tensor) -> None:
         self.allreduce_async(tensor).wait()
@@ -187,13 +202,13 @@ class _TensorPickler(pickle.Pickler):
     """Sends a GPU's tensor to the receiver's GPU. torch would rebuild it on the sender's."""
 
     def reducer_override(self, obj: object) -> Any:
-        if type(obj) is Tensor and obj.is_cuda:
+        if type(obj) is Tensor and obj.device.type == gpu_type():
             return _on_own_gpu, (obj.detach().cpu(),)
         return NotImplemented
 
 
 def _on_own_gpu(tensor: Tensor) -> Tensor:
-    return tensor.cuda()
+    return tensor.to(gpu_type())
 
 
 def _pickled(obj: object) -> Tensor:

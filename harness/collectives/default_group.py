@@ -26,6 +26,7 @@ from harness.collectives.group import GroupObserver, TrialGroup
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.rank_info import RankInfo
 from harness.collectives.roll_call import RollCall
+from harness.devices import gpu_type
 from harness.errors import HarnessError
 from harness.torch_internals import diverted, functional_collectives, is_in_backward
 
@@ -148,7 +149,7 @@ class DefaultGroup(TrialGroup):
         if not self._all_come(original.__name__, arguments.get("group"), tensor):
             return self._run_alone(original, arguments)
         work = original(**arguments)
-        if arguments.get("async_op") and work and torch.cuda.is_initialized():
+        if arguments.get("async_op") and work and _uses_gpu():
             work.wait()  # This orders the streams, so the harness's next operation runs after it.
         return work
 
@@ -262,6 +263,10 @@ def _default_group_is(group: dist.ProcessGroup | None) -> Iterator[None]:
         yield
     finally:
         dist.group.WORLD = before
+
+
+def _uses_gpu() -> bool:
+    return torch.get_device_module(gpu_type()).is_initialized()
 
 
 def _is_training(module: nn.Module, input: Tensor) -> bool:

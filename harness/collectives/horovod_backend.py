@@ -24,7 +24,7 @@ _IDLE_MILLISECONDS = 200
 
 # Any other build wakes once a cycle and talks to all ranks, even with nothing to send. Beside a
 # GPU it has a core to itself; on the CPU each cycle is taken from training.
-_CYCLE_MILLISECONDS = {"cuda": 1.0, "cpu": 2.0}
+_GPU_CYCLE_MILLISECONDS, _CPU_CYCLE_MILLISECONDS = 1.0, 2.0
 
 # How many allreduces of one shape may be in flight before the next waits for the oldest.
 _NAMES_PER_SHAPE = 16
@@ -45,7 +45,9 @@ class HorovodCollectives(Collectives):
     ) -> None:
         super().__init__(rank_info, device, heartbeat)
         if cycle_time is None:
-            cycle_time = _CYCLE_MILLISECONDS[device.type]
+            cycle_time = (
+                _CPU_CYCLE_MILLISECONDS if device.type == "cpu" else _GPU_CYCLE_MILLISECONDS
+            )
             os.environ["HOROVOD_IDLE_TIME"] = str(_IDLE_MILLISECONDS)
         if not hvd.is_initialized():
             _join(rank_info, rendezvous, cycle_time)

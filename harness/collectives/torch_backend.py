@@ -100,7 +100,9 @@ def start_default_group(
 
 
 def _backend_for(device: torch.device) -> str:
-    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    if device.type == "cpu":
+        return "gloo"
+    return f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
 
 
 def serve_store(address: str, port: int = 0) -> dist.TCPStore:

@@ -20,6 +20,7 @@ from harness.determined.core import DistributedContext
 from harness.determined.training import Training
 from harness.determined.translation import Translation
 from harness.determined.units import Fit
+from harness.devices import has_gpu
 from harness.errors import UsageError
 from harness.experiment import recap
 from harness.experiment.display import Display
@@ -130,7 +131,7 @@ def _placement(
 ) -> Placement:
     # A script may take any time between its collectives, unless it sets a limit.
     timeout = ((exp_conf or {}).get("distributed") or {}).get("timeout")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if has_gpu() else "cpu"
     # Never Horovod: a script that has started it owns it.
     placement = Placement(backend="torch", device=device, timeout=timeout and float(timeout))
     if dist.is_initialized() and dist.get_world_size() > 1:  # The script has dealt out the GPUs.

@@ -14,6 +14,7 @@ from harness.collectives.choice import choose_backend
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
+from harness.devices import gpu_count, gpu_type
 from harness.errors import HarnessError, UsageError
 from harness.launch.children import prepare_children
 from harness.launch.placement import Placement
@@ -99,19 +100,20 @@ def _take_threads(threads: int) -> None:
 
 
 def _take_device(placement: Placement, rank_info: RankInfo) -> torch.device:
-    visible = 0 if placement.device == "cpu" else torch.cuda.device_count()
+    visible = 0 if placement.device == "cpu" else gpu_count()
     index = placement.gpu_for(rank_info, visible)
     if index is None:
         return torch.device("cpu")
+    device = torch.device(gpu_type(), index)
     try:
-        torch.cuda.set_device(index)
+        torch.get_device_module(device).set_device(index)
     except RuntimeError as error:  # Counting GPUs does not start CUDA, so it shows no such fault.
         raise HarnessError(
             f"CUDA cannot start on GPU {index}: {str(error).splitlines()[0]}\n"
             f"Check that the GPU is free and that its driver supports CUDA {torch.version.cuda}, "
             "or set resources.device: cpu."
         ) from None
-    return torch.device("cuda", index)
+    return device
 
 
 def _configure_nccl(placement: Placement, rank_info: RankInfo, rendezvous: Rendezvous) -> None:
@@ -120,7 +122,7 @@ def _configure_nccl(placement: Placement, rank_info: RankInfo, rendezvous: Rende
         os.environ["NCCL_SOCKET_IFNAME"] = only_interface
     else:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", only_interface)
-    gpus = torch.cuda.device_count() if placement.gpus is None else len(placement.gpus)
+    gpus = gpu_count() if placement.gpus is None else len(placement.gpus)
     # Whether another machine's ranks share is not known here, and all must use the same transport.
     if placement.share_gpus and (rank_info.local_size > gpus or rank_info.cross_size > 1):
         # NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own.

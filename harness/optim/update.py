@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness import randomness
 from harness.collectives import Collectives
 from harness.optim import gradients
 from harness.optim.precision import Precision
@@ -106,21 +107,18 @@ class Update:
         collectives = self._collectives
         if self._draws is False or collectives.size == 1 or self.is_sharded:
             return step()
-        generators = [torch.default_generator]
-        if collectives.device.type == "cuda":
-            generators.append(torch.cuda.default_generators[collectives.device.index])
-        own = [generator.get_state() for generator in generators]
-        for generator, state in zip(generators, own, strict=True):
-            collectives.broadcast(shared := state.clone())
-            generator.set_state(shared)
-        before = torch.cat([generator.get_state() for generator in generators])
+        device = collectives.device
+        own, shared = randomness.get_torch_state(device), randomness.get_torch_state(device)
+        for state in shared.values():
+            collectives.broadcast(state)
+        randomness.set_torch_state(shared, device)
+        before = randomness.get_torch_state(device)
         result = step()
         if self._draws is None:
-            after = torch.cat([generator.get_state() for generator in generators])
-            self._draws = not torch.equal(before, after)
+            after = randomness.get_torch_state(device)
+            self._draws = not all(torch.equal(before[name], after[name]) for name in before)
         if collectives.rank:
-            for generator, state in zip(generators, own, strict=True):
-                generator.set_state(state)
+            randomness.set_torch_state(own, device)
         return result
 
     def _step_with_closure(

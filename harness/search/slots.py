@@ -64,12 +64,12 @@ def divide(config: Config, trials: int, *, cores: int, gpus: int) -> list[SlotGr
 
 def _visible_gpus(config: Config) -> int:
     """How many GPUs the ranks will see."""
-    import torch
+    from harness.devices import gpu_count  # Imports torch.
 
     devices = config.environment.by_name.get("CUDA_VISIBLE_DEVICES")
-    if devices is not None and torch.cuda.device_count():
+    if devices is not None and gpu_count():
         return sum(each.strip() not in ("", "-1") for each in devices.split(","))
-    return torch.cuda.device_count()
+    return gpu_count()
 
 
 def _gpus_of(group: int, ranks: int, gpus: int) -> tuple[int, ...] | None:

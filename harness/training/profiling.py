@@ -88,8 +88,8 @@ class Profiler(EngineObserver):
                 self._nested_seconds[-1] += elapsed
 
     def _now(self) -> float:
-        if self._run.collectives.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+        if (device := self._run.collectives.device).type != "cpu":
+            torch.accelerator.current_stream(device).synchronize()
         return time.perf_counter()
 
 

@@ -28,7 +28,7 @@ class Share(NamedTuple):
 def to_device(data: Any, device: torch.device) -> Any:
     """Move every tensor, keeping the containers' types. Numeric arrays become tensors."""
     if isinstance(data, Tensor):
-        if device.type != "cuda":
+        if device.type in ("cpu", "meta"):
             return data if data.device == device else data.to(device)
         if data.is_cpu and data.layout is torch.strided and not data.requires_grad:
             data = data.contiguous().pin_memory() if 0 in data.stride() else data.pin_memory()

@@ -52,7 +52,7 @@ class IndexedFeed(Feed):
         if loader.num_workers:
             options: dict[str, Any] = worker_options(loader) | {
                 "worker_init_fn": self._fetcher.start_worker,
-                "pin_memory": collectives.device.type == "cuda",
+                "pin_memory": collectives.device.type != "cpu",
                 "generator": torch.Generator().manual_seed(derive(seed, collectives.rank)),
             }
             self._workers = data.DataLoader(

@@ -7,6 +7,8 @@ from typing import Any, TypeGuard
 import torch
 from torch.utils import data
 
+from harness.devices import has_gpu
+
 _batch_sizes: dict[int, int] = {}
 """Of the run that this process is in: the global batch size, by this rank's share of it."""
 
@@ -117,7 +119,7 @@ def to_torch(loader: DataLoader, **changes: Any) -> data.DataLoader[Any]:
 def worker_options(loader: DataLoader | data.DataLoader[Any]) -> dict[str, Any]:
     return {
         "num_workers": loader.num_workers,
-        "pin_memory": loader.pin_memory and torch.cuda.is_available(),
+        "pin_memory": loader.pin_memory and has_gpu(),
         "timeout": loader.timeout,
         "worker_init_fn": loader.worker_init_fn,
         "multiprocessing_context": loader.multiprocessing_context,
