@@ -18,6 +18,8 @@ _FUSED_DTYPES = {
     "cuda": _GPU_DTYPES,
     "privateuseone": _GPU_DTYPES,  # an accelerator that has no name of its own
 }
+# torch 2.7 refuses fused Adagrad on a GPU, at the first step. This version is known to have it.
+_ADAGRAD_ON_GPUS = "2.14"
 
 
 def can_fuse(tensor: Tensor) -> bool:
@@ -41,12 +43,17 @@ class TorchRecipe(Recipe):
 
     def create(self, first: tuple[Any, ...], args: Args, tensors: Sequence[Tensor]) -> Any:
         chosen = any(args.get(name) is not None for name in _EXECUTION_ARGS)
-        if chosen or "fused" not in self.signature.named or not all(map(can_fuse, tensors)):
+        if chosen or not self._has_kernel(tensors) or not all(map(can_fuse, tensors)):
             return self.factory(*first, **args)
         optimizer = self.factory(*first, **{**args, "fused": True})
         optimizer.register_step_pre_hook(_before_fused_step)
         leave_unscaling_to_the_scaler(optimizer)  # The user did not ask for fusing.
         return optimizer
+
+    def _has_kernel(self, tensors: Sequence[Tensor]) -> bool:
+        if self.factory is torch.optim.Adagrad and torch.__version__ < _ADAGRAD_ON_GPUS:
+            return all(tensor.is_cpu for tensor in tensors)
+        return "fused" in self.signature.named
 
 
 def _before_fused_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

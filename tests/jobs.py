@@ -36,6 +36,7 @@ class Result:
     found: Any
     """What the trial's `found()` returned, or else its models' parameters."""
     notices: list[str]
+    """Without those about the machine, such as that ranks share a GPU."""
     rows: list[dict]
     bytes_reduced: int
     usage: Usage | None = None
@@ -64,10 +65,11 @@ def run_job(collectives, trial, config, folder=None):
         usage = meter and meter.usage(session.context.models)
         parameters = [p.detach().cpu() for m in session.context.models for p in m.parameters()]
         found = getattr(session.trial, "found", lambda: parameters)()
+        notices = [event.text for event in events if isinstance(event, Notice)]
         return Result(
             outcome,
             tree_map_only(torch.Tensor, torch.Tensor.cpu, found) if meter else found,
-            [event.text for event in events if isinstance(event, Notice)],
+            [text for text in notices if text != collectives.notice],
             [] if collectives.rank else list(read_metrics(folder / "metrics.jsonl")),
             collectives.bytes_reduced - before,
             usage,

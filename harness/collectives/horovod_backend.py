@@ -14,6 +14,7 @@ from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPSer
 from torch import Tensor
 
 from harness.collectives.base import BACKEND_TIMEOUT_SECONDS, CollectiveError, Collectives, Pending
+from harness.collectives.bfloat16 import Bfloat16Sums
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
@@ -28,6 +29,9 @@ _GPU_CYCLE_MILLISECONDS, _CPU_CYCLE_MILLISECONDS = 1.0, 2.0
 
 # How many allreduces of one shape may be in flight before the next waits for the oldest.
 _NAMES_PER_SHAPE = 16
+
+# Horovod has no bfloat16. Up to this size, twice the bytes cost less than a second message does.
+_MOST_WIDENED_BYTES = 1 << 20
 
 
 class HorovodCollectives(Collectives):
@@ -54,12 +58,17 @@ class HorovodCollectives(Collectives):
         self.group = start_default_group(rank_info, device, heartbeat, rendezvous)
         self._issued: Counter[str] = Counter()
         self._in_flight: dict[str, _HorovodPending] = {}
+        self._bfloat16 = Bfloat16Sums(self.size, _exchange_slices, _gather_slices)
 
     def close(self) -> None:
         """Horovod crashes if it is started twice, so it runs on until its own exit handler."""
+        self._bfloat16.close()
         self.group.close()
 
     def _allreduce(self, tensor: Tensor) -> Pending:
+        if tensor.dtype == torch.bfloat16 and tensor.nbytes > _MOST_WIDENED_BYTES:
+            return self._bfloat16.start(tensor.view(-1))
+
         # Horovod matches operations by name, and skips a round of negotiation for a name that it
         # has seen with the same shape. So each shape has a short cycle of names of its own.
         shape = f"{tensor.device.type}.{tensor.dtype}.{tensor.numel()}"
@@ -69,7 +78,7 @@ class HorovodCollectives(Collectives):
             earlier.wait()
 
         flat = tensor.view(-1)
-        # Horovod has no bfloat16. float32 holds it exactly, and the sum is rounded only once.
+        # float32 holds bfloat16 exactly, and the sum is rounded only once.
         wire = flat.float() if flat.dtype == torch.bfloat16 else flat
 
         def finish() -> None:
@@ -110,6 +119,15 @@ class _HorovodPending(Pending):
             self._finish = None
             _result(self._handle)
             finish()
+
+
+def _exchange_slices(data: Tensor, lengths: list[int]) -> Tensor:
+    splits = torch.tensor(lengths, dtype=torch.int32, device="cpu")
+    return _result(_call(hvd.alltoall_async, data, splits, name=f"{data.device.type}.slices"))[0]
+
+
+def _gather_slices(data: Tensor) -> Tensor:
+    return _result(_call(hvd.allgather_async, data, name=f"{data.device.type}.sums"))
 
 
 def _result(handle: int) -> Any:

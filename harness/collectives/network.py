@@ -34,13 +34,23 @@ class Rendezvous:
     def interface(self) -> Interface:
         if self.peer is None:
             return loopback()
-        names = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("HOROVOD_GLOO_IFACE")
-        return _named(names.split(",")[0]) if names else _towards(self.peer)
+        return _named(name) if (name := named_interface()) else _towards(self.peer)
 
     def locate(self, port: int | None) -> tuple[str, int]:
         """The address of rank 0's server. Rank 0 gives its port, and the others None."""
         host, _, shared_port = self.share(f"{self.interface.address}:{port}").rpartition(":")
         return host, int(shared_port)
+
+
+def named_interface() -> str:
+    """The one that the user has chosen, if any."""
+    names = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("HOROVOD_GLOO_IFACE", "")
+    return names.split(",")[0]
+
+
+def has_infiniband() -> bool:
+    """Judged by the interfaces' names, as NCCL does when it prefers them."""
+    return any(each.name.startswith("ib") for each in _interfaces())
 
 
 def loopback() -> Interface:

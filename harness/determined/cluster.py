@@ -81,7 +81,7 @@ def get_cluster_info() -> ClusterInfo | None:
         latest_checkpoint=context.state.origin.location,
         user_data=config.data,
         slot_ids=list(range(ranks.local_size)),
-        gpu_uuids=_gpu_uuids(ranks.local_size) if context.device.type == "cuda" else [],
+        gpu_uuids=_gpu_uuids(context.device, ranks.local_size),
         container_addrs=hosts[: ranks.cross_size] or ["127.0.0.1"] * ranks.cross_size,
         container_rank=ranks.cross_rank,
         container_slot_counts=[ranks.local_size] * ranks.cross_size,
@@ -90,8 +90,9 @@ def get_cluster_info() -> ClusterInfo | None:
     )
 
 
-def _gpu_uuids(slots: int) -> list[str]:
-    from torch import cuda
+def _gpu_uuids(device: Any, slots: int) -> list[str]:
+    import torch
 
-    gpus = range(min(slots, cuda.device_count()))
-    return [f"GPU-{cuda.get_device_properties(index).uuid}" for index in gpus]
+    module = torch.get_device_module(device)
+    gpus = range(0 if device.type == "cpu" else min(slots, module.device_count()))
+    return [f"GPU-{module.get_device_properties(index).uuid}" for index in gpus]

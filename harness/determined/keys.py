@@ -152,4 +152,6 @@ def _for_this_machine(by_device: Section, raw: Section) -> Any:
         return cpu
     import torch  # Slow, and no other key needs it.
 
-    return cpu if not torch.cuda.is_available() else rocm if torch.version.hip else cuda
+    from harness.devices import has_gpu
+
+    return cpu if not has_gpu() else rocm if torch.version.hip else cuda

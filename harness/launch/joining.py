@@ -14,9 +14,9 @@ from harness.collectives.choice import choose_backend
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
-from harness.devices import gpu_count, gpu_type
-from harness.errors import HarnessError, UsageError
+from harness.errors import UsageError
 from harness.launch.children import prepare_children
+from harness.launch.gpus import choose_nccl_interface, settle_sharing, take_device
 from harness.launch.placement import Placement
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -31,13 +31,13 @@ def join(
 ) -> Collectives:
     """Without `tune`, the settings of threads, malloc and NCCL stay as a script has made them."""
     prepare_children()
-    device = _take_device(placement, rank_info)
+    device = take_device(placement, rank_info)
     if tune:
         _take_threads(placement.threads_for(rank_info))
         if device.type == "cpu":
             _keep_freed_memory()
         elif rank_info.size > 1:
-            _configure_nccl(placement, rank_info, rendezvous)
+            choose_nccl_interface(rank_info, rendezvous.interface)
     if rank_info.size == 1:
         return SingleProcess(device, heartbeat)
 
@@ -60,7 +60,8 @@ def join(
             from harness.collectives.torch_backend import TorchCollectives
 
             collectives = TorchCollectives(rank_info, device, heartbeat, rendezvous)
-    collectives.notice = notice
+    sharing = settle_sharing(placement, collectives) if tune and device.type != "cpu" else None
+    collectives.notice = " ".join(filter(None, [notice, sharing])) or None
     return collectives
 
 
@@ -97,34 +98,3 @@ def _set_policy(policy: int) -> None:
 def _take_threads(threads: int) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)  # For libraries that the trial loads later.
     torch.set_num_threads(threads)
-
-
-def _take_device(placement: Placement, rank_info: RankInfo) -> torch.device:
-    visible = 0 if placement.device == "cpu" else gpu_count()
-    index = placement.gpu_for(rank_info, visible)
-    if index is None:
-        return torch.device("cpu")
-    device = torch.device(gpu_type(), index)
-    try:
-        torch.get_device_module(device).set_device(index)
-    except RuntimeError as error:  # Counting GPUs does not start CUDA, so it shows no such fault.
-        raise HarnessError(
-            f"CUDA cannot start on GPU {index}: {str(error).splitlines()[0]}\n"
-            f"Check that the GPU is free and that its driver supports CUDA {torch.version.cuda}, "
-            "or set resources.device: cpu."
-        ) from None
-    return device
-
-
-def _configure_nccl(placement: Placement, rank_info: RankInfo, rendezvous: Rendezvous) -> None:
-    only_interface = f"={rendezvous.interface.name}"
-    if rank_info.cross_size == 1:
-        os.environ["NCCL_SOCKET_IFNAME"] = only_interface
-    else:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", only_interface)
-    gpus = gpu_count() if placement.gpus is None else len(placement.gpus)
-    # Whether another machine's ranks share is not known here, and all must use the same transport.
-    if placement.share_gpus and (rank_info.local_size > gpus or rank_info.cross_size > 1):
-        # NCCL refuses two ranks on one GPU of one host, so each poses as a host of its own.
-        os.environ["NCCL_HOSTID"] = f"harness-rank-{rank_info.rank}"
-        os.environ["NCCL_NET"] = "Socket"

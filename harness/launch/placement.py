@@ -98,8 +98,8 @@ class Placement:
         if rank_info.local_size > len(gpus) and not self.share_gpus:
             raise UsageError(
                 f"resources.slots_per_trial puts {rank_info.local_size} ranks on a machine with "
-                f"{count(len(gpus), 'GPU')}. Lower it, or set "
-                "resources.share_gpus: true, or resources.device: cpu."
+                f"{count(len(gpus), 'GPU')}. Lower it, or set resources.device: cpu. To test "
+                "on fewer GPUs than ranks, set resources.share_gpus: true."
             )
         return gpus[rank_info.local_rank % len(gpus)]
 

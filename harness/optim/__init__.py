@@ -6,6 +6,7 @@ Other packages use only the names below. Start reading at `engine.py`.
 from harness.optim.engine import Engine
 from harness.optim.interface import BatchInfo, EngineObserver, ManagedOptimizer, Phase
 from harness.optim.precision import LossScaler
+from harness.optim.readback import Readback
 from harness.optim.replicas import ReplicasDiffer, fingerprint, to_host
 from harness.optim.window import AccumulationSchedule
 from harness.optim.wrapper import WrappedOptimizer
@@ -18,6 +19,7 @@ __all__ = [
     "LossScaler",
     "ManagedOptimizer",
     "Phase",
+    "Readback",
     "ReplicasDiffer",
     "WrappedOptimizer",
     "fingerprint",

@@ -143,7 +143,7 @@ def _pcgrad_factors(dots: Tensor, order: random.Random) -> list[float]:
     A projected gradient is a linear combination of the original ones, so the surgery needs their
     dot products only, and no copy of them.
     """
-    projected = torch.eye(len(dots), dtype=dots.dtype)
+    projected = torch.eye(len(dots), dtype=dots.dtype, device=dots.device)
     for task, coefficients in enumerate(projected):
         others = [other for other in range(len(dots)) if other != task]
         order.shuffle(others)
@@ -162,7 +162,8 @@ def _dot_products(tasks: Sequence[Grads]) -> Tensor:
         rows = _rows(grads)
         with torch.autocast(rows.device.type, enabled=False):
             by_device[rows.device] = (rows @ rows.T).double() + by_device.get(rows.device, 0)
-    return sum((part.cpu() for part in by_device.values()), torch.zeros(count, count).double())
+    zeros = torch.zeros(count, count, dtype=torch.float64, device="cpu")
+    return sum((part.cpu() for part in by_device.values()), zeros)
 
 
 def _mean_cosine(dots: Tensor) -> float | None:
@@ -170,5 +171,5 @@ def _mean_cosine(dots: Tensor) -> float | None:
         return None
     norms = dots.diagonal().sqrt()
     cosines = (dots / norms.outer(norms)).nan_to_num(0.0)
-    first, second = torch.triu_indices(len(dots), len(dots), offset=1)
+    first, second = torch.triu_indices(len(dots), len(dots), offset=1, device=dots.device)
     return cosines[first, second].mean().item()

@@ -1,10 +1,13 @@
 """What is said about training as it goes: a row per report, and progress in between."""
 
 import time
+from functools import reduce
 from typing import Any
 
+from torch import Tensor
+
 from harness.job import Progress
-from harness.optim import ManagedOptimizer
+from harness.optim import ManagedOptimizer, Readback
 from harness.training.metrics import plain
 from harness.training.records import Records
 from harness.training.session import Session
@@ -19,6 +22,7 @@ class Reporter:
         self._run, self._callbacks, self._records = session.run, session.callbacks, records
         self._samples = 0
         self._since = self._next_update = time.perf_counter()
+        self._loss, self._rate = _LatestValue(), _LatestValue()
 
     def count(self, samples: int) -> None:
         self._samples += samples
@@ -54,8 +58,8 @@ class Reporter:
         self._next_update = time.perf_counter() + _SECONDS_BETWEEN_UPDATES
         if run.collectives.rank == 0:
             values = {
-                "loss": plain(run.training_metrics.latest_loss),
-                "lr": _settings(run.engine.optimizers[0]).get("lr"),
+                "loss": self._loss.update(run.training_metrics.latest_loss),
+                "lr": self._rate.update(_settings(run.engine.optimizers[0]).get("lr")),
             }
             numbers = {name: value for name, value in values.items() if isinstance(value, float)}
             epoch = run.progress.position.epoch
@@ -63,6 +67,23 @@ class Reporter:
 
     def _speed(self) -> float:
         return self._samples / (time.perf_counter() - self._since)
+
+
+class _LatestValue:
+    """Of a number that may be on a GPU. Waiting for it there would hold up all ranks."""
+
+    def __init__(self) -> None:
+        self._known: Any = None
+        self._in_transit: Readback | None = None
+
+    def update(self, value: Any) -> Any:
+        """The value, or the latest one that has reached the host."""
+        if not isinstance(value, Tensor) or value.is_cpu:
+            return plain(value)
+        if self._in_transit and self._in_transit.is_ready():
+            self._known, self._in_transit = plain(self._in_transit.get()), None
+        self._in_transit = self._in_transit or Readback(value)
+        return self._known
 
 
 def _readings(optimizer: ManagedOptimizer) -> dict[str, Any]:
@@ -74,4 +95,10 @@ def _settings(optimizer: ManagedOptimizer) -> dict[str, Any]:
     if optimizer.setup:
         return dict(optimizer.setup.current_values())
     rates = [group["lr"] for group in optimizer.family.param_groups if group.get("lr") is not None]
+    if tensors := [rate for rate in rates if isinstance(rate, Tensor)]:  # which may be on a GPU
+        return {"lr": reduce(_larger, rates, tensors[0]).reshape(())}
     return {"lr": float(max(rates))} if rates else {}
+
+
+def _larger(rate: Tensor, other: Tensor | float) -> Tensor:
+    return rate.clamp(min=other.to(rate.device) if isinstance(other, Tensor) else other)

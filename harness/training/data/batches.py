@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -30,26 +31,43 @@ def to_device(data: Any, device: torch.device) -> Any:
     if isinstance(data, Tensor):
         if device.type in ("cpu", "meta"):
             return data if data.device == device else data.to(device)
-        if data.is_cpu and data.layout is torch.strided and not data.requires_grad:
-            data = data.contiguous().pin_memory() if 0 in data.stride() else data.pin_memory()
-        return data.to(device, non_blocking=True)
+        return pinned(data).to(device, non_blocking=True)
     if type(data) in (list, tuple):
         return type(data)([to_device(item, device) for item in data])
     if isinstance(data, np.ndarray) and data.dtype.kind in "biufc":
         return to_device(torch.from_numpy(np.require(data, requirements=("C", "W"))), device)
     if callable(getattr(type(data), "to", None)):
         return data.to(device)
+    return _with_items(data, partial(to_device, device=device))
+
+
+def pinned(data: Any, own_methods: bool = False) -> Any:
+    """With its plain tensors in pinned memory. Other objects' `pin_memory` needs `own_methods`."""
+    if isinstance(data, Tensor):
+        is_dense = type(data) is Tensor and data.layout is torch.strided and not data.is_nested
+        if not (is_dense and data.is_cpu) or data.requires_grad or data.is_pinned():
+            return data
+        # `pin_memory()` keeps the strides, which fails for an expanded tensor.
+        return torch.empty_like(data, pin_memory=True).copy_(data)
+    if callable(getattr(type(data), "pin_memory", None)):
+        return data.pin_memory() if own_methods else data
+    is_special = callable(getattr(type(data), "to", None)) and not isinstance(data, MutableMapping)
+    return data if is_special else _with_items(data, partial(pinned, own_methods=own_methods))
+
+
+def _with_items(data: Any, change: Callable[[Any], Any]) -> Any:
+    """A container of the same type, with each item changed. Anything else stays as it is."""
     if isinstance(data, Mapping):
-        moved = copy.copy(data) if isinstance(data, MutableMapping) else {}
-        moved.update({key: to_device(value, device) for key, value in data.items()})
-        return moved
+        changed = copy.copy(data) if isinstance(data, MutableMapping) else {}
+        changed.update({key: change(value) for key, value in data.items()})
+        return changed
     if isinstance(data, list | tuple):
-        items = [to_device(item, device) for item in data]
+        items = [change(item) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         clone = copy.copy(data)
         for field in dataclasses.fields(data):
-            object.__setattr__(clone, field.name, to_device(getattr(data, field.name), device))
+            object.__setattr__(clone, field.name, change(getattr(data, field.name)))
         return clone
     return data
 

@@ -1,7 +1,8 @@
 """Feeds a rank from a data set that can be indexed, loading no sample but its own."""
 
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -11,9 +12,9 @@ from torch.utils import data
 from harness.errors import HarnessError
 from harness.randomness import PrivateStream, derive
 from harness.training.data.base import Feed, FeedContext
-from harness.training.data.batches import Share, cut, length_of, mark_last
+from harness.training.data.batches import Share, cut, length_of, mark_last, pinned
 from harness.training.data.fetch import Fetcher, ShareRequest
-from harness.training.data.loader import DataLoader, DealingLoader, as_it_is, worker_options
+from harness.training.data.loader import DataLoader, DealingLoader, worker_options
 from harness.training.data.replay import replay
 
 # How much of a sampler is passed over at a time. Changing generators costs more than an index.
@@ -55,8 +56,9 @@ class IndexedFeed(Feed):
                 "pin_memory": collectives.device.type != "cpu",
                 "generator": torch.Generator().manual_seed(derive(seed, collectives.rank)),
             }
+            in_transit = partial(_InTransit, loader.pin_memory)
             self._workers = data.DataLoader(
-                self._fetcher, None, sampler=self._queue, collate_fn=as_it_is, **options
+                self._fetcher, None, sampler=self._queue, collate_fn=in_transit, **options
             )
 
     def begin_epoch(self, epoch: int) -> None:
@@ -70,10 +72,9 @@ class IndexedFeed(Feed):
             order, place = self._users_order(epoch, skip)
         requests = self._requests(order, epoch, place)
         self._queue.requests = requests
-        loaded = (
-            map(self._fetcher.__getitem__, requests) if self._workers is None else self._workers
-        )
-        return (self._finished(share) for share in loaded)
+        if self._workers is None:
+            return (self._finished(self._fetcher[request]) for request in requests)
+        return (self._finished(each.share) for each in self._workers)
 
     def state_dict(self) -> dict[str, Any] | None:
         """Finding this out again would load a batch twice, and move the data's own generators."""
@@ -104,7 +105,8 @@ class IndexedFeed(Feed):
     def _default_order(self, epoch: int, skip: int) -> Iterator[list[Any]]:
         length, size = len(self._loader.dataset), sum(self._shares)
         generator = torch.Generator().manual_seed(derive(self._seed, epoch))
-        order = torch.randperm(length, generator=generator) if self._loader.shuffle else None
+        shuffles = self._loader.shuffle
+        order = torch.randperm(length, generator=generator, device="cpu") if shuffles else None
         end = length - size + 1 if self._loader.drop_last else length
         for start in range(skip * size, end, size):
             stop = min(start + size, length)
@@ -159,6 +161,17 @@ class IndexedFeed(Feed):
             return None
         size = self.batch_size or (self._collectives.size if self._deals else 1)
         return length // size if loader.drop_last else -(-length // size)
+
+
+@dataclass
+class _InTransit:
+    """A share from a worker. It is no tuple, so that torch leaves the pinning to its method."""
+
+    user_asked_to_pin: bool
+    share: Share
+
+    def pin_memory(self) -> "_InTransit":
+        return replace(self, share=pinned(self.share, self.user_asked_to_pin))
 
 
 class _Queue:
