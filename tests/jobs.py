@@ -1,13 +1,12 @@
 """Runs many jobs in one launch of real ranks, since starting them costs more than most tests."""
 
-import sys
 import tempfile
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -84,14 +83,14 @@ def run_jobs(jobs, ranks, backend, **placement):
 
 def on_ranks(work, ranks, backend, device="cpu", env=(), **placement):
     """Each rank's `work(collectives, link)`. With `device="stand-in"`, it has one of those."""
-    env, path = dict(env), sys.path
-    if device == "stand-in":
-        device, env = "cuda", stand_in.environment() | env
-        path = [*path, str(stand_in.build())]  # Ranks get this path, and not PYTHONPATH.
-    placement = Placement(ranks, backend, device, **{"timeout": 120} | placement)
-    with patch.object(sys, "path", path):
+    is_stand_in = device == "stand-in"
+    options = {"device": "cuda" if is_stand_in else device, "timeout": 120} | placement
+    with stand_in.plugged_in() if is_stand_in else nullcontext():
         return launch(
-            work, placement, env=env, preload=["harness.training.loop", "fastai.optimizer"]
+            work,
+            Placement(ranks, backend, **options),
+            env=dict(env),
+            preload=["harness.training.loop", "fastai.optimizer"],
         )
 
 

@@ -9,7 +9,7 @@
 #SBATCH --job-name=harness
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
-# Not --gpus-per-task: each rank must see all of its node's GPUs, and picks its own.
+# Each rank picks its own. With --gpus-per-task, NCCL could not see a rank's neighbours' GPUs.
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00

@@ -133,6 +133,38 @@ def test_a_sum_can_start_inside_backward(group):
     assert group.run(reduce) == [[sum(range(group.size + 1))] * 3] * group.size
 
 
+def test_a_long_sum_travels_in_pieces(group):
+    def reduce(c):
+        tensor = torch.arange(100.0, device=c.device).reshape(4, 25) * (c.rank + 1)
+        usual, base.MAX_MESSAGE_BYTES = base.MAX_MESSAGE_BYTES, 120
+        c.allreduce(tensor)
+        base.MAX_MESSAGE_BYTES = usual
+        return tensor.flatten().tolist()
+
+    factor = sum(range(group.size + 1))
+    assert group.run(reduce) == [[factor * i for i in range(100)]] * group.size
+
+
+def test_long_bfloat16_sums_are_right_and_need_no_rank_to_be_waiting(group):
+    def term(rank, number):
+        generator = torch.Generator().manual_seed(10 * rank + number)
+        return torch.randint(-40, 40, (2**19 + 5,), generator=generator).bfloat16()
+
+    def reduce(c):
+        with torch.inference_mode():
+            tensors = [term(c.rank, number).to(c.device) for number in range(3)]
+        pending = [c.allreduce_async(tensor) for tensor in tensors]
+        if c.rank == 0:
+            pending[2].wait()
+        c.barrier()
+        for each in pending:
+            each.wait()
+        sums = [sum(term(rank, number) for rank in range(c.size)) for number in range(3)]
+        return list(map(torch.equal, [tensor.cpu() for tensor in tensors], sums))
+
+    assert group.run(reduce) == [[True] * 3] * group.size
+
+
 def test_complex_numbers_are_summed(group):
     def reduce(c):
         c.allreduce(tensor := torch.full((2,), 1 + 2j, device=c.device))

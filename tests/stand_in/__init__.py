@@ -19,10 +19,13 @@ import fcntl
 import hashlib
 import os
 import subprocess
+import sys
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 DEVICE_TYPE = "privateuseone"
 HERE = Path(__file__).parent
@@ -36,6 +39,16 @@ def environment(devices=4):
         "TORCH_STAND_IN": str(build() / "kernels.so"),  # Such a name gets a fork server of its own.
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(devices))),
     }
+
+
+@contextmanager
+def plugged_in():
+    """Ranks that are launched inside the block have the device. This process never has."""
+    import torch  # noqa: F401  # or an import inside the block would load the plug-in
+
+    path = [*sys.path, str(build())]  # Ranks get this path, and not PYTHONPATH.
+    with patch.dict(os.environ, environment()), patch.object(sys, "path", path):
+        yield
 
 
 @cache

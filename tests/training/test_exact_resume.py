@@ -66,7 +66,7 @@ class Reducing(Simple):
         self.median = context.wrap_reducer(lambda rows: torch.cat(rows).median(), "median")
 
     def train_batch(self, batch, epoch_idx, batch_idx):
-        self.total.sums["y"] += batch[1].sum()
+        self.total.sums["y"] += batch[1].sum().cpu()
         self.median.update(batch[0][:, 0])
         return super().train_batch(batch, epoch_idx, batch_idx)
 
