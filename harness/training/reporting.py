@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness.job import Progress
 from harness.optim import ManagedOptimizer, Readback
-from harness.training.metrics import plain
+from harness.training.metrics import Weighted, plain
 from harness.training.records import Records
 from harness.training.session import Session
 
@@ -78,6 +78,7 @@ class _LatestValue:
 
     def update(self, value: Any) -> Any:
         """The value, or the latest one that has reached the host."""
+        value = value.value if isinstance(value, Weighted) else value
         if not isinstance(value, Tensor) or value.is_cpu:
             return plain(value)
         if self._in_transit and self._in_transit.is_ready():

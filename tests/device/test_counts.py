@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import harness
 from harness.training import reporting
 from tests.caching import once
 from tests.exactness.patterns import Plain
@@ -82,6 +83,9 @@ class Deep(Plain):
 class Classifies(Deep):
     def loss(self, x, y, index):
         return F.cross_entropy(self.output(x), y.argmax(1))
+
+    def train(self, x, y, index):
+        return harness.Weighted(super().train(x, y, index)["loss"], len(x))
 
 
 class RateOnDevice(Deep):
