@@ -77,7 +77,7 @@ def each_way_of_waiting_is_counted(c):
         return device.host_waits() - before
 
     reading = [x.sum().item, x.tolist, x.cpu, x.nonzero, lambda: x[x > 0], lambda: x.equal(x)]
-    waiting = [torch.accelerator.synchronize, lambda: torch.ones(2).to(c.device)]
+    waiting = [torch.accelerator.current_stream().synchronize, lambda: torch.ones(2).to(c.device)]
     assert [waits(action) for action in reading + waiting] == [1] * 8
     assert waits(lambda: (x * torch.ones(2).to(c.device, non_blocking=True)).sum()) == 0
 

@@ -41,7 +41,8 @@ class Expanded(Simple):
 
     workers, pins = 1, False
 
-    def collate(self, samples):
+    @staticmethod
+    def collate(samples):
         x, y = torch.utils.data.default_collate(samples)
         return Batch(x, y, torch.arange(4).expand(len(x), -1))
 
@@ -62,7 +63,8 @@ class ExpandedHere(Expanded):
 class PinsItself(Expanded):
     pins = True
 
-    def collate(self, samples):
+    @staticmethod
+    def collate(samples):
         return OwnBatch(torch.utils.data.default_collate(samples))
 
     def train_batch(self, batch, epoch_idx, batch_idx):

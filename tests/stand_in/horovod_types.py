@@ -8,6 +8,7 @@ from functools import cache, partial
 
 import torch
 
+from harness.collectives.horovod_status import horovod_status
 from tests.stand_in import DEVICE_TYPE
 
 _in_flight = {}
@@ -15,6 +16,8 @@ _in_flight = {}
 
 @cache
 def add_to_horovod():
+    if not horovod_status().usable:  # The tests that ask for it will say so.
+        return
     from horovod.torch.mpi_ops import mpi_lib
 
     for name, function in list(vars(mpi_lib).items()):

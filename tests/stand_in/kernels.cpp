@@ -368,13 +368,23 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
        "layer_norm", "softplus", "exp", "log", "pow.Tensor_Scalar"});
 }
 
+constexpr const char* kCollectives[] = {
+    "allreduce_", "broadcast_", "allgather_", "_allgather_base_", "gather_", "reduce_",
+    "scatter_", "alltoall_base_", "barrier"};
+
 TORCH_LIBRARY_IMPL(c10d, PrivateUse1, library) {
   Unheard unheard;  // torch has kernels here already, which need a back end for the device.
   c10::WarningUtils::WarningHandlerGuard guard(&unheard);
-  implement<collective>(
-      library,
-      {"allreduce_", "broadcast_", "allgather_", "_allgather_base_", "gather_", "reduce_",
-       "scatter_", "alltoall_base_", "barrier"});
+  for (const char* name : kCollectives) library.impl(name, boxed<collective>());
+}
+
+// Older versions of torch have no default for operators without a derivative.
+TORCH_LIBRARY_IMPL(c10d, AutogradPrivateUse1, library) {
+  for (const char* name : kCollectives) library.impl(name, torch::CppFunction::makeFallthrough());
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type", can_take_data);
 }
 
 }  // namespace

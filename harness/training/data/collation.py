@@ -118,7 +118,7 @@ def _rebuilt(value: Any, depth: int) -> Any:
         function = FunctionType(code, scope, None, value.__defaults__, (*map(CellType, cells),))
         function.__kwdefaults__ = value.__kwdefaults__
         return function
-    if not vars(value) or getattr(type(value), "__slots__", ()):
+    if not vars(value) or getattr(type(value), "__slots__", None):
         return value
     clone = object.__new__(type(value))
     vars(clone).update(copies(vars(value)))
