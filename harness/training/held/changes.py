@@ -55,7 +55,7 @@ class Baseline:
     def adopt(self, name: str, slot: Slot) -> None:
         """Count this as built."""
         self.walk.slots[name] = slot
-        self.walk.objects |= {slot.home: slot.value} if slot.home else {}
+        self.walk.objects.update({slot.home: slot.value} if slot.home else {})
 
     def changes(self, walk: Walk) -> tuple[Entries, dict[str, str]]:
         """What is to be stored, and the digests of what would be lost."""
@@ -156,7 +156,7 @@ class Baseline:
 
     def restore(self, entries: Entries, walk: Walk, device: torch.device) -> list[str]:
         """Returns the names of what has no place in the trial as it is."""
-        objects, missing = self.walk.objects | walk.objects, []
+        objects, missing = {**self.walk.objects, **walk.objects}, []
         for name, entry in entries.items():
             if entry["owner"] not in objects:
                 missing.append(entry["owner"])
@@ -245,7 +245,11 @@ def _is_flag(slot: Slot) -> bool:
 
 def _is_users(slot: Slot, walk: Walk) -> bool:
     """Not a library's own workings."""
-    return not (is_library(type(walk.objects[slot.owner])) and str(slot.key).startswith("_"))
+    owner, kind = walk.objects[slot.owner], type(slot.value)
+    # A layer may make a helper from its own module at its first call, as torchvision's poolers do.
+    is_helper = isinstance(owner, nn.Module) and kind.__module__ == type(owner).__module__
+    is_helper &= not (isinstance(slot.value, nn.Module) or has_state(slot.value))
+    return not (is_library(type(owner)) and (is_helper or str(slot.key).startswith("_")))
 
 
 def _is_layer(value: Any, walk: Walk) -> bool:

@@ -7,13 +7,14 @@ import site
 import sys
 import sysconfig
 import threading
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections import ChainMap, deque
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import PurePath
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ _NOT_ENTERED = (
     *(type, ModuleType, FunctionType, MethodType, enum.Enum, PurePath, np.ndarray, Tensor),
     *(logging.Logger, threading.Thread, random.SystemRandom, MetricReducer),
 )
+_LARGE = nn.Module, Tensor
 _THROUGH_OURS = (
     *("loader", "dataset", "sampler", "batch_sampler", "generator", "collate_fn"),
     "_scheduler",
@@ -84,10 +86,10 @@ class Walk:
     ) -> None:
         self.roots = {name: root for name, root in roots.items() if root is not None}
         self.managed = set(map(id, managed.values()))
-        self._named = {**managed, **self.roots}
+        self._named: Mapping[str, Any] = {**managed, **self.roots}
         known = earlier.objects if earlier else {}
         self._homes = {id(each): name for name, each in known.items()}
-        self._homes |= {id(each): name for name, each in reversed(self._named.items())}
+        self._homes |= {id(each): name for name, each in reversed([*self._named.items()])}
         while displaced := self._walk():
             self._homes = {key: name for key, name in self._homes.items() if key not in displaced}
 
@@ -96,15 +98,18 @@ class Walk:
         return Walk({root: self.roots.get(root) for root in roots}, others, self)
 
     def summarised(self) -> "Walk":
-        """Take every slot's summary now, to compare with later."""
+        """Take every slot's summary now, to compare with later, and keep no layer alive."""
         for slot in self.slots.values():
             _ = slot.summary, slot.scalars
+            if slot.home and isinstance(slot.value, _LARGE):
+                slot.value = None
+        self._named, self.objects = _weakly(self._named), _weakly(self.objects)
         return self
 
     def _walk(self) -> set[int]:
         """Returns the objects whose names others have taken."""
         self.slots: dict[str, Slot] = {}
-        self.objects: dict[str, Any] = dict(self._named)
+        self.objects: MutableMapping[str, Any] = dict(self._named)
         homes = dict(self._homes)
         seen = self.managed | set(map(id, self.roots.values()))
         holders, displaced = {name: key for key, name in homes.items()}, set()
@@ -164,6 +169,13 @@ class Walk:
                     f"[{self._homes.get(id(key), label)}]",
                     Slot(name, Via.ITEM, key, uncompiled(value)),
                 )
+
+
+def _weakly(objects: Mapping[str, Any]) -> MutableMapping[str, Any]:
+    large = WeakValueDictionary(
+        {n: each for n, each in objects.items() if isinstance(each, _LARGE)}
+    )
+    return ChainMap({name: each for name, each in objects.items() if name not in large}, large)
 
 
 def _is_data(slot: Slot) -> bool:
