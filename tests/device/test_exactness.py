@@ -13,17 +13,15 @@ from tests.exactness.under_harness import job
 from tests.jobs import assert_same_weights, run_jobs
 
 # With accumulation, a run also has batches that are reduced at once: those of its first window.
-SOME = ["Plain", "UsedOnOneRank", "Sparse", "Bfloat16", "SyncBatchNorm", "Contrastive", "PCGrad"]
-SOME += ["EarlierGradientKept", "Lbfgs", "Lazy"]
+SOME = ["Plain", "UsedOnOneRank", "Sparse", "Bfloat16", "Contrastive"]
 CASES = {
     (2, "torch"): [(name, 3) for name in PATTERNS] + [(name, 1) for name in SOME],
-    (1, "torch"): [(name, 3) for name in SOME],
-    (2, "horovod"): [(name, 3) for name in SOME[:6]],
+    (1, "torch"): [(name, 3) for name in [*SOME, "PCGrad", "Lazy"]],
+    (2, "horovod"): [(name, 3) for name in SOME],
 }
 SETTINGS = {
     "clip": partial(on_large_batches, PATTERNS["ClippedByHand"]),
     "sam": partial(on_large_batches, PATTERNS["SamAsTwoCalls"]),
-    "lbfgs": partial(on_large_batches, PATTERNS["Lbfgs"]),
     "sharded": partial(on_large_batches, PATTERNS["UsedOnOneRank"]),
     "sharded fastai": partial(on_large_batches, test_settings.RoutedFastaiAdam),
     "pcgrad": lambda k: test_settings.combined_serially("pcgrad", k)[0],

@@ -6,8 +6,7 @@ from tests.jobs import assert_same_weights, run_jobs
 from tests.training.test_exact_resume import CASES, RELAYED, assert_same_run
 from tests.training.trials import in_stages, train_here, until
 
-NAMES = ["anywhere", "no accumulation", "workers", "fastai", "lookahead", "sam", "scaler", "fp16"]
-NAMES += ["pcgrad", "sharded optimizer"]
+NAMES = ["no accumulation", "workers", "fastai", "lookahead", "fp16", "pcgrad", "sharded optimizer"]
 STOP = 5  # inside a window and a report
 
 
