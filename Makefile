@@ -15,7 +15,8 @@ QUICK := tests/config tests/collectives tests/optim tests/exactness tests/stored
 	$(patsubst %,tests/runs/test_%.py,encoding export folder metrics) \
 	tests/launch/test_placement.py tests/search/test_planning.py tests/training/test_loop.py
 
-.PHONY: help demo test test-quick lint format bench wheel-check horovod system-packages
+.PHONY: help demo test test-quick lint format bench wheel-check nccl-check gpu-kit gpu-check \
+	horovod system-packages
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -45,7 +46,17 @@ bench: $(VENV)/.installed-bench horovod ## Time a step against other tools; ARGS
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 wheel-check: $(VENV)/.installed-demo horovod ## Install from a wheel and a git URL, and train there
-	$(BIN)/python tests/install/check_distribution.py
+	$(BIN)/python -m tools.check_distribution
+
+nccl-check: $(VENV)/.installed-dev ## Compile Horovod with NCCL and load it, where nvcc exists
+	$(BIN)/python -m tools.check_nccl_build
+
+gpu-kit: $(VENV)/.installed-dev ## Download what gpu-check needs, into .gpu-kit
+	$(BIN)/python -m tools.gpu_check.kit $(ARGS)
+
+# It runs where no index can be reached, so it must not depend on $(VENV).
+gpu-check: ## Run doctor and the GPU tests and benchmarks from the kit; ARGS name the parts
+	$(PYTHON) -m tools.gpu_check $(ARGS)
 
 # The targets that need Horovod install their extra first.
 horovod:

@@ -17,6 +17,9 @@ from accelerate.utils import GradientAccumulationPlugin
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import DDPStrategy
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.contest.cases import BATCHES
@@ -96,7 +99,7 @@ class Peer:
                 for optimizer in self.optimizers if self.ends_window else ():
                     optimizer.settle()
             on_batch()
-        return pattern.weights()
+        return [self.whole(weight) for weight in pattern.weights()]
 
     def model(self, model):
         self.wrappers.append(self.wrap_model(model))
@@ -134,6 +137,9 @@ class Peer:
 
     def before_clipping(self):
         pass
+
+    def whole(self, weight):
+        return weight
 
     def _routing_backward(self):
         """Has the pattern's `loss.backward()` call what the manual puts in its place."""
@@ -218,6 +224,54 @@ class LightningFabric(Ddp):
         return self.fabric.no_backward_sync(wrapper)
 
 
+class Fsdp2(Peer):
+    choices = tuple(
+        sync | layers | flags
+        for sync in ({}, {"sync_each_batch": True})
+        for layers in ({}, {"by_layer": True})
+        for flags in ({}, {"reduce_unused": True}, {"keep_whole": True})
+    )
+
+    def __init__(
+        self, sync_each_batch=False, by_layer=False, reduce_unused=False, keep_whole=False
+    ):
+        """`by_layer` shards each layer before the model, which is otherwise one group.
+
+        `keep_whole` leaves the weights gathered from the forward call until `loss.backward()`.
+        """
+        super().__init__()
+        self.sync_each_batch, self.by_layer = sync_each_batch, by_layer
+        self.reduce_unused, self.keep_whole = reduce_unused, keep_whole
+        self.mesh = init_device_mesh("cpu", (RANKS,))
+
+    def model(self, model):
+        layers = [m for m in model.modules() if list(m.parameters(recurse=False))]
+        for module in [*layers, model] if self.by_layer else [model]:
+            fully_shard(module, mesh=self.mesh)
+        if self.reduce_unused:
+            model.set_reduce_scatter_unused_params(True)
+        if self.keep_whole:
+            model.set_reshard_after_forward(False)
+            model.set_reshard_after_backward(False)
+        self.wrappers.append(model)
+        return model
+
+    def around_batch(self):
+        for model in self.wrappers:
+            model.set_requires_gradient_sync(self.ends_window or self.sync_each_batch)
+        return nullcontext()
+
+    def run_backward(self, loss, **options):
+        for model in self.wrappers:
+            model.set_reshard_after_backward(True)
+        super().run_backward(loss, **options)
+        for model in self.wrappers:
+            model.set_reshard_after_backward(not self.keep_whole)
+
+    def whole(self, weight):
+        return weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+
 class Horovod(Peer):
     choices = (
         {},
@@ -265,4 +319,10 @@ class Horovod(Peer):
             return optimizer.step(*closure)
 
 
-PEERS = {"Horovod": Horovod, "DDP": Ddp, "Accelerate": Accelerate, "Fabric": LightningFabric}
+PEERS = {
+    "Horovod": Horovod,
+    "DDP": Ddp,
+    "FSDP2": Fsdp2,
+    "Accelerate": Accelerate,
+    "Fabric": LightningFabric,
+}

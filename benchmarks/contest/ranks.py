@@ -122,7 +122,7 @@ def _serve(peer, rank, server, folder, pipe):
             pipe.send([tensor.numpy() for tensor in weights])
     except Exception as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        is_ours = frame.f_globals["__name__"].startswith(("benchmarks.", "tests."))
+        is_ours = frame.f_globals["__name__"].startswith("benchmarks.")
         pipe.send(RuntimeError(traceback.format_exc()) if is_ours else repr(error))
         time.sleep(_START_SECONDS)  # Until it is killed: exiting would fail the other rank too.
 

@@ -16,10 +16,9 @@ import venv
 import zipfile
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+from tools.dependencies import needed_versions
 
-CHECKOUT = Path(__file__).resolve().parents[2]
+CHECKOUT = Path(__file__).resolve().parents[1]
 PACKAGES = ("harness", "registry", "optimizer_registry")
 PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
 
@@ -80,27 +79,10 @@ def requirements_of(wheel):
     return distribution.requires
 
 
-def needed_distributions(requirements):
-    """The installed distributions that `requirements` call for, directly or not."""
-    seen = set()
-    pending = [(text, "") for text in requirements]
-    while pending:
-        text, extra = pending.pop()
-        requirement = Requirement(text)
-        if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
-            continue
-        name = canonicalize_name(requirement.name)
-        for wanted in {"", *requirement.extras}:
-            if (name, wanted) not in seen:
-                seen.add((name, wanted))
-                pending += [(text, wanted) for text in importlib.metadata.requires(name) or ()]
-    return [importlib.metadata.distribution(name) for name in {name for name, _ in seen}]
-
-
 def make_environment(folder, requirements):
     venv.create(folder, symlinks=True)
     (site_packages,) = folder.glob("lib/python*/site-packages")
-    for distribution in needed_distributions(requirements):
+    for distribution in map(importlib.metadata.distribution, needed_versions(requirements)):
         for entry in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (site_packages / entry).is_symlink():  # a namespace package has many owners
                 (site_packages / entry).symlink_to(distribution.locate_file(entry))
