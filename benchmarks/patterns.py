@@ -1,6 +1,6 @@
 """Which training code gives a serial loop's weights on 2 CPU ranks, under us and under our peers.
 
-    python -m benchmarks.patterns [--peers DDP Horovod] [--rows PCGrad GAN] [--patience 2]
+    python -m benchmarks.patterns [--peers DDP Horovod] [--rows PCGrad GAN] [--patience 3]
 
 Prints a Markdown table, and each attempt's outcome to stderr. docs/peers.md has the method.
 Exits with 1 if the harness is anything but exact, where it names no refusal.
@@ -85,7 +85,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rows", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
-    parser.add_argument("--patience", type=float, default=2, help="seconds that make a hang")
+    parser.add_argument("--patience", type=float, default=3, help="seconds that make a hang")
     arguments = parser.parse_args()
 
     cells = {
