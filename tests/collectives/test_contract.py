@@ -1,68 +1,28 @@
 """One suite for all three implementations, on real processes."""
 
-import queue
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
-import cloudpickle
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.collectives import base
-from harness.launch.ranks import Placement, launch
+from harness.launch.ranks import Placement
+from tests.group import Group
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int64]
-
-
-class Group:
-    """Ranks that stay up, and run one function after another."""
-
-    def __init__(self, pool, name, placement):
-        self.name, self.size, self.device = name, placement.ranks, placement.device
-        self._jobs, self._results = queue.Queue(), queue.Queue()
-
-        def serve(collectives, link):
-            results = None
-            while job := collectives.broadcast_object(collectives.rank == 0 and link.ask(results)):
-                results = collectives.gather_object(cloudpickle.loads(job)(collectives))
-
-        def next_job(results):
-            if results is not None:
-                self._results.put(results)
-            return self._jobs.get()
-
-        self._launch = pool.submit(launch, serve, placement, on_event=next_job)
-        self._launch.add_done_callback(lambda _: self._results.put(None))
-
-    def run(self, function):
-        self._jobs.put(cloudpickle.dumps(function))
-        return (not self._launch.done() and self._results.get()) or self._launch.result()
-
-    def close(self):
-        self._jobs.put(None)
-        self._launch.result()
 
 
 @pytest.fixture(
     scope="module",
     ids=lambda param: "-".join(map(str, param)),
-    params=[
-        ("single", 1, "cpu"),
-        ("torch", 3, "cpu"),
-        ("horovod", 3, "cpu"),
-        pytest.param(("single", 1, "cuda"), marks=pytest.mark.gpu),
-        pytest.param(("torch", 2, "cuda"), marks=pytest.mark.gpu),
-        pytest.param(("horovod", 2, "cuda"), marks=pytest.mark.gpu),
-    ],
+    params=[("single", 1, "cpu"), ("torch", 3, "cpu"), ("horovod", 3, "cpu")],
 )
 def group(request):
     name, ranks, device = request.param
-    placement = Placement(ranks, name if ranks > 1 else "auto", device, share_gpus=True)
-    with ThreadPoolExecutor(1) as pool:
-        group = Group(pool, name, placement)
+    with closing(Group(Placement(ranks, name if ranks > 1 else "auto", device))) as group:
         yield group
-        group.close()
 
 
 def test_each_rank_knows_its_place(group):

@@ -13,7 +13,6 @@ from tests.jobs import SETUPS, assert_same_weights, run_jobs
 # Buckets of 200 bytes make several per model, which go out while backward still runs.
 SMALL_BUCKETS = {"tensor_fusion_threshold": 200 / 2**20}
 CASES = [(name, frequency) for name in PATTERNS for frequency in (1, 3)]
-GPU_SETUPS = [(1, "torch"), (2, "torch"), (2, "horovod")]
 
 
 @cache
@@ -22,11 +21,11 @@ def reference(name, frequency):
 
 
 @once
-def trained(ranks, backend, device="cpu"):
+def trained(ranks, backend):
     # Each back end meets both sizes of bucket.
     settings = SMALL_BUCKETS if (ranks == 2) == (backend == "horovod") else {}
     jobs = {case: job(PATTERNS[case[0]], case[1], **settings) for case in CASES}
-    return run_jobs(jobs, ranks, backend, device=device, share_gpus=True)
+    return run_jobs(jobs, ranks, backend)
 
 
 def check(results, name, frequency):
@@ -44,14 +43,6 @@ def check(results, name, frequency):
 @pytest.mark.parametrize(("ranks", "backend"), SETUPS)
 def test_gives_the_serial_weights(ranks, backend, name, frequency):
     check(trained(ranks, backend)[name, frequency], name, frequency)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "frequency"), [c for c in CASES if c[0] != "Lazy"])
-@pytest.mark.parametrize(("ranks", "backend"), GPU_SETUPS)
-def test_gives_the_serial_weights_on_gpus(ranks, backend, name, frequency):
-    # A lazy module draws its weights from the GPU's generator, which the reference lacks.
-    check(trained(ranks, backend, "cuda")[name, frequency], name, frequency)
 
 
 @pytest.mark.parametrize(

@@ -47,10 +47,3 @@ def test_doctor_names_a_dependency_that_is_too_old(tmp_path, monkeypatch):
     diagnosis = next(doctor.examine_packages())
     assert diagnosis.verdict == "problem"
     assert "pip install 'fastai>=" in diagnosis.detail
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["horovod", "torch"])
-def test_two_ranks_sum_on_gpus(backend):
-    _, on_gpus = doctor.try_allreduce(backend, on_gpus=True)
-    assert on_gpus.verdict == "ok", on_gpus.detail

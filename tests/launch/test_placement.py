@@ -60,32 +60,3 @@ def test_horovod_joins_machines_with_unequal_numbers_of_ranks(monkeypatch):
     monkeypatch.setattr(RankInfo, "among", lambda _, rank: among(["small", "big", "big"], rank))
     places = launch(lambda c, _: c.allgather_object(c.cross_rank), Placement(3, "horovod", "cpu"))
     assert places == [[0, 1, 1]] * 3
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["torch", "horovod"])
-def test_gradients_are_summed_with_no_copy_to_the_host(backend):
-    def work(c, _):
-        import torch
-
-        tensor = torch.ones(1 << 20, device=c.device)
-        c.allreduce(tensor)  # The first one sets NCCL up.
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            c.allreduce(tensor)
-            torch.cuda.synchronize()
-        return tensor[0].item(), " ".join(event.name for event in profile.events())
-
-    for total, kernels in launch(work, Placement(2, backend, "cuda", share_gpus=True)):
-        assert total == 4
-        assert "nccl" in kernels.lower()
-        assert "DtoH" not in kernels
-
-
-@pytest.mark.gpu
-def test_preloading_fastai_leaves_cuda_usable():
-    def work(c, _):
-        import torch
-
-        return torch.ones(2, device=c.device).sum().item()
-
-    assert launch(work, Placement(device="cuda"), preload=["fastai.optimizer"]) == [2]

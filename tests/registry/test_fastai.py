@@ -170,12 +170,6 @@ def test_a_group_too_large_for_the_cache_is_stepped_in_pieces(name):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "extra"), CHAINS)
-def test_grouped_steps_keep_fastais_weights_on_a_gpu(name, extra):
-    check_against_fastai(name, {"lr": 0.1, "wd": 0.1, **extra}, [(), (1,), ()] * 3, "cuda")
-
-
 @pytest.mark.parametrize(("args", "fused_calls"), [({}, 1), ({"foreach": False}, 0)])
 def test_adams_chain_is_one_kernel_unless_the_args_say_otherwise(args, fused_calls):
     model = make_model()

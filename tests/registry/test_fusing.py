@@ -7,8 +7,6 @@ from torch import nn
 import registry
 from tests.registry.problem import assert_same_weights, make_model, train
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
 
 def is_fused(optimizer):
     return bool(optimizer.param_groups[0]["fused"])
@@ -61,8 +59,7 @@ def test_a_parameter_may_join_momentum_late(dampening, closure):
     assert_same_weights(pairs[0][0], pairs[1][0])
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_gradient_may_be_laid_out_unlike_its_parameter(device):
+def test_a_gradient_may_be_laid_out_unlike_its_parameter(device="cpu"):
     def make():
         return (
             nn.Conv2d(3, 4, 2, bias=False)

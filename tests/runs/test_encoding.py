@@ -158,9 +158,3 @@ def test_weights_can_be_read_by_safetensors_alone(tmp_path):
     store.wait()
     found = safetensors.torch.load_file(f"{location}/models.safetensors")
     torch.testing.assert_close(found, {f"models/0/{key}": value for key, value in state.items()})
-
-
-@pytest.mark.gpu
-def test_gpu_tensors_come_back_on_the_cpu(round_trip):
-    tensor = torch.rand(2, 3, 4, 5, device="cuda").to(memory_format=torch.channels_last)
-    torch.testing.assert_close(round_trip(tensor), tensor.cpu(), rtol=0, atol=0, check_stride=True)

@@ -1,4 +1,4 @@
-"""A virtual environment of the kit's packages, laid over the machine's own, which stay untouched."""
+"""A virtual environment of the kit's packages, laid over the machine's, which stay untouched."""
 
 import importlib.util
 import json

@@ -1,4 +1,4 @@
-"""A pytest plugin that writes down each outcome at once, so that a run that is killed keeps them."""
+"""A pytest plugin that writes down each outcome at once, so that a killed run keeps them."""
 
 import json
 import os
