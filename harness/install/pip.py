@@ -9,6 +9,7 @@ from pathlib import Path
 from harness.errors import HarnessError
 
 _ERROR_LINE = re.compile(r"\berror\b[: ]|undefined reference|Killed", re.IGNORECASE)
+_LEADING_FOLDERS = re.compile(r"^/\S*/(?=[^/\s]+/[^/\s]+:\d+:)")
 _LINES_SHOWN = 6
 _LINE_WIDTH = 300
 
@@ -47,4 +48,5 @@ def run_pip(
 def _excerpt(lines: list[str]) -> str:
     errors = [line for line in lines if _ERROR_LINE.search(line)]
     shown = errors[:_LINES_SHOWN] or lines[-_LINES_SHOWN:]
-    return "\n".join(f"  {line[:_LINE_WIDTH]}" for line in shown)
+    # The path of a compiler's source file would otherwise fill the line.
+    return "\n".join(f"  {_LEADING_FOLDERS.sub('', line)[:_LINE_WIDTH]}" for line in shown)

@@ -88,6 +88,12 @@ _WITH_CUDA = (
     Edit(
         "horovod/common/ops/cuda/CMakeLists.txt", "CMAKE_CUDA_STANDARD 11", "CMAKE_CUDA_STANDARD 17"
     ),
+    # The kernels are compiled a second time, for a C++ ABI that today's torch does not use.
+    Edit(
+        "horovod/common/ops/cuda/CMakeLists.txt",
+        "add_library(compatible_horovod_cuda_kernels ",
+        "add_library(compatible_horovod_cuda_kernels EXCLUDE_FROM_ALL ",
+    ),
     # A driver installs only the versioned name.
     Edit("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'),
 )

@@ -25,6 +25,7 @@ OnProgress = Callable[[str, int | None], None]
 """Told the current step, and how many percent of it are done where that is known."""
 
 _MEMORY_PER_JOB = 2 * 1024**3
+_FORGOTTEN_HEADERS = "-include cstdint -include stdexcept -include string"
 _MAKE_PROGRESS = re.compile(r"\s*\[\s*(\d+)%\]")
 
 
@@ -113,8 +114,8 @@ def build_environment(jobs: int | None) -> dict[str, str]:
         "MAKEFLAGS": f"-j{jobs or _affordable_jobs()}",
         # cmake 4 refuses the old minimum that the vendored libraries ask for.
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
-        # From g++ 13 on, other standard headers no longer bring this one in.
-        "CXXFLAGS": f"{os.environ.get('CXXFLAGS', '')} -include cstdint".strip(),
+        # From g++ 13 on, other standard headers no longer bring these in.
+        "CXXFLAGS": f"{os.environ.get('CXXFLAGS', '')} {_FORGOTTEN_HEADERS}".strip(),
     }
 
 

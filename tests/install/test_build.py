@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness.errors import HarnessError
-from harness.install import cuda, source, wheel
+from harness.install import cuda, pip, source, wheel
 from harness.install.toolchain import toolchain_problem
 
 CUDA_13 = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121}
@@ -44,6 +44,12 @@ def test_a_damaged_download_is_not_reused_and_no_index_points_to_the_flag(tmp_pa
         source.fetch(tmp_path, tmp_path / "log")
     assert str(tmp_path / "log") in str(failure.value)
     assert "horovod==0.28.1" in (tmp_path / "log").read_text()
+
+
+def test_a_compilers_error_is_not_pushed_off_the_line_by_its_path():
+    line = f"{'/folder' * 50}/common/table.h:39:42: error: 'string' is not a member of 'std'"
+    excerpt = pip._excerpt(["[ 59%] Building", line])
+    assert excerpt == "  common/table.h:39:42: error: 'string' is not a member of 'std'"
 
 
 def test_a_cached_wheel_serves_only_the_build_that_it_came_from(tmp_path, monkeypatch):

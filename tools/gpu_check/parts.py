@@ -26,8 +26,9 @@ def list_parts(kit: Path, scratch: Path, device: str, has_cuda: bool) -> dict[st
         "compile": [_tests("compile")],
         "verify": [_tests("verify")],
         "one-rank": [_benchmark("speed", "alone", f"--device={device}")],
-        "memory": [_benchmark("memory", f"--device={device}")],
+        "memory": [_benchmark("speed", "memory", f"--device={device}")],
         "two-ranks": [_benchmark("speed", "quick", "--turns=5", f"--device={device}")],
+        "checkpoints": [_benchmark("memory")],
     }
 
 
