@@ -36,6 +36,16 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return children(module).get("_orig_mod") or module
 
 
+def loads_as_torch_does(optimizer: Any) -> bool:
+    """Whether loading replaces its state whole, and no code but torch's sees what is loaded."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return False
+    methods = optimizer.load_state_dict, optimizer.__setstate__
+    hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
+    is_torchs = all(getattr(method, "__module__", "").startswith("torch.") for method in methods)
+    return is_torchs and not any(getattr(optimizer, name, True) for name in hooks)
+
+
 def leave_unscaling_to_the_scaler(fused: Any) -> None:
     """Make a GradScaler treat a fused optimizer like any other."""
     if isinstance(fused, torch.optim.SGD | torch.optim.Adam):  # These are known to have the flag.

@@ -159,7 +159,10 @@ class Lookahead(_WrapperBase):
 
 
 class Ema(_WrapperBase):
-    """A moving average of the weights, which the parameters hold between eval() and train()."""
+    """A moving average of the weights, which the parameters hold between eval() and train().
+
+    Meanwhile the weights that are being trained wait on the host.
+    """
 
     stored_name = "Ema"
 
@@ -178,9 +181,13 @@ class Ema(_WrapperBase):
         loss = self._step_inner(closure)
         if self.kept:
             limit = (1 + self.steps) / (10 + self.steps) if self.warmup else 1
-            averages = [entry["average"] for entry in self.kept.values()]
-            weights = [p.data.to(a.dtype) for p, a in zip(self.kept, averages, strict=True)]
-            torch._foreach_lerp_(averages, weights, 1 - min(self.decay, limit))
+            pairs = [(entry["average"], parameter.data) for parameter, entry in self.kept.items()]
+            # Weights of another type are converted one at a time, and not all at once.
+            alike = [pair for pair in pairs if pair[0].dtype == pair[1].dtype]
+            others = [[pair] for pair in pairs if pair[0].dtype != pair[1].dtype]
+            for run in filter(None, [alike, *others]):
+                weights = [weight.to(average.dtype) for average, weight in run]
+                torch._foreach_lerp_([pair[0] for pair in run], weights, 1 - min(self.decay, limit))
         return loss
 
     @property
@@ -191,7 +198,7 @@ class Ema(_WrapperBase):
         super().eval()
         for parameter, entry in self.kept.items():
             if "training" not in entry:
-                entry["training"] = parameter.detach().clone()
+                entry["training"] = parameter.detach().to("cpu", copy=True)
                 parameter.data.copy_(entry["average"])
 
     def train(self) -> None:

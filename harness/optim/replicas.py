@@ -5,17 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from harness.collectives import Collectives
 from harness.collectives.agreement import first_mismatch
+from harness.collectives.base import as_bytes
 from harness.errors import HarnessError
 from harness.torch_internals import tree_leaves, tree_map_only
 
 T = TypeVar("T")
 _BROADCAST_BYTES = 32 << 20
+_EQUALIZE_BYTES = 4 << 20  # It is rare, so its memory matters more than its speed.
+_CHECKSUM_WORDS = 1 << 17
 _UNKNOWN_CAUSE = (
     "The gradients and the optimizers' settings were equal, and what else changed it is not known. "
     "Look for an update in place, in a forward pass, a hook or the optimizer, that depends on the "
@@ -102,7 +106,7 @@ class ParameterIndex:
         """Fail if training has left the ranks with different weights."""
         if self._collectives.size == 1:
             return
-        own, self._suspect = ([fingerprint(p) for p in self.parameters], self._suspect), ""
+        own, self._suspect = (checksums(self.parameters), self._suspect), ""
         prints, suspects = zip(*self._collectives.allgather_object(own), strict=True)
         if found := first_mismatch(prints):
             rank, position = found
@@ -134,13 +138,22 @@ def equalize(collectives: Collectives, named: Sequence[tuple[str, Tensor]]) -> N
             f"the ranks have different models: where rank 0 has {first}, rank {rank} has {other}. "
             "Build the same models and optimizers on every rank."
         )
-    broadcast_tensors(collectives, [tensor for _, tensor in named if not is_lazy(tensor)])
+    tensors = [tensor for _, tensor in named if not is_lazy(tensor)]
+    broadcast_tensors(collectives, tensors, message_bytes=_EQUALIZE_BYTES)
 
 
-def broadcast_tensors(collectives: Collectives, tensors: Sequence[Tensor], root: int = 0) -> None:
+def broadcast_tensors(
+    collectives: Collectives,
+    tensors: Sequence[Tensor],
+    root: int = 0,
+    message_bytes: int = _BROADCAST_BYTES,
+) -> None:
     """Overwrite many tensors with the root's, in few messages."""
     dense = [tensor.data for tensor in tensors if tensor.layout is torch.strided]
-    for run in _runs(dense):
+    for run in _runs(dense, message_bytes):
+        if len(run) == 1 and run[0].is_contiguous():
+            collectives.broadcast(run[0], root)
+            continue
         if collectives.rank == root:
             collectives.broadcast(torch.cat([tensor.reshape(-1) for tensor in run]), root)
             continue
@@ -166,19 +179,48 @@ def fingerprint(tensor: Tensor) -> bytes:
     return hashlib.sha256(raw.numpy().data).digest()
 
 
+def checksums(tensors: Sequence[Tensor]) -> list[tuple[int, ...]]:
+    """Of each tensor's bits, computed on its device. The host waits once, for a few integers.
+
+    Each is a sum of words times random odd factors, modulo 2**64, which is the same in any order
+    of addition. It always shows a change to one word, and misses others once in 2**32 at worst.
+    """
+    found: list[tuple[int, ...]] = [()] * len(tensors)
+    by_device = defaultdict(list)
+    for place, tensor in enumerate(tensors):
+        if not is_lazy(tensor) and tensor.layout is torch.strided and tensor.numel():
+            by_device[tensor.device].append(place)
+    for device, places in by_device.items():
+        count = min(max(tensors[place].nbytes for place in places), _CHECKSUM_WORDS)
+        drawn = np.random.PCG64(0).random_raw(count) | np.uint64(1)
+        factors = torch.from_numpy(drawn.view(np.int64)).to(device, non_blocking=True)
+        sums = [_weighted_sums(tensors[place], factors) for place in places]
+        for place, own in zip(places, torch.cat(sums).cpu().split([*map(len, sums)]), strict=True):
+            found[place] = tuple(own.tolist())
+    return found
+
+
+def _weighted_sums(tensor: Tensor, factors: Tensor) -> Tensor:
+    """Words have 32 bits at most: in 64, any two changes of sign would cancel."""
+    word = {1: torch.uint8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
+    words = as_bytes(tensor.detach().contiguous()).view(word)
+    pieces = words.split(len(factors))
+    return torch.stack([piece.long().mul_(factors[: len(piece)]).sum() for piece in pieces])
+
+
 def _outline(name: str, tensor: Tensor) -> str:
     shape = "not yet shaped" if is_lazy(tensor) else list(tensor.shape)
     return f"{name} ({shape}, {tensor.dtype})"
 
 
-def _runs(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def _runs(tensors: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
     """Tensors of one kind, a bounded number of bytes at a time."""
     kinds = defaultdict(list)
     for tensor in tensors:
         if tensor.numel():
             kinds[tensor.device, tensor.dtype].append(tensor)
     for alike in kinds.values():
-        yield from split_by_size(alike, [tensor.nbytes for tensor in alike], _BROADCAST_BYTES)
+        yield from split_by_size(alike, [tensor.nbytes for tensor in alike], limit)
 
 
 def split_by_size(items: Sequence[T], sizes: Sequence[int], limit: float) -> Iterator[list[T]]:

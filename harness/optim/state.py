@@ -4,6 +4,7 @@ The keys here and in each `state_dict` are the stored format, whatever the code 
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -11,15 +12,18 @@ import torch
 from torch import Tensor
 
 from harness.collectives import Collectives
-from harness.errors import UsageError
+from harness.errors import HarnessError, UsageError
 from harness.optim.gradients import get_grads
 from harness.optim.precision import LossScaler
-from harness.optim.replicas import ParameterIndex, to_host
+from harness.optim.replicas import ParameterIndex
 from harness.optim.stepper import Stepper
 from harness.optim.sync import GradientSync
 from harness.optim.window import GradSum
-from harness.torch_internals import set_grad, tree_leaves, uncompiled_name
+from harness.runs.store.encoding import encode
+from harness.runs.store.transfer import Delivery
+from harness.torch_internals import set_grad, uncompiled_name
 from optimizer_registry import RecipeError
+from optimizer_registry.families.state import adopting
 
 State = dict[str, Any]
 
@@ -51,6 +55,8 @@ def capture(
         "grads": grads if sync.deferring and reduce == "once_per_window" else {},
         "windows": {each.name: each.window.sums.state_dict() for each in steppers},
         "tasks": {each.name: each.tasks.state_dict() for each in steppers if each.tasks},
+        # Not stored here: merged, they are the state that `shared` lacks.
+        "shards": {e.name: e.family.state_dict() for e in steppers if e.update.is_sharded},
     }
     return shared, own
 
@@ -96,20 +102,26 @@ def restore(
 
 def equalize_optimizer(stepper: Stepper, collectives: Collectives, always: bool = False) -> None:
     """Give every rank the state of rank 0's optimizer, if that has tensors or `always`."""
-    if collectives.size > 1 and not stepper.update.is_sharded:
-        state = stepper.family.state_dict()
-        has_tensors = always or any(isinstance(leaf, Tensor) for leaf in tree_leaves(state))
-        first = collectives.broadcast_object(to_host(state) if has_tensors else None)
-        if first is not None and collectives.rank:
-            stepper.family.load_state_dict(first)
+    if collectives.size == 1 or stepper.update.is_sharded:
+        return
+    snapshot = None
+    with suppress(HarnessError):  # State that cannot be stored is refused when training starts.
+        snapshot = None if collectives.rank else encode(stepper.family.state_dict(), stepper.name)
+    if not collectives.broadcast_object(bool(snapshot and (always or snapshot.tensors))):
+        return
+    delivery = Delivery(collectives, snapshot)
+    if collectives.rank == 0:
+        delivery.receive_tensors(())
+        return
+    stepper.family.release_state()
+    with adopting(host_stays=True):
+        stepper.family.load_state_dict(delivery.receive())
 
 
 def _capture_optimizer(stepper: Stepper, sync: GradientSync) -> State:
     setup = stepper.setup
-    if setup and stepper.update.is_sharded:
-        shards = sync.collectives.gather_object(to_host(setup.export_shard()))
-        state = shards and setup.merge_shards(shards)
-        groups = {"groups": [], "whole_groups": _groups_of(stepper, sync.index)}
+    if stepper.update.is_sharded:
+        state, groups = None, {"groups": [], "whole_groups": _groups_of(stepper, sync.index)}
     else:
         state, groups = stepper.family.state_dict(), {"groups": _groups_of(stepper, sync.index)}
     return {

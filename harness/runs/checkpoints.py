@@ -6,7 +6,8 @@ import json
 import os
 import pickle
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +23,7 @@ from harness.runs.paths import existing_or_expanded
 from harness.runs.storage import Storage
 from harness.runs.store.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
 from harness.runs.store.store import CheckpointStore
+from harness.runs.store.tensor_file import stream_tensors
 from harness.runs.summary import SEARCH_FILE, read_search
 
 __all__ = [
@@ -106,7 +108,7 @@ def export_weights(
         models = [models[model]]
     with writing(output), replacing(output) as file:
         if output.suffix == SAFETENSORS_SUFFIX:
-            file.write(_as_safetensors(models))
+            file.writelines(_as_safetensors(models))
         else:
             torch.save(models[0] if len(models) == 1 else models, file)
     return models
@@ -117,27 +119,35 @@ def _evaluation_weights(checkpoint: Checkpoint) -> list[StateDict]:
     return checkpoint.load("evaluation_models" if averaged else "models")
 
 
-def _as_safetensors(models: list[StateDict]) -> bytes:
+def _as_safetensors(models: list[StateDict]) -> Iterator[bytes | memoryview]:
     """Several models are named as in a `ModuleList`: `0.weight`, `1.weight`."""
-    tensors, addresses = {}, set()
+    tensors = {}
     for index, state in enumerate(models):
         for key, value in state.items():
             if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
                 raise UsageError(f"{key} is not a dense tensor, so export to a .pt file instead.")
             # A tied weight is written under each of its names, so that strict loading works.
-            tensor = value.clone() if value.data_ptr() in addresses else value
-            addresses.add(value.data_ptr())
-            tensors[key if len(models) == 1 else f"{index}.{key}"] = tensor.contiguous()
-    try:
-        return safetensors.torch.save(tensors, {"format": "pt", "models": str(len(models))})
-    except KeyError as dtype:
-        raise UsageError(f"Safetensors has no {dtype}, so export to a .pt file instead.") from None
+            tensors[key if len(models) == 1 else f"{index}.{key}"] = value
+    codes = {dtype: _code_of(dtype) for dtype in {each.dtype for each in tensors.values()}}
+    return stream_tensors(tensors, codes, {"format": "pt", "models": str(len(models))})
+
+
+def _code_of(dtype: torch.dtype) -> str:
+    """As the installed library names it, which knows more types with each release."""
+    with suppress(KeyError):
+        content = safetensors.torch.save({"one": torch.empty(1, dtype=dtype, device="cpu")})
+        if (entry := _header_of(content)["one"])["shape"] == [1]:  # and not two packed values
+            return str(entry["dtype"])
+    raise UsageError(f"Safetensors has no {dtype}, so export to a .pt file instead.")
+
+
+def _header_of(content: bytes) -> Any:
+    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
 
 
 def _read_safetensors(content: bytes) -> list[StateDict]:
     tensors = safetensors.torch.load(content)
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    count = (header.get("__metadata__") or {}).get("models", "1")
+    count = (_header_of(content).get("__metadata__") or {}).get("models", "1")
     if count == "1" or not count.isdigit():
         return [tensors]
     models: list[StateDict] = [{} for _ in range(int(count))]

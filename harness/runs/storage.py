@@ -77,11 +77,35 @@ class Storage:
         self.guard()
         if not self._is_object_store:
             self._files.makedirs(self._path, exist_ok=True)
+        if self._is_local:  # It may be a hard link, whose other names must keep their content.
+            Path(self._path, name).unlink(missing_ok=True)
         with closing(self._files.open(f"{self._path}/{name}", "wb")) as file:
             yield file
             if self._is_local:
                 file.flush()
                 os.fsync(file.fileno())
+
+    def adopt(self, name: str, source: Storage) -> bool:
+        """Take a file of another folder, by a hard link or a copy within the storage, if it can."""
+        self.guard()
+        origin, path = f"{source._path}/{name}", f"{self._path}/{name}"
+        try:
+            if self._is_local:
+                Path(path).unlink(missing_ok=True)
+                os.link(origin, path)
+            else:
+                self._files.cp_file(origin, path)
+        except (OSError, NotImplementedError):
+            return False
+        return True
+
+    def version(self, name: str) -> str | None:
+        """What changes whenever an object is replaced. Other storage has nothing as sure."""
+        if self._is_object_store:
+            with suppress(FileNotFoundError):
+                self._files.invalidate_cache()
+                return str(self._files.ukey(f"{self._path}/{name}"))
+        return None
 
     def publish(self, name: str, content: bytes) -> None:
         """Make `name` appear or change in one step, after every file that was created before."""

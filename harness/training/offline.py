@@ -11,15 +11,16 @@ from harness.collectives import Collectives, SingleProcess
 from harness.config import Config
 from harness.errors import UsageError
 from harness.job import Event, Job, Notice
-from harness.optim import Engine
 from harness.project import enter_project, forgetting_imports
 from harness.runs.checkpoints import Checkpoint, open_checkpoint
+from harness.runs.store.transfer import Delivery
 from harness.training.context import TrialContext
 from harness.training.held import HeldState
+from harness.training.rank_states import RankStates
 from harness.training.run_state import RunState
 from harness.training.session import make_trial, open_session
 from harness.training.validation import Validation
-from harness.training.weights import load_loose_parameters, load_models
+from harness.training.weights import load_loose_parameters, receive_models
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def describe(job: Job) -> Plan:
 
 def evaluate(job: Job, checkpoint: Checkpoint, collectives: Collectives) -> dict[str, Any]:
     with open_session(job, collectives, lambda _: None) as session:
-        _load_for_evaluation(session.run.engine, session.trial, session.held, checkpoint)
+        _load_for_evaluation(session.run, session.trial, session.held, checkpoint)
         return Validation(session).run(switch_weights=False)
 
 
@@ -97,18 +98,25 @@ def load_trial(
     with forgetting_imports(folder), enter_project(folder), randomness.preserved():
         run = RunState(job, SingleProcess(device))
         loaded = make_trial(job, TrialContext(run))
-        _load_for_evaluation(run.engine, loaded, HeldState(run, loaded), checkpoint)
+        _load_for_evaluation(run, loaded, HeldState(run, loaded), checkpoint)
     for model in run.engine.models:
         model.eval()
     return loaded
 
 
 def _load_for_evaluation(
-    engine: Engine, trial: Any, held: HeldState, checkpoint: Checkpoint
+    run: RunState, trial: Any, held: HeldState, checkpoint: Checkpoint
 ) -> None:
+    """Each rank reads the checkpoint itself."""
+    alone = SingleProcess(run.collectives.device)
+
+    def delivery(part: str) -> Delivery:
+        return Delivery(alone, checkpoint.open_part(part))
+
     prefix = "evaluation_" if "evaluation_models" in checkpoint.parts else ""
-    own = checkpoint.load("rank-0")
-    trial.load_state_dict(own["trial"])
-    load_models(engine.models, checkpoint.load(f"{prefix}models"), checkpoint.location)
-    load_loose_parameters(engine, checkpoint.load(f"{prefix}parameters"))
-    held.load_for_evaluation(own.get("held"))
+    first = RankStates(alone, [delivery("rank-0")])
+    own = first.receive_for_evaluation()
+    trial.load_state_dict(own.pop("trial"))
+    receive_models(run.engine.models, delivery(f"{prefix}models"), checkpoint.location)
+    load_loose_parameters(run.engine, checkpoint.load(f"{prefix}parameters"))
+    held.load_for_evaluation(own.get("held"), first.fetch)

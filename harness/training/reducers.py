@@ -15,9 +15,10 @@ from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.optim import to_host
 from harness.runs.store.encoding import encode
-from harness.torch_internals import tree_any_only, tree_map, tree_map_only
+from harness.torch_internals import tree_map, tree_map_only
 
 State = list[list[dict[str, tuple[Any, bool]]]]
+"""The flag sends a field of format 1 to the device. Later formats know where each tensor was."""
 
 
 class Reducer(enum.Enum):
@@ -168,7 +169,7 @@ def _storable_fields(reducer: MetricReducer) -> dict[str, tuple[Any, bool]]:
     for name, value in vars(reducer).items():
         with suppress(HarnessError):
             encode(value, name)
-            fields[name] = value, tree_any_only(Tensor, lambda tensor: tensor.is_cuda, value)
+            fields[name] = value, False
     return fields
 
 

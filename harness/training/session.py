@@ -17,6 +17,8 @@ from harness.job import Job, Observer
 from harness.optim import Engine, EngineObserver, ManagedOptimizer
 from harness.project import enter_project, import_object
 from harness.runs.checkpoints import load_weights
+from harness.runs.store.encoding import encode
+from harness.runs.store.transfer import Delivery
 from harness.training.callbacks import Callbacks, overrides
 from harness.training.context import SHARDED_MODEL, TrialContext, naming_recipe_errors
 from harness.training.data.base import Feed, FeedContext
@@ -27,7 +29,7 @@ from harness.training.held import HeldState
 from harness.training.own_split import whole_loader
 from harness.training.run_state import RunState
 from harness.training.trial import Trial
-from harness.training.weights import load_models
+from harness.training.weights import receive_models
 
 
 def _has_grad(parameter: Tensor) -> bool:
@@ -87,7 +89,8 @@ class Session:
             collectives = self.run.collectives
             with randomness.preserved():
                 states = [] if collectives.rank else load_weights(location, self.run.notify)
-            load_models(self.context.models, collectives.broadcast_object(states), location)
+            source = None if collectives.rank else encode(states, "initial_weights")
+            receive_models(self.context.models, Delivery(collectives, source), location)
 
     def begin_epoch(self) -> None:
         progress = self.run.progress

@@ -1,27 +1,32 @@
 """Everything that a run needs to go on as if it had never stopped, as the parts of a checkpoint."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from harness import randomness
 from harness.errors import HarnessError, UsageError
-from harness.optim import EngineObserver, ManagedOptimizer, to_host
+from harness.optim import EngineObserver, ManagedOptimizer, fingerprint
 from harness.runs.checkpoints import Checkpoint
 from harness.runs.files import differences
-from harness.runs.store.encoding import encode
-from harness.torch_internals import renamed_like, tree_map_only
-from harness.training.held.summary import can_store
+from harness.runs.store.encoding import Snapshot, encode
+from harness.runs.store.transfer import SMALL_BYTES, Collection, Delivery
+from harness.torch_internals import renamed_like
+from harness.training import shards
+from harness.training.rank_states import RankStates
 from harness.training.session import Session
 from harness.training.weights import (
+    encode_models,
+    evaluation_weights,
     load_loose_parameters,
-    load_models,
     model_states,
+    receive_models,
 )
 from optimizer_registry import RecipeError
+from optimizer_registry.families.state import adopting
 
 Parts = dict[str, Any]
 
@@ -57,11 +62,8 @@ class _FirstStepCheck(EngineObserver):
         if optimizer.name in self._checked:
             return
         self._checked.add(optimizer.name)
-        state = optimizer.family.state_dict()
-        # Encoding would copy every tensor.
-        state = tree_map_only(Tensor, lambda each: None if can_store(each) else each, state)
         try:
-            encode(state, optimizer.name)
+            encode(optimizer.family.state_dict(), optimizer.name)
         except HarnessError as error:
             raise HarnessError(
                 f"{error} For a library's optimizer, convert it in the `state_dict` of a subclass, "
@@ -69,84 +71,90 @@ class _FirstStepCheck(EngineObserver):
             ) from None
 
 
-def capture(session: Session) -> Parts | None:
-    """The parts, on rank 0. All ranks call this."""
+def capture(session: Session) -> dict[str, Snapshot] | None:
+    """The parts, on rank 0, to be saved at once: the others stay here to send their tensors."""
     run, collectives = session.run, session.run.collectives
     run.engine.check(run.progress.batches)
     run.training_metrics.merge()
-    with run.engine.evaluation_weights() as differ:
-        is_needed = differ and collectives.rank == 0
-        for_evaluation = copy.deepcopy(_weights(session, "evaluation_")) if is_needed else {}
+    with evaluation_weights(run.engine, collectives) as differ:
+        averaged = _weights(session, "evaluation_") if differ and collectives.rank == 0 else {}
+        averaged = {name: part.copied() for name, part in averaged.items()}
     _require_storable(session, users := _users_state(session))
     shared, own = run.engine.state_dict()
+    collection = Collection(collectives)
+    shards.merge(run.engine, collectives, collection, own.pop("shards"), shared)
     held = session.held.state_dict()
     own_state = _own_state(session) | users | {"engine": own, "held": held}
-    ranks = collectives.gather_object(to_host(own_state))
+    ranks = collection.gather(encode(own_state, f"rank-{collectives.rank}"))
     if ranks is None:
+        collection.serve()
         return None
     extra: dict[str, Any] = {}
     session.callbacks.call("on_checkpoint_save_start", extra)
-    return {
+    loop = {
+        **run.progress.state_dict(),
+        "first_batches": run.first_batches,
+        "unreported": run.training_metrics.merged,
+        **session.held.hyperparameters.state_dict(),
+    }
+    plain = {"optimizers": shared, "trial": extra, "loop": loop}
+    parts = {
         **_weights(session),
-        **for_evaluation,
-        "optimizers": shared,
-        "trial": extra,
-        "loop": {
-            **run.progress.state_dict(),
-            "first_batches": run.first_batches,
-            "unreported": run.training_metrics.merged,
-            **session.held.hyperparameters.state_dict(),
-        },
+        **averaged,
+        **{name: encode(part, name) for name, part in plain.items()},
         **{f"rank-{rank}": state for rank, state in enumerate(ranks)},
     }
+    collection.serve(parts.values())
+    return parts
 
 
 def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     """All ranks call this. Only rank 0 has the checkpoint, so no file system need be shared."""
     run, collectives, context = session.run, session.run.collectives, session.context
 
-    def load(part: str) -> Any:
-        return collectives.broadcast_object(checkpoint.load(part) if checkpoint else None)
+    def part(name: str) -> Delivery:
+        return Delivery(collectives, checkpoint.open_part(name) if checkpoint else None)
 
     location, info = collectives.broadcast_object(
         (checkpoint.location, checkpoint.info) if checkpoint else ("", {})
     )
-    stored_ranks = info["ranks"]
     changes = differences([info["config"], run.config.model_dump(mode="json")])
     changes = {key: values for key, values in changes.items() if key.startswith(_OF_THE_TRIAL)}
-    same_ranks = stored_ranks == collectives.size
-    # On another number of ranks all go on from rank 0's state, and rank 0 takes all the sums.
-    own: Parts = {}
-    inherited = []
-    for rank in range(stored_ranks):
-        state = load(f"rank-{rank}")
-        if rank == 0:
-            held_by_first = state.get("held")
-        if rank == (collectives.rank if same_ranks else 0):
-            own = state
-        if collectives.rank == (rank if same_ranks else 0):
-            inherited.append(state)
+    ranks = RankStates(collectives, [part(f"rank-{rank}") for rank in range(info["ranks"])])
+    own, inherited = ranks.receive()
 
-    session.callbacks.call("on_checkpoint_load_start", load("trial"))
-    loop = load("loop")
+    session.callbacks.call("on_checkpoint_load_start", part("trial").receive())
+    loop = part("loop").receive()
     run.first_batches = loop.get("first_batches", {})  # for optimizers that the trial builds again
-    session.trial.load_state_dict(own["trial"])
-    load_models(context.models, load("models"), location, _ADVICE)
-    load_loose_parameters(run.engine, load("parameters"))
+    session.trial.load_state_dict(own.pop("trial"))
+    receive_models(context.models, models := part("models"), location, _ADVICE)
+    load_loose_parameters(run.engine, (loose := part("parameters")).receive(to_device=False))
     run.progress.load_state_dict(loop)
     run.training_metrics.merged = loop["unreported"]
     session.held.look()  # for the schedulers that the trial has made again
-    optimizers = load("optimizers")
-    with _blaming(location), session.held.hyperparameters.loading(loop, optimizers, changes):
+    optimizers = _receive_optimizers(session, part("optimizers"))
+    with (
+        _blaming(location),
+        session.held.hyperparameters.loading(loop, optimizers, changes),
+        # Where the weights were on the host too, nothing shows what was meant to stay there.
+        adopting(host_stays=models.was_on_device or loose.was_on_device),
+    ):
         engines = [state["engine"] for state in inherited]
-        run.engine.load_state_dict(optimizers, engines, same_ranks)
+        run.engine.load_state_dict(optimizers, engines, ranks.are_same)
     for state in inherited:
-        run.reducers.absorb(state["reducers"], is_own=same_ranks)
+        run.reducers.absorb(state["reducers"], is_own=ranks.are_same)
     _restore_own(session, own)
-    if own.get("held") and held_by_first:
-        session.held.load_state_dict(own["held"], held_by_first, bool(changes), same_ranks)
-    if not same_ranks:
+    if own.get("held"):
+        session.held.load_state_dict(own["held"], ranks.fetch, bool(changes), ranks.are_same)
+    if not ranks.are_same:
         session.reseed_rank()
+
+
+def _receive_optimizers(session: Session, delivery: Delivery) -> Parts:
+    run = session.run
+    for optimizer in run.engine.optimizers:
+        optimizer.family.release_state()  # Some have all of it before their first step.
+    return delivery.receive(shards.of_others(run.engine, run.collectives.rank, delivery.outline))
 
 
 @contextmanager
@@ -157,27 +165,42 @@ def _blaming(location: str) -> Iterator[None]:
         raise UsageError(f"{location}: {error.message}.{_ADVICE}") from None
 
 
-def _weights(session: Session, prefix: str = "") -> Parts:
-    loose = session.run.engine.loose_parameters()
+def _weights(session: Session, prefix: str = "") -> dict[str, Snapshot]:
+    loose = {name: each.data for name, each in session.run.engine.loose_parameters().items()}
     return {
-        f"{prefix}models": model_states(session.context.models),
-        f"{prefix}parameters": {name: parameter.data for name, parameter in loose.items()},
+        f"{prefix}models": encode_models(session.context.models, f"{prefix}models"),
+        f"{prefix}parameters": encode(loose, f"{prefix}parameters"),
     }
 
 
 def _own_state(session: Session) -> Parts:
-    # Rank 0's buffers are with the models. The others' have seen other samples.
-    models = session.context.models if session.run.collectives.rank else []
     return {
         "random": randomness.get_state(session.context.device),
         "stream": session.training_feed.state_dict(),
         "reducers": session.run.reducers.state_dict(),
         "modes": [[m.training for m in model.modules()] for model in session.context.models],
-        "buffers": [
-            {name: state[name] for name, _ in model.named_buffers() if name in state}
-            for model, state in zip(models, model_states(models), strict=True)
-        ],
+        "buffers": _own_buffers(session),
     }
+
+
+def _own_buffers(session: Session) -> list[dict[str, Tensor]]:
+    """Rank 0's are with the models. The others' have seen other samples, or are left out."""
+    models, collectives = session.context.models, session.run.collectives
+    if collectives.size == 1:
+        return []
+    buffers = [
+        {name: state[name] for name, _ in model.named_buffers() if name in state}
+        for model, state in zip(models, model_states(models), strict=True)
+    ]
+    large = {
+        (number, name): (each.shape, each.dtype, fingerprint(each))
+        for number, own in enumerate(buffers)
+        for name, each in own.items()
+        if each.layout is torch.strided and each.nbytes > SMALL_BYTES
+    }
+    for (number, name), _ in large.items() & collectives.broadcast_object(large).items():
+        del buffers[number][name]
+    return buffers if collectives.rank else []
 
 
 def _restore_own(session: Session, own: Parts) -> None:

@@ -16,6 +16,7 @@ from harness.training.data.loader import DataLoader, to_torch
 from harness.training.metrics import ValidationMetrics, held, plain
 from harness.training.session import Session
 from harness.training.trial import Trial
+from harness.training.weights import evaluation_weights
 
 
 class Validation:
@@ -57,7 +58,7 @@ class Validation:
 
     @contextmanager
     def _evaluating(self, switch_weights: bool) -> Iterator[None]:
-        context = self._session.context
+        context, run = self._session.context, self._run
         # Each module's own mode, so that a BatchNorm that the trial froze stays frozen.
         modes = [(m, m.training) for model in context.models for m in model.modules()]
         roots = [(model, model.training) for model in context.models]
@@ -65,10 +66,12 @@ class Validation:
             model.eval()
         try:
             with (
-                self._run.engine.evaluation_weights() if switch_weights else nullcontext(),
+                evaluation_weights(run.engine, run.collectives)
+                if switch_weights
+                else nullcontext(),
                 randomness.preserved(context.device),
                 torch.no_grad(),
-                self._run.engine.autocast(),
+                run.engine.autocast(),
             ):
                 yield
         finally:

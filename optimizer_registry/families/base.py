@@ -52,6 +52,9 @@ class Family:
         parameters = self.parameters()
         self.optimizer.load_state_dict(copied(state, parameters, like=device_of(parameters)))
 
+    def release_state(self) -> None:
+        """Free what `load_state_dict` will replace. That must be called before the next step."""
+
     @property
     def needs_closure(self) -> bool:
         """Whether step() has to evaluate the loss again."""
@@ -61,6 +64,11 @@ class Family:
     def has_evaluation_weights(self) -> bool:
         """Whether `eval` may change the parameters."""
         return type(self).eval is not Family.eval
+
+    @property
+    def switches_exactly(self) -> bool:
+        """Whether `train` gives the parameters the very bits that they had before `eval`."""
+        return not self.has_evaluation_weights
 
     def train(self) -> None:
         """Put the weights that training continues from into the parameters."""
@@ -195,6 +203,14 @@ class Delegating(Family):
     @property
     def has_evaluation_weights(self) -> bool:
         return any(family.has_evaluation_weights for family in self.inner)
+
+    @property
+    def switches_exactly(self) -> bool:
+        return all(family.switches_exactly for family in self.inner)
+
+    def release_state(self) -> None:
+        for family in self.inner:
+            family.release_state()
 
     def train(self) -> None:
         for family in self.inner:

@@ -42,6 +42,14 @@ class Holder(Delegating):
     def has_evaluation_weights(self) -> bool:
         return self._own.has_modes or super().has_evaluation_weights
 
+    @property
+    def switches_exactly(self) -> bool:
+        return not self._own.has_modes and super().switches_exactly
+
+    def release_state(self) -> None:
+        if not self._has_state:  # Its own loading might look at what the held optimizers have.
+            super().release_state()
+
     def train(self) -> None:
         self._own.train() if self._own.has_modes else super().train()
 

@@ -1,7 +1,9 @@
 """Turning an optimizer's state into plain data, and back."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
 from typing import Any
 
@@ -15,6 +17,22 @@ from optimizer_registry.torch_internals import SCHEDULER_FLAG
 State = dict[str, Any]
 
 _PARAMETER_KEY = "parameter #"
+_adopts = ContextVar("adopts", default=False)
+_host_stays = ContextVar("host_stays", default=False)
+
+
+@contextmanager
+def adopting(host_stays: bool) -> Iterator[None]:
+    """Inside, a family keeps the tensors that it loads, and copies only those that must move.
+
+    `host_stays` says that a tensor on the host was kept there on purpose, as by offloading.
+    """
+    adopts, stays = _adopts.set(True), _host_stays.set(host_stays)
+    try:
+        yield
+    finally:
+        _adopts.reset(adopts)
+        _host_stays.reset(stays)
 
 
 def plain(value: Any, parameters: Sequence[Tensor] = ()) -> Any:
@@ -44,7 +62,8 @@ def copied(value: Any, parameters: Sequence[Tensor] = (), like: Tensor | None = 
 
     def convert(value: Any, like: Tensor | None) -> Any:
         if isinstance(value, Tensor):
-            return _copy_beside(value.detach(), like)
+            is_kept = _adopts.get() and _is_in_place(value, like)
+            return value if is_kept else _copy_beside(value.detach(), like)
         if isinstance(value, Mapping):
             return {
                 by_name.get(key, key): convert(item, by_name.get(key, like))
@@ -62,6 +81,13 @@ def copied(value: Any, parameters: Sequence[Tensor] = (), like: Tensor | None = 
 def device_of(parameters: Sequence[Tensor]) -> Tensor | None:
     """A `like` for state that belongs to no parameter in particular."""
     return torch.empty(0, device=parameters[0].device) if parameters else None
+
+
+def _is_in_place(tensor: Tensor, like: Tensor | None) -> bool:
+    if like is None or tensor.device != like.device:
+        return like is None or (tensor.is_cpu and _host_stays.get())
+    is_alike = tensor.shape == like.shape and tensor.layout == like.layout == torch.strided
+    return not is_alike or tensor.stride() == torch.empty_like(like, device="meta").stride()
 
 
 def _copy_beside(tensor: Tensor, like: Tensor | None) -> Tensor:

@@ -17,6 +17,7 @@ from optimizer_registry.families.state import (
     require_same,
     restore_counters,
 )
+from optimizer_registry.torch_internals import loads_as_torch_does
 
 # How a step is executed belongs to this process, not to the run that saved the state.
 _EXECUTION_KEYS = ("fused", "foreach", "capturable")
@@ -34,7 +35,22 @@ def _has_torch_layout(state: State) -> bool:
 
 def _copied_setting(saved: Any, current: Any) -> Any:
     """A setting that is a tensor, such as a capturable optimizer's rate, keeps its device."""
+    if isinstance(saved, Tensor) and isinstance(current, Tensor):
+        saved = saved.to(current.device)
     return copied(saved, like=current if isinstance(current, Tensor) else None)
+
+
+def _without_casts(entry: Any, parameter: Tensor | None) -> Any:
+    """With views of one number in place of the tensors that torch would copy, to cast or move."""
+    if parameter is None or not isinstance(entry, dict):
+        return entry
+    return entry | {
+        key: parameter.detach().new_zeros(()).expand(value.shape)
+        for key, value in entry.items()
+        if isinstance(value, Tensor)
+        and key not in _HOST_COUNTERS
+        and (value.dtype, value.device) != (parameter.dtype, parameter.device)
+    }
 
 
 class TorchFamily(Family):
@@ -97,6 +113,10 @@ class TorchFamily(Family):
             super().load_state_dict(own)
         restore_counters(self.optimizer, state.get("attributes", {}), self.parameters())
 
+    def release_state(self) -> None:
+        if loads_as_torch_does(self.optimizer):
+            self.optimizer.state.clear()
+
     def _load_torch_layout(self, state: State) -> None:
         saved_groups, groups = state["param_groups"], self.param_groups
         sizes = [[len(group["params"]) for group in side] for side in (saved_groups, groups)]
@@ -115,7 +135,10 @@ class TorchFamily(Family):
             for group, saved in zip(groups, saved_groups, strict=True)
         ]
         rest = {key: copied(state[key]) for key in state.keys() - {"state", "param_groups"}}
-        self.optimizer.load_state_dict({**rest, "state": entries, "param_groups": settings})
+        shown = entries
+        if loads_as_torch_does(self.optimizer):
+            shown = {key: _without_casts(entry, owners.get(key)) for key, entry in entries.items()}
+        self.optimizer.load_state_dict({**rest, "state": shown, "param_groups": settings})
         for key in entries.keys() & owners.keys():
             self._undo_casts(owners[key], entries[key])
 
@@ -129,7 +152,7 @@ class TorchFamily(Family):
             if is_counter and not self._counts_on_device():
                 loaded[key] = value.cpu()  # Reading it from a GPU would stall every step.
             elif key != "step" and is_data(loaded.get(key)):  # not an object that it has made again
-                loaded[key] = value
+                loaded[key] = value.to(parameter.device) if is_counter else value
 
     def _counts_on_device(self) -> bool:
         return any(group.get("fused") or group.get("capturable") for group in self.param_groups)

@@ -69,7 +69,9 @@ def age(request, monkeypatch):
     request.addfinalizer(unsigned.undo)
     unsigned.setattr(
         "harness.runs.store.store.write_checkpoint",
-        lambda storage, parts, header: write_checkpoint(storage, parts, header | {"start": None}),
+        lambda to, parts, header, reuse: write_checkpoint(
+            to, parts, header | {"start": None}, reuse
+        ),
     )
     return lambda run: (as_first_release(run), unsigned.undo())
 

@@ -178,11 +178,15 @@ def test_storage_that_is_down_is_not_taken_for_damage(tmp_path, monkeypatch):
         store.latest(pytest.fail)
 
 
-def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
+@pytest.mark.parametrize(
+    ("found", "words"),
+    [(3, "has format 3.*Upgrade"), (0, "format 0, which is unknown"), ("2b", "'2b', which is unk")],
+)
+def test_an_unknown_format_is_refused_and_not_passed_over(tmp_path, found, words):
     store = CheckpointStore(tmp_path)
     save(store, 1)
-    Path(save(store, 2), "manifest.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UsageError, match=r"has format 2.*Upgrade"):
+    Path(save(store, 2), "manifest.json").write_text(json.dumps({"format": found}))
+    with pytest.raises(UsageError, match=words):
         store.latest(pytest.fail)
 
 

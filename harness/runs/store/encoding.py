@@ -9,8 +9,8 @@ from __future__ import annotations
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,14 @@ import torch
 
 from harness.collectives.base import as_bytes
 from harness.errors import HarnessError
-from harness.runs.store.tensor_file import DTYPE_CODES
+from harness.runs.store.tensor_file import (
+    DTYPE_CODES,
+    RemoteTensor,
+    Source,
+    TensorSpec,
+    on_host,
+    spec_of,
+)
 from optimizer_registry.errors import KeyPath
 
 Node = dict[str, Any]
@@ -41,37 +48,125 @@ _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED = {
     _torch_name(each): each for each in (*_COMPRESSED_ROWS, torch.sparse_csc, torch.sparse_bsc)
 }
+_SPARSE = {"sparse_coo", *_COMPRESSED}
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A copy of some state that shares no memory with it."""
+    """Some state, encoded. Its tensors are the state's own until it is `copied`."""
 
     tree: Any
-    tensors: dict[str, torch.Tensor]
+    tensors: dict[str, Source]
+    frozen: list[dict[str, Source]] = field(default_factory=list)
+    """More tensors, in groups that are likely to be the same at the next checkpoint."""
+    is_copy: bool = False
+
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        return {name: spec_of(source) for name, source in self._all().items()}
+
+    @property
+    def remote(self) -> list[RemoteTensor]:
+        return [each for each in self.tensors.values() if isinstance(each, RemoteTensor)]
+
+    def read(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """These tensors, in the order of `specs`."""
+        return ((name, on_host(each)) for name, each in self._all().items() if name in names)
+
+    def copied(self) -> Snapshot:
+        """On the host, sharing no memory with the state."""
+        if self.is_copy:
+            return self
+        tensors, *frozen = (
+            dict[str, Source]((name, on_host(each, copy=True)) for name, each in group.items())
+            for group in (self.tensors, *self.frozen)
+        )
+        return Snapshot(self.tree, tensors, frozen, is_copy=True)
+
+    def _all(self) -> dict[str, Source]:
+        groups = self.tensors, *self.frozen
+        return {name: source for group in groups for name, source in group.items()}
 
 
-def encode(value: Any, name: str) -> Snapshot:
-    """Copy `value`. `name` starts the key path in the error for something that cannot be stored."""
-    encoder = _Encoder()
+@dataclass(frozen=True)
+class Placeholder:
+    """Stands in a decoded value for a tensor or an array whose values were not given."""
+
+    names: tuple[str, ...]
+    """Of the stored tensors that it is made from. A sparse one has several."""
+    node: Node = field(compare=False, repr=False)
+    sources: Mapping[str, Source] = field(compare=False, repr=False)
+    """Where those are, if that is known. It can then be encoded again."""
+
+    @property
+    def is_dense(self) -> bool:
+        return bool(self.node["type"] == "tensor")
+
+
+def encode(value: Any, name: str, frozen: Sequence[Sequence[torch.Tensor]] = ()) -> Snapshot:
+    """`name` starts the key path in the error for something that cannot be stored."""
+    encoder = _Encoder(frozen)
     try:
-        return Snapshot(encoder.encode(value, (name,)), encoder.tensors)
+        tree = encoder.encode(value, (name,))
     except RecursionError:
         raise HarnessError(f"Cannot checkpoint {name}: it contains itself.") from None
+    return Snapshot(tree, encoder.tensors, [group for group in encoder.frozen if group])
 
 
 def decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """Rebuild what was encoded, with its tensors on the CPU."""
-    return _Decoder(tensors).decode(tree)
+    """Rebuild what was encoded, around tensors that have been `unpacked`."""
+    return _Decoder(tensors, {}).decode(tree)
+
+
+def outline(tree: Any, sources: Mapping[str, Source] = {}) -> tuple[Any, dict[str, Node]]:
+    """What was encoded, with placeholders; and the node of each stored tensor."""
+    decoder = _Decoder({}, sources)
+    return decoder.decode(tree), decoder.missing
+
+
+def unpacked(node: Node, stored: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """With the type and layout that it had. One from an accelerator goes to `device`, if given."""
+    if node["type"] != "tensor":
+        return stored
+    if "dtype" in node:
+        stored = stored.view(_DTYPES[node["dtype"]]).reshape(node["shape"])
+    device = _beside(device, node["device"]) if device and "device" in node else stored.device
+    if device == stored.device and "stride" not in node:
+        return stored
+    stride = node.get("stride", stored.stride())
+    return torch.empty_strided(stored.shape, stride, dtype=stored.dtype, device=device).copy_(
+        stored
+    )
+
+
+def _distance_from_own(device: torch.device) -> int:
+    """An accelerator's number counts from the rank's own, since another rank may load it."""
+    module = torch.get_device_module(device)
+    return device.index - module.current_device() if module.device_count() > 1 else 0
+
+
+def _beside(own: torch.device, distance: int) -> torch.device:
+    if not distance or own.type == "cpu":
+        return own
+    count = torch.get_device_module(own).device_count()
+    return torch.device(own.type, ((own.index or 0) + distance) % count)
+
+
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class _Encoder:
-    """Builds the tree, and collects a copy of each tensor."""
+    """Builds the tree, and collects the tensors."""
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}
+    def __init__(self, frozen: Sequence[Sequence[torch.Tensor]]) -> None:
+        self.tensors: dict[str, Source] = {}
+        self.frozen: list[dict[str, Source]] = [{} for _ in frozen]
+        pairs = zip(frozen, self.frozen, strict=True)
+        self._groups = {_identity(each): group for members, group in pairs for each in members}
+        self._names: set[str] = set()
         # Holding each original keeps its address from being used again meanwhile.
-        self._seen: dict[tuple[Any, ...], tuple[torch.Tensor, Node]] = {}
+        self._seen: dict[Any, tuple[Source, Node]] = {}
 
     def encode(self, value: Any, path: KeyPath) -> Any:
         # Exact types only: a subclass would come back as something else.
@@ -84,6 +179,8 @@ class _Encoder:
             return self._items(value, path)
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
+        if kind is Placeholder:
+            return self._renamed(value.node, value.sources, path)
         if kind is np.ndarray or isinstance(value, np.generic):
             return self._array(value, path)
         if kind in _MAPPINGS.values():
@@ -137,21 +234,32 @@ class _Encoder:
         if tensor.layout != torch.strided:
             return self._sparse(tensor, path)
         tensor = tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg()
-        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        identity = _identity(tensor)
         if identity not in self._seen or not tensor.numel():
             self._seen[identity] = tensor, self._dense(tensor, path)
         return self._seen[identity][1]
 
     def _dense(self, tensor: torch.Tensor, path: KeyPath) -> Node:
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
         node: Node = {"type": "tensor"}
-        if copy.dtype not in DTYPE_CODES:
-            node |= {"dtype": _torch_name(copy.dtype), "shape": list(copy.shape)}
-            copy = as_bytes(copy)
+        stored = tensor
+        if tensor.dtype not in DTYPE_CODES:
+            node |= {"dtype": _torch_name(tensor.dtype), "shape": list(tensor.shape)}
+            stored = as_bytes(tensor.contiguous())
         if not tensor.is_contiguous():
             # Kernels may round differently in another layout, such as channels_last.
             node["stride"] = list(torch.empty_like(tensor, device="meta").stride())
-        return node | {"name": self._keep(copy, path)}
+        if not tensor.is_cpu:
+            node["device"] = _distance_from_own(tensor.device)
+        return node | {"name": self._keep(stored, path, self._groups.get(_identity(tensor)))}
+
+    def _renamed(self, node: Node, sources: Mapping[str, Source], path: KeyPath) -> Node:
+        """A node from another tree."""
+        if "name" not in node:
+            pieces = enumerate(node["items"])
+            return node | {"items": [self._renamed(n, sources, (*path, at)) for at, n in pieces]}
+        if id(source := sources[node["name"]]) not in self._seen:
+            self._seen[id(source)] = source, node | {"name": self._keep(source, path)}
+        return self._seen[id(source)][1]
 
     def _sparse(self, tensor: torch.Tensor, path: KeyPath) -> Node:
         node: Node = {"type": _torch_name(tensor.layout), "shape": list(tensor.shape)}
@@ -165,29 +273,34 @@ class _Encoder:
             pieces = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
         return node | {"items": self._items(pieces, path)}
 
-    def _keep(self, tensor: torch.Tensor, path: KeyPath) -> str:
-        name = "/".join(map(str, path))
-        if name in self.tensors:
-            name += f"#{len(self.tensors)}"
-        self.tensors[name] = tensor
+    def _keep(self, tensor: Source, path: KeyPath, group: dict[str, Source] | None = None) -> str:
+        # A frozen tensor has the same name in every part, so that they can share its file.
+        name = "/".join(map(str, path if group is None else ("frozen", *path[1:])))
+        if name in self._names:
+            name += f"#{len(self._names)}"
+        self._names.add(name)
+        (self.tensors if group is None else group)[name] = tensor
         return name
 
 
 class _Decoder:
-    """Rebuilds a value from its tree and its tensors."""
+    """Rebuilds a value from its tree and its tensors. Tied tensors stay tied."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._stored = tensors
-        self._rebuilt: dict[str, torch.Tensor] = {}
+    def __init__(self, tensors: Mapping[str, torch.Tensor], sources: Mapping[str, Source]) -> None:
+        self._tensors, self._sources = tensors, sources
+        self.missing: dict[str, Node] = {}
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
             return [self.decode(item) for item in node]
         if not isinstance(node, dict):
             return node
+        if (pieces := _pieces(node)) and not pieces.keys() <= self._tensors.keys():
+            self.missing |= pieces
+            return Placeholder(tuple(pieces), node, self._sources)
         match node["type"]:
             case "tensor":
-                return self._tensor(node)
+                return self._tensors[node["name"]]
             case "ndarray":
                 return self._array(node)
             case "numpy_scalar":
@@ -208,7 +321,7 @@ class _Decoder:
                 return self._mapping(node)
             case kind if kind in _BYTES:
                 return _BYTES[kind](base64.b64decode(node["value"]))
-            case kind if kind == "sparse_coo" or kind in _COMPRESSED:
+            case kind if kind in _SPARSE:
                 return self._sparse(node)
         raise ValueError(f"unknown type {node['type']!r}")
 
@@ -223,19 +336,8 @@ class _Decoder:
         return mapping
 
     def _array(self, node: Node) -> np.ndarray:
-        memory = self._stored[node["name"]].numpy().tobytes()
+        memory = self._tensors[node["name"]].numpy().data
         return np.frombuffer(memory, node["dtype"]).reshape(node["shape"]).copy()
-
-    def _tensor(self, node: Node) -> torch.Tensor:
-        name = node["name"]
-        if name not in self._rebuilt:  # Tied tensors stay tied.
-            stored = self._stored[name]
-            if "dtype" in node:
-                stored = stored.view(_DTYPES[node["dtype"]]).reshape(node["shape"])
-            stride = node.get("stride", stored.stride())
-            empty = torch.empty_strided(stored.shape, stride, dtype=stored.dtype, device="cpu")
-            self._rebuilt[name] = empty.copy_(stored)
-        return self._rebuilt[name]
 
     def _sparse(self, node: Node) -> torch.Tensor:
         *indices, values = self.decode(node["items"])
@@ -248,6 +350,13 @@ class _Decoder:
         return torch.sparse_compressed_tensor(
             indices[0], indices[1], values, shape, layout=layout, check_invariants=True
         )
+
+
+def _pieces(node: Node) -> dict[str, Node]:
+    """The stored tensors that a tensor or an array is made from."""
+    if node["type"] in _SPARSE:
+        return {piece["name"]: piece for piece in node["items"]}
+    return {node["name"]: node} if "name" in node else {}
 
 
 def _unstorable(path: KeyPath, what: str) -> HarnessError:

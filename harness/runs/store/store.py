@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from harness.collectives.base import CollectiveError
 from harness.errors import StorageError
 from harness.runs.files import reason, to_strict_json
 from harness.runs.locations import CHECKPOINT_NAME
@@ -22,9 +23,11 @@ from harness.runs.store.checkpoint import (
     write_checkpoint,
 )
 from harness.runs.store.encoding import Snapshot, encode
+from harness.runs.store.frozen import FrozenFiles
 
 KEEP = "KEEP"
 """A file that protects what is left of a checkpoint with no manifest."""
+_MOST_COPIED_FROM_OTHER_RANKS = 16 << 20
 
 
 class CheckpointStore:
@@ -45,6 +48,7 @@ class CheckpointStore:
         self._keep_best = keep_best
         self._sign = 1 if smaller_is_better else -1
         self._damaged: set[int] = set()
+        self._frozen = FrozenFiles(self._readable)
         self._writer: threading.Thread | None = None
         self._failure: BaseException | None = None
 
@@ -59,14 +63,22 @@ class CheckpointStore:
     ) -> str:
         """Copy `parts` in memory, and return where they will be once written.
 
-        The previous write is awaited first, so that there is never more than one copy.
+        The previous write is awaited first, so that there is never more than one copy. If other
+        ranks hold much of the state, nothing is copied, and it is written before this returns.
         `on_stored` is called from the writing thread, before older checkpoints are removed.
         """
         self.wait()
-        snapshots = {name: encode(part, name) for name, part in parts.items()}
+        snapshots = {
+            name: part if isinstance(part, Snapshot) else encode(part, name)
+            for name, part in parts.items()
+        }
         header = {"batches": batches, "metric": metric, "info": to_strict_json(info)}
+        remote = sum(tensor.spec.nbytes for each in snapshots.values() for tensor in each.remote)
+        if is_written := remote > _MOST_COPIED_FROM_OTHER_RANKS:
+            self._write(snapshots, header)
+        copies = None if is_written else {name: each.copied() for name, each in snapshots.items()}
         self._writer = threading.Thread(
-            target=self._store, args=(snapshots, header, on_stored), name="checkpoint-writer"
+            target=self._store, args=(copies, header, on_stored), name="checkpoint-writer"
         )
         self._writer.start()
         return self._folder(batches).location
@@ -117,13 +129,14 @@ class CheckpointStore:
 
     def _store(
         self,
-        snapshots: dict[str, Snapshot],
+        unwritten: dict[str, Snapshot] | None,
         header: dict[str, Any],
         on_stored: Callable[[str], None] | None,
     ) -> None:
         try:
-            self._write(snapshots, header)
-            snapshots.clear()
+            if unwritten is not None:
+                self._write(unwritten, header)
+                unwritten.clear()
             if on_stored:
                 on_stored(self._folder(header["batches"]).location)
             self._prune(newest=header["batches"])
@@ -136,8 +149,9 @@ class CheckpointStore:
             self._remove_leftovers()  # They may hold the space that this one needs.
             if header["metric"] is None and (replaced := self._open(batches)):
                 header["metric"] = replaced.metric  # The weights are the same, so it still holds.
-            write_checkpoint(self._folder(batches), snapshots, header)
-        except FolderLost:
+            with self._frozen.reusing(folder := self._folder(batches)) as reuse:
+                write_checkpoint(folder, snapshots, header, reuse)
+        except (FolderLost, CollectiveError):
             raise
         except Exception as error:  # Each file system has exceptions of its own.
             with suppress(Exception):

@@ -2,8 +2,9 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from harness import randomness
-from harness.optim import fingerprint, to_host
+from harness.optim import fingerprint
 from harness.randomness import GENERATORS
-from harness.torch_internals import uncompiled
+from harness.runs.store.encoding import Placeholder
+from harness.runs.store.transfer import Sinks, overwrite
+from harness.torch_internals import tree_map_only, uncompiled
 from harness.training.data.base import Feed
 from harness.training.data.batches import Share, length_of
 from harness.training.data.indexed import IndexedFeed
@@ -31,6 +34,8 @@ from harness.training.held.walk import (
 from harness.training.run_state import RunState
 
 State = dict[str, Any]
+Fetch = Callable[[list[Placeholder], Sinks], list[Tensor]]
+"""Brings the values that were left in the checkpoint. All ranks call it together."""
 
 _DATA_SET = f"{LOADER}.dataset"
 _REMEDY = (
@@ -89,6 +94,7 @@ class HeldState:
         self._schedulers: dict[str, Any] = {}
         self._baseline = Baseline(self._look(None))
         self._loaded: State = {}
+        self._fetch: Fetch = lambda wanted, into: []
         self._may_be_rebuilt = False
         self._passes: Counter[str] = Counter()
         self._at_epoch_start: Entries = {}
@@ -120,13 +126,11 @@ class HeldState:
         }
 
     def load_state_dict(
-        self, own: State, first: State, has_new_settings: bool, same_ranks: bool
+        self, own: State, fetch: Fetch, has_new_settings: bool, same_ranks: bool
     ) -> None:
         """After the user's `load_state_dict`s. It takes effect at the end of `starting`."""
-        entries, slots = own["values"], self.look().slots
-        for name, entry in list(entries.items()):
-            if entry.pop("as_rank_0", False):
-                entry["value"] = first["values"][name]["value"]
+        entries, slots, self._fetch = own["values"], self.look().slots, fetch
+        for name in list(entries):
             slot = slots.get(name)
             is_plain = slot and not slot.home and slot.owner in self._users
             if slot and is_plain and self._baseline.has_changed(name, slot):
@@ -136,9 +140,11 @@ class HeldState:
         self._loaded = own | ({"length": None} if is_cut_anew else {})
         self._loaded |= {"unequal": []} if same_ranks else {}
 
-    def load_for_evaluation(self, own: State | None) -> None:
-        entries = own["values"] if own else {}
-        self._restore({name: each for name, each in entries.items() if not _is_of_loader(name)})
+    def load_for_evaluation(self, own: State | None, fetch: Fetch) -> None:
+        stored, self._fetch = own["values"] if own else {}, fetch
+        entries = {name: each for name, each in stored.items() if not _is_of_loader(name)}
+        self._fetch_large_values(entries)
+        self._restore(entries)
 
     @contextmanager
     def starting(self, feed: Feed) -> Iterator[None]:
@@ -165,7 +171,7 @@ class HeldState:
         if not skip:
             self._length = _length_of(self._loader)
             entries, _ = self._baseline.changes(self._look_at(LOADER))
-            self._at_epoch_start = copy.deepcopy(to_host(entries))
+            self._at_epoch_start = copy.deepcopy(tree_map_only(Tensor, Tensor.detach, entries))
         if not self._after_replay:
             return self.watching(feed.epoch(epoch, skip), "training")
         # A feed replays only when it is asked for a batch, so it is asked for the last one again.
@@ -218,6 +224,7 @@ class HeldState:
                     rebuilt.append(f"{name}[{key!r}]")
             self._tell(rebuilt, _REBUILT)
             self._tell([name for name in state["unequal"] if name in entries], _OF_RANK_0)
+        self._fetch_large_values(entries)
         if isinstance(feed, IndexedFeed):
             feed.draw_until(progress.epoch)
         if progress.batches_in_epoch:
@@ -246,6 +253,19 @@ class HeldState:
         lengths = state["length"], self._length
         if None not in lengths and lengths[0] != lengths[1]:
             self._run.agreement.tell("length", _LENGTH.format(*lengths))
+
+    def _fetch_large_values(self, entries: Entries) -> None:
+        """Those that are restored in place go straight there, but for the data's, which wait."""
+        slots, into = self.look().slots, {}
+        awaited = {n: e for n, e in entries.items() if isinstance(e.get("value"), Placeholder)}
+        for name, entry in awaited.items():
+            current = slots[name].value if name in slots and not _is_of_loader(name) else None
+            is_in_place = entry["in_place"] or isinstance(current, nn.Parameter)
+            if is_in_place and isinstance(current, Tensor) and not nn.parameter.is_lazy(current):
+                into[entry["value"]] = partial(overwrite, current.data)
+        values = self._fetch([entry["value"] for entry in awaited.values()], into)
+        for entry, value in zip(awaited.values(), values, strict=True):
+            entry["value"] = value
 
     def _restore(self, entries: Entries) -> list[str]:
         # A generator that the trial holds may be a global one, which has been seen to.

@@ -103,8 +103,6 @@ class Summary:
 
 
 def can_store(value: Any) -> bool:
-    if isinstance(value, Tensor) and Summary(value).bytes:  # which spares the copy
-        return True
     try:
         encode(value, "")
     except HarnessError:
