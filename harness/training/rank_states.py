@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +12,16 @@ from harness.runs.store.transfer import Delivery, Sinks, placeholders_in
 
 State = dict[str, Any]
 _INHERITED = "engine", "reducers"
+
+
+class _Sum(NamedTuple):
+    """One parameter's dense sum of gradients, in multiples of `unit`."""
+
+    values: Any
+    unit: float
+
+
+_Sums = dict[tuple[Any, ...], _Sum]
 
 
 class RankStates:
@@ -28,7 +38,7 @@ class RankStates:
         Large held tensors stay placeholders, to be fetched once they have a place to go to.
         """
         own: State = {}
-        inherited, totals = [], dict[tuple[Any, ...], Tensor]()
+        inherited, totals = [], _Sums()
         for rank, part in enumerate(self._parts):
             inherits = self._rank == (rank if self.are_same else 0)
             if rank == self._own:
@@ -39,7 +49,7 @@ class RankStates:
             else:
                 part.receive_tensors(())
             for state in inherited[-1:]:
-                totals = dict(_dense_sums(state)) | totals
+                totals = _dense_sums(state) | totals
         return own, inherited
 
     def receive_for_evaluation(self) -> State:
@@ -81,36 +91,35 @@ def _held(state: State) -> dict[str, State]:
     return state["held"]["values"] if "held" in state else {}
 
 
-def _receive_sums(part: Delivery, totals: dict[tuple[Any, ...], Tensor]) -> State:
+def _receive_sums(part: Delivery, totals: _Sums) -> State:
     """Those that an earlier rank has too are added to its own as they arrive, and left out."""
-    pairs = _dense_sums(part.outline)
-    added = {key: each for key, each in pairs if key in totals}
-    into = {each: partial(_add_to, totals[key]) for key, each in added.items()}
+    added = {key: each for key, each in _dense_sums(part.outline).items() if key in totals}
+    into = {each.values: partial(_add_to, totals[key], each.unit) for key, each in added.items()}
     state: State = part.receive(_needless(part.outline, *_INHERITED), into)
-    for place, sums in _all_sums(state):
-        for index in [index for index in sums if (place, index) in added]:
-            del sums[index]
+    for place, window in _windows(state):
+        window["sums"] = {i: each for i, each in window["sums"].items() if (place, i) not in added}
     return state
 
 
-def _add_to(total: Tensor, term: Tensor) -> Tensor:
-    return total.add_(term.to(total.device))
+def _add_to(total: _Sum, unit: float, term: Tensor) -> Any:
+    return total.values.add_(term.to(total.values.device), alpha=unit / total.unit)
 
 
-def _dense_sums(state: State) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    for place, sums in _all_sums(state):
-        for index, each in sums.items():
-            is_dense = each.is_dense if isinstance(each, Placeholder) else not each.is_sparse
-            if is_dense:
-                yield (place, index), each
+def _dense_sums(state: State) -> _Sums:
+    return {
+        (place, index): _Sum(each, window.get("unit", 1.0))
+        for place, window in _windows(state)
+        for index, each in window["sums"].items()
+        if (each.is_dense if isinstance(each, Placeholder) else not each.is_sparse)
+    }
 
 
-def _all_sums(state: State) -> Iterator[tuple[tuple[Any, ...], dict[int, Any]]]:
-    """Each window's and each task's sums by parameter, under a key that all ranks share."""
+def _windows(state: State) -> Iterator[tuple[tuple[Any, ...], State]]:
+    """The stored sums of each optimizer, task and backward call, by a key that all ranks share."""
     engine = state["engine"]
     stored = {(name, None): each for name, each in engine["windows"].items()}
     for name, tasks in engine["tasks"].items():
         stored |= {(name, number): each for number, each in enumerate(tasks)}
     for key, first in stored.items():
         for call, each in {1: first, **first.get("later", {})}.items():
-            yield (*key, call), each["sums"]
+            yield (*key, call), each

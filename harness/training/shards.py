@@ -5,9 +5,13 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from harness.collectives import Collectives
 from harness.optim import Engine, to_host
 from harness.runs.store.encoding import Placeholder, encode, outline
+from harness.runs.store.tensor_file import Source
 from harness.runs.store.transfer import Collection, placeholders_in
 from harness.torch_internals import uncompiled_name
 from optimizer_registry import RecipeError, Setup
@@ -35,6 +39,26 @@ def merge(
                 for common, each in zip(commons[1:], ranks[1:], strict=True)
             ]
             shared["optimizers"][name]["state"] = setup.merge_shards([shards[name], *others])
+
+
+def copy_averages(
+    engine: Engine, collectives: Collectives, collection: Collection
+) -> dict[Tensor, Source]:
+    """Each rank copies the averaged weights of its share. Rank 0 gets the others', by parameter."""
+    found: dict[Tensor, Source] = {}
+    for setup in _sharded(engine).values():
+        if setup.family.has_evaluation_weights:
+            shares = [
+                [p for p in share if p.requires_grad and p.layout is torch.strided]
+                for share in setup.shares
+            ]
+            own = encode(shares[collectives.rank] if collectives.rank else [], "average").copied()
+            ranks = collection.gather(own) or []
+            for share, copies in zip(shares[1:], ranks[1:], strict=False):
+                # One that is stored as raw bytes is left to rank 0.
+                pairs = zip(share, copies.tree, strict=True)
+                found |= {p: copies.tensors[n["name"]] for p, n in pairs if "dtype" not in n}
+    return found
 
 
 def of_others(engine: Engine, rank: int, shared: State) -> set[Placeholder]:

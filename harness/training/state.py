@@ -76,12 +76,13 @@ def capture(session: Session) -> dict[str, Snapshot] | None:
     run, collectives = session.run, session.run.collectives
     run.engine.check(run.progress.batches)
     run.training_metrics.merge()
+    collection = Collection(collectives)
     with evaluation_weights(run.engine, collectives) as differ:
+        elsewhere = shards.copy_averages(run.engine, collectives, collection)
         averaged = _weights(session, "evaluation_") if differ and collectives.rank == 0 else {}
-        averaged = {name: part.copied() for name, part in averaged.items()}
+        averaged = {name: part.copied(elsewhere) for name, part in averaged.items()}
     _require_storable(session, users := _users_state(session))
     shared, own = run.engine.state_dict()
-    collection = Collection(collectives)
     shards.merge(run.engine, collectives, collection, own.pop("shards"), shared)
     held = session.held.state_dict()
     own_state = _own_state(session) | users | {"engine": own, "held": held}

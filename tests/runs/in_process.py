@@ -17,6 +17,7 @@ from harness.collectives import SingleProcess
 
 POINTS = torch.linspace(-1, 2, 12, dtype=torch.float64)[:, None]
 BEST = 2
+FROZEN = torch.arange(2.0**18)
 
 
 def make_model():
@@ -66,6 +67,14 @@ class Slope(harness.Trial):
         return {"loss": abs(self.batches - BEST) + self.context.get_trial_id() / 10}
 
 
+class SlopeWithFrozenWeights(Slope):
+    """Has enough of them for a file of their own."""
+
+    def __init__(self, context):
+        super().__init__(context)
+        self.model.frozen = torch.nn.Parameter(FROZEN.clone(), requires_grad=False)
+
+
 def write_project(folder, storage=None, **settings):
     experiment = {
         "entrypoint": f"{__name__}:Slope",
@@ -111,8 +120,9 @@ def train(file, output, batches, *overrides):
 
 
 def export(run, *flags):
-    """As `command`, with the `weight` that was exported."""
+    """As `command`, with the `weight` that was exported, and what was `frozen`."""
     file = Path(run).parent / "exported.pt"
     result = command("export", run, file, "--force", *flags)
-    result.weight = None if result.code else torch.load(file)["weight"].item()
+    state = {} if result.code else torch.load(file)
+    result.weight, result.frozen = state["weight"].item() if state else None, state.get("frozen")
     return result

@@ -53,6 +53,16 @@ def test_several_models_are_exported_together_or_one_alone(harness, tmp_path, na
     same(READERS[name](name), states[1])
 
 
+def test_safetensors_gets_every_type_and_layout_that_it_has(harness, tmp_path):
+    kinds = torch.float8_e4m3fn, torch.bool, torch.float64, torch.bfloat16
+    state = {str(kind): torch.rand(3, 5).round().to(kind).T for kind in kinds}
+    store(make_run(tmp_path / "run"), 1, models=[state | {"empty": torch.ones(0, 2)}])
+    harness("export", "run", "out.safetensors")
+    same(safetensors.torch.load_file("out.safetensors"), state | {"empty": torch.ones(0, 2)})
+    store(RunFolder("run"), 2, models=[{"weight": torch.ones(2, dtype=torch.complex128)}])
+    assert "has no torch.complex128" in harness("export", "run", "new.safetensors", code=2)
+
+
 @pytest.mark.parametrize(
     ("source", "options", "expected"),
     [

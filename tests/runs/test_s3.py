@@ -95,6 +95,24 @@ def test_a_copy_of_a_run_gets_copies_of_its_checkpoints(s3, tmp_path):
     assert (kept(original.checkpoints()), kept(copy.checkpoints())) == ([1], [2, 3])
 
 
+def test_frozen_weights_are_copied_within_the_store_unless_they_were_harmed(s3, monkeypatch):
+    def note(request):
+        if "frozen-" in request.path and request.method in ("PUT", "GET"):
+            calls.append("copy" if "x-amz-copy-source" in request.headers else request.method)
+
+    store, calls, frozen = CheckpointStore("s3://bucket/frozen"), [], [torch.rand(100)]
+    interfere(monkeypatch, note)
+    for batches in 1, 2, 3:
+        location = save(store, batches, frozen=frozen)
+    assert calls == ["PUT", "copy", "copy"]
+    [file] = s3.glob(f"{location}/frozen-*")
+    s3.pipe_file(file, s3.cat_file(file)[:-1] + b"?")
+    assert value_of(CheckpointStore(store.location).latest(lambda message: None)) == 2
+    save(store, 4, frozen=frozen)
+    assert calls.count("PUT") == 2  # with the harm
+    assert store.latest(pytest.fail).load("models")[0][0].equal(frozen[0])
+
+
 def test_a_write_cut_short_is_not_seen_and_damage_is(s3, tmp_path, monkeypatch):
     def die(*_):
         raise SystemExit  # Passes every handler that would tidy up.

@@ -20,12 +20,22 @@ from harness.runs import RunFolder, read_metrics
 from harness.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from harness.runs.storage import Storage
 from tests.runs.helpers import exit_code, fork
-from tests.runs.in_process import BEST, Slope, export, one_rank_here, serial, train, write_project
+from tests.runs.in_process import (
+    BEST,
+    FROZEN,
+    Slope,
+    export,
+    one_rank_here,
+    serial,
+    train,
+    write_project,
+)
 
 CHOICE = st.integers(0, 59)
 """An index, modulo however many there are. What is drawn must not depend on where a kill fell."""
 SOON = st.sampled_from([True, False])
 """Hypothesis tries the first of its choices first, and most often."""
+IN_STORE = "*/manifest.json", "*/frozen-*", "*/models.safetensors", "batch-*"
 CAUSE = re.compile(r"is damaged|is missing|none is found|is not a run's folder|no checkpoint in")
 EXCUSE = re.compile(r"Using the one at batch|has no whole checkpoint")
 
@@ -58,10 +68,13 @@ class Folders(RuleBasedStateMachine):
     def teardown(self):
         self.stack.close()
 
-    @initialize(storage=st.sampled_from(["../store", "$SCRATCH/store", "store", None]))
-    def start(self, storage):
-        self.storage = storage
-        write_project(self.project, storage)
+    @initialize(
+        storage=st.sampled_from(["../store", "$SCRATCH/store", "store", None]),
+        trial=st.sampled_from(["SlopeWithFrozenWeights", "Slope"]),
+    )
+    def start(self, storage, trial):
+        self.storage, self.has_frozen = storage, trial != "Slope"
+        write_project(self.project, storage, entrypoint=f"{Slope.__module__}:{trial}")
         self.resume(0, 3)
 
     @rule(choice=CHOICE, checkpoints=st.integers(1, 3))
@@ -119,9 +132,7 @@ class Folders(RuleBasedStateMachine):
 
     @rule(
         choice=CHOICE,
-        pattern=st.sampled_from(
-            ["*/manifest.json", "*/models.safetensors", "batch-*", "run.json", "metrics.jsonl"]
-        ),
+        pattern=st.sampled_from([*IN_STORE, "run.json", "metrics.jsonl"]),
         which=st.none() | CHOICE,
         delete=SOON,
         resume=SOON,
@@ -155,6 +166,7 @@ class Folders(RuleBasedStateMachine):
             return
         batches = int(re.search(r"Wrote .*batch-(\d+) to", result.text)[1])
         assert result.weight == serial(run.slopes[:batches])
+        assert not self.has_frozen or result.frozen.equal(FROZEN)
         is_wanted = batches == BEST if best else batches >= self.recorded_batch(run)
         # With the metrics gone too, nothing is left to show that there was a better one.
         assert is_wanted or (run.harmed and (EXCUSE.search(result.text) or self.forgot(run)))

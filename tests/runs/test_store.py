@@ -17,12 +17,14 @@ import harness.runs
 from harness.errors import HarnessError, UsageError
 from harness.runs.checkpoints import CheckpointStore, DamagedCheckpoint, open_checkpoint
 from harness.runs.storage import Storage
+from harness.runs.store.encoding import encode
 from tests.runs.helpers import exit_code, fork
 
 
-def save(store, batches, metric=None, value=None):
+def save(store, batches, metric=None, value=None, frozen=()):
     value = batches if value is None else value
-    parts = {"models": [{"weight": torch.full((4,), value)}], "loop": {"value": value}}
+    state = {"weight": torch.full((4,), value), **dict(enumerate(frozen))}
+    parts = {"models": encode([state], "models", [frozen]), "loop": {"value": value}}
     location = store.save(batches, parts, metric=metric, info={"value": value})
     store.wait()
     return location
@@ -94,8 +96,8 @@ def test_saving_a_batch_again_replaces_it_and_keeps_its_metric_and_the_users_fil
 
 @pytest.mark.parametrize("batches", [2, 1], ids=["new", "replacing"])
 def test_kill_9_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, batches):
-    save(CheckpointStore(tmp_path / "before"), 1, value=10)
-    changing = {"create", "written", "publish", "remove", "remove_all"}
+    save(CheckpointStore(tmp_path / "before"), 1, value=10, frozen=(frozen := [torch.ones(9)]))
+    changing = {"adopt", "create", "written", "publish", "remove", "remove_all"}
 
     def save_until_killed(steps):
         def count(frame, event, argument):
@@ -105,7 +107,7 @@ def test_kill_9_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, batch
                 os.kill(os.getpid(), signal.SIGKILL)
 
         threading.setprofile(count)
-        save(CheckpointStore(root, keep_latest=1), batches, value=20)
+        save(CheckpointStore(root, keep_latest=1), batches, value=20, frozen=frozen)
 
     found = []
     for step in itertools.count():
@@ -113,8 +115,8 @@ def test_kill_9_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, batch
         code = exit_code(fork(lambda step=step: save_until_killed(itertools.count(-step))))
         store = CheckpointStore(root, keep_latest=2)
         found.append(value_of(store.latest(pytest.fail)))
-        save(store, 3)
-        assert [len(list(folder.iterdir())) for folder in root.iterdir()] == [5, 5]
+        save(store, 3, frozen=frozen)
+        assert [len(list(folder.iterdir())) for folder in root.iterdir()] == [6, 6]
         if code != -signal.SIGKILL:
             break
     assert code == 0
@@ -157,6 +159,21 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, name
     assert kept(store) == [1, 2, 3, 9]
     save(store, 10)
     assert kept(store) == [1, 3, 10]
+
+
+def test_no_change_to_a_file_of_tensors_gets_through_loading(tmp_path):
+    """Its header is read before its checksum is known."""
+    location = save(CheckpointStore(tmp_path), 1)
+    whole = (file := Path(location, "models.safetensors")).read_bytes()
+    changed = [
+        whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :]
+        for at in range(len(whole))
+        for bit in (1, 8, 128)
+    ]
+    for content in [*changed, *(whole[:at] for at in range(len(whole))), whole + b" "]:
+        file.write_bytes(content)
+        with pytest.raises(DamagedCheckpoint, match=r"models.safetensors (has \d+|does not match)"):
+            open_checkpoint(location).load("models")
 
 
 def test_all_damaged_is_an_error_and_not_a_fresh_start(tmp_path):

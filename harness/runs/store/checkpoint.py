@@ -130,7 +130,7 @@ class Checkpoint:
             if not any(name in names for name in header):
                 continue
             digest = hashlib.sha256()
-            with self._decoding(file), self._opened(file, digest.update) as read:
+            with self._decoding(file), self._opened(file, digest) as read:
                 if read_header(read, self.files[file]["bytes"]) != header:
                     raise ValueError("it has changed while it was read")
                 for name, spec in header.items():
@@ -138,11 +138,13 @@ class Checkpoint:
                         yield name, read_tensor(read, spec)
                     else:
                         skip_tensor(read, spec)
-            self._check(file, self.files[file] | {"sha256": digest.hexdigest()})
+            if digest.hexdigest() != self.files[file]["sha256"]:
+                self.verify(file)  # which says how
+                raise self._damaged(file, "does not match its checksum")
 
     @contextmanager
-    def _opened(self, name: str, note: Callable[[bytes], object] = len) -> Iterator[Read]:
-        """`note` is given all that is read."""
+    def _opened(self, name: str, digest: Any = None) -> Iterator[Read]:
+        """With a `digest`, all of it must be read."""
 
         def read(size: int) -> bytes:
             content = b""
@@ -151,13 +153,17 @@ class Checkpoint:
                     content += more
             if len(content) < size:
                 raise ValueError("it is cut short")
-            note(content)
+            if digest:
+                digest.update(content)
             return content
 
         with self._reading(name):
             opened = self.storage.open(name)
         with opened as file:
             yield read
+            if digest:
+                with self._reading(name):
+                    digest.update(file.read(1))  # There should be no more.
 
     def _chunks(self, name: str) -> Iterator[bytes]:
         with self._reading(name), self.storage.open(name) as file:

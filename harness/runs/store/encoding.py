@@ -73,15 +73,21 @@ class Snapshot:
         """These tensors, in the order of `specs`."""
         return ((name, on_host(each)) for name, each in self._all().items() if name in names)
 
-    def copied(self) -> Snapshot:
-        """On the host, sharing no memory with the state."""
+    def copied(self, elsewhere: Mapping[torch.Tensor, Source] = {}) -> Snapshot:
+        """On the host, sharing no memory with the state. Some may be copied `elsewhere` already."""
         if self.is_copy:
             return self
+        known = {_identity(tensor): copy for tensor, copy in elsewhere.items()}
+
+        def copy(source: Source) -> Source:
+            found = known.get(_identity(source)) if isinstance(source, torch.Tensor) else None
+            return on_host(source, copy=True) if found is None else found
+
         tensors, *frozen = (
-            dict[str, Source]((name, on_host(each, copy=True)) for name, each in group.items())
+            {name: copy(each) for name, each in group.items()}
             for group in (self.tensors, *self.frozen)
         )
-        return Snapshot(self.tree, tensors, frozen, is_copy=True)
+        return Snapshot(self.tree, tensors, frozen, is_copy=not elsewhere)
 
     def _all(self) -> dict[str, Source]:
         groups = self.tensors, *self.frozen

@@ -52,7 +52,7 @@ class TensorSpec(NamedTuple):
 
 
 class RemoteTensor(NamedTuple):
-    """A tensor that another rank holds. It can be fetched once, and only by the training thread."""
+    """A tensor that another rank holds. The training thread must fetch it exactly once."""
 
     spec: TensorSpec
     fetch: Callable[[], Tensor]
