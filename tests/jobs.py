@@ -1,13 +1,12 @@
 """Runs many jobs in one launch of real ranks, since starting them costs more than most tests."""
 
-import sys
 import tempfile
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -36,6 +35,7 @@ class Result:
     found: Any
     """What the trial's `found()` returned, or else its models' parameters."""
     notices: list[str]
+    """Without those about the machine, such as that ranks share a GPU."""
     rows: list[dict]
     bytes_reduced: int
     usage: Usage | None = None
@@ -64,10 +64,11 @@ def run_job(collectives, trial, config, folder=None):
         usage = meter and meter.usage(session.context.models)
         parameters = [p.detach().cpu() for m in session.context.models for p in m.parameters()]
         found = getattr(session.trial, "found", lambda: parameters)()
+        notices = [event.text for event in events if isinstance(event, Notice)]
         return Result(
             outcome,
             tree_map_only(torch.Tensor, torch.Tensor.cpu, found) if meter else found,
-            [event.text for event in events if isinstance(event, Notice)],
+            [text for text in notices if text != collectives.notice],
             [] if collectives.rank else list(read_metrics(folder / "metrics.jsonl")),
             collectives.bytes_reduced - before,
             usage,
@@ -82,14 +83,14 @@ def run_jobs(jobs, ranks, backend, **placement):
 
 def on_ranks(work, ranks, backend, device="cpu", env=(), **placement):
     """Each rank's `work(collectives, link)`. With `device="stand-in"`, it has one of those."""
-    env, path = dict(env), sys.path
-    if device == "stand-in":
-        device, env = "cuda", stand_in.environment() | env
-        path = [*path, str(stand_in.build())]  # Ranks get this path, and not PYTHONPATH.
-    placement = Placement(ranks, backend, device, **{"timeout": 120} | placement)
-    with patch.object(sys, "path", path):
+    is_stand_in = device == "stand-in"
+    options = {"device": "cuda" if is_stand_in else device, "timeout": 120} | placement
+    with stand_in.plugged_in() if is_stand_in else nullcontext():
         return launch(
-            work, placement, env=env, preload=["harness.training.loop", "fastai.optimizer"]
+            work,
+            Placement(ranks, backend, **options),
+            env=dict(env),
+            preload=["harness.training.loop", "fastai.optimizer"],
         )
 
 
