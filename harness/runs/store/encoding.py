@@ -83,10 +83,8 @@ class Snapshot:
             found = known.get(_identity(source)) if isinstance(source, torch.Tensor) else None
             return on_host(source, copy=True) if found is None else found
 
-        tensors, *frozen = (
-            {name: copy(each) for name, each in group.items()}
-            for group in (self.tensors, *self.frozen)
-        )
+        tensors = {name: copy(each) for name, each in self.tensors.items()}
+        frozen = [Snapshot(None, group).copied().tensors for group in self.frozen]
         return Snapshot(self.tree, tensors, frozen, is_copy=not elsewhere)
 
     def _all(self) -> dict[str, Source]:

@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from harness.errors import UsageError
-from harness.torch_internals import tree_any_only, tree_map_only
 from harness.training.held.summary import can_store
 from harness.training.held.walk import (
     Slot,
@@ -127,8 +125,7 @@ class Baseline:
             return None
         in_place = bool(built and built.value is value)
         value = dict(value) if in_place and isinstance(value, dict) else value
-        on_gpu = tree_any_only(Tensor, lambda tensor: tensor.is_cuda, value)
-        entry |= {"value": value, "in_place": in_place, "on_gpu": on_gpu}
+        entry |= {"value": value, "in_place": in_place}
         entry |= {"built_scalars": built.scalars} if built and built.scalars else {}
         return entry if can_store(value) else None
 
@@ -154,20 +151,20 @@ class Baseline:
         before = entry.get("built_scalars", {})
         return {key: now[key] for key in before if key in now and now[key] != before[key]}
 
-    def restore(self, entries: Entries, walk: Walk, device: torch.device) -> list[str]:
+    def restore(self, entries: Entries, walk: Walk) -> list[str]:
         """Returns the names of what has no place in the trial as it is."""
         objects, missing = {**self.walk.objects, **walk.objects}, []
         for name, entry in entries.items():
             if entry["owner"] not in objects:
                 missing.append(entry["owner"])
-            elif _put(entry, walk.slots.get(name), objects, device):
+            elif _put(entry, walk.slots.get(name), objects):
                 self.kept.add(name)
             else:
                 missing.append(name)
         return missing
 
 
-def _put(entry: Entry, slot: Slot | None, objects: dict[str, Any], device: torch.device) -> bool:
+def _put(entry: Entry, slot: Slot | None, objects: dict[str, Any]) -> bool:
     owner, current, value = objects[entry["owner"]], slot and slot.value, entry.get("value")
     if "is_deleted" in entry:
         if slot:
@@ -179,8 +176,6 @@ def _put(entry: Entry, slot: Slot | None, objects: dict[str, Any], device: torch
         if not isinstance(current, enum.Enum):
             return False
         value = type(current)[entry["member"]]
-    if entry.get("on_gpu"):
-        value = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
     if slot and slot.via is Via.STATE:
         try:
             set_state(owner, value)

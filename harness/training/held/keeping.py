@@ -269,8 +269,8 @@ class HeldState:
 
     def _restore(self, entries: Entries) -> list[str]:
         # A generator that the trial holds may be a global one, which has been seen to.
-        with randomness.preserved(device := self._run.collectives.device):
-            return self._baseline.restore(entries, self.look(), device)
+        with randomness.preserved(self._run.collectives.device):
+            return self._baseline.restore(entries, self.look())
 
     def _look(self, earlier: Walk | None) -> Walk:
         run = self._run
