@@ -1,6 +1,6 @@
 """What checkpoints, resumes and exports take, in units of the state's size.
 
-python -m benchmarks.memory [TOPIC ...] [--layers 64] [--backend torch]
+python -m benchmarks.memory [TOPIC ...] [--layers 32] [--backend torch]
 
 A topic is a function that yields rows. To add one, put it in `TOPICS`.
 """
@@ -32,6 +32,8 @@ EMA = {"wrappers": [{"ema": {"decay": 0.9}}]}
 
 
 class Row(NamedTuple):
+    """One line of the table."""
+
     what: str
     unit: str
     value: float
@@ -73,19 +75,19 @@ class Peaks(NamedTuple):
 class Layers(harness.Trial):
     """Large weights and tiny batches. With `frozen`, only a last small layer trains."""
 
-    def __init__(self, context, layers: int, frozen: bool = False) -> None:
-        self.context = context
+    def __init__(self, context, layers: int, width: int = WIDTH, frozen: bool = False) -> None:
+        self.context, self.data = context, torch.ones(1, width).expand(240, -1)
         self._memory, self._peaks = ResidentMemory(), []
-        body = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers)))
-        model = nn.Sequential(body.requires_grad_(not frozen), nn.Linear(WIDTH, 1))
+        body = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
+        model = nn.Sequential(body.requires_grad_(not frozen), nn.Linear(width, 1))
         self.model = context.wrap_model(model)
         self.optimizer = context.build_optimizer("main", self.model)
 
     def build_training_data_loader(self):
-        return harness.DataLoader(torch.ones(240, WIDTH), self.context.get_per_slot_batch_size())
+        return harness.DataLoader(self.data, self.context.get_per_slot_batch_size())
 
     def build_validation_data_loader(self):
-        return harness.DataLoader(torch.ones(12, WIDTH), self.context.get_per_slot_batch_size())
+        return harness.DataLoader(self.data[:12], self.context.get_per_slot_batch_size())
 
     def train_batch(self, batch, epoch_idx, batch_idx):
         if batch_idx == self.context.get_initial_batch():
@@ -119,6 +121,8 @@ class CopiesToHost(TorchDispatchMode):
 
 
 class Comparing(Layers):
+    """Compares the replicas once more at its end."""
+
     def found(self) -> int:
         with CopiesToHost() as copies:
             self.context._run.engine.check(0)
@@ -156,11 +160,10 @@ class Bench:
             "searcher": {"max_length": {"batches": batches}},
         }
         # What a process allocates once, at its first run, is not the state's.
-        warm_up = partial(trial, layers=4), config
+        warm_up = partial(trial, layers=4, width=8), config
         job = partial(trial, layers=self.layers), config, self.root / name
-        results = run_jobs({"warm-up": warm_up, name: job}, ranks, self.backend, device=device)[
-            name
-        ]
+        jobs = {"warm-up": warm_up, name: job}
+        results = run_jobs(jobs, ranks, self.backend, device=device)[name]
         assert fails_at >= 0 or not isinstance(results[0], str), results[0]
         return results
 
@@ -252,7 +255,7 @@ TOPICS = {each.__name__: each for each in (resuming, sharding, on_device, export
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("topics", nargs="*", help=f"any of {', '.join(TOPICS)}; by default all")
-    parser.add_argument("--layers", type=int, default=64, help="of 4 MB each")
+    parser.add_argument("--layers", type=int, default=32, help="of 4 MB each")
     parser.add_argument("--backend", choices=["torch", "horovod"], default="torch")
     options = parser.parse_args()
     if unknown := set(options.topics) - TOPICS.keys():

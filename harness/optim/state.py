@@ -104,9 +104,10 @@ def equalize_optimizer(stepper: Stepper, collectives: Collectives, always: bool 
     """Give every rank the state of rank 0's optimizer, if that has tensors or `always`."""
     if collectives.size == 1 or stepper.update.is_sharded:
         return
-    snapshot = None
+    state, snapshot = stepper.family.state_dict(), None
     with suppress(HarnessError):  # State that cannot be stored is refused when training starts.
-        snapshot = None if collectives.rank else encode(stepper.family.state_dict(), stepper.name)
+        snapshot = None if collectives.rank else encode(state, stepper.name)
+    del state
     if not collectives.broadcast_object(bool(snapshot and (always or snapshot.tensors))):
         return
     delivery = Delivery(collectives, snapshot)

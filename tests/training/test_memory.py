@@ -7,6 +7,7 @@ import copy
 import weakref
 from functools import cache, partial
 from itertools import combinations
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -309,14 +310,15 @@ def test_replicas_are_compared_on_the_device(trained):
     assert {host["check"][1] for host in trained(3)["plain", "whole"][1]} == {8 * LAYERS}
 
 
-@settings(max_examples=40)
+@patch("harness.optim.replicas._CHECKSUM_WORDS", 64)  # so that a tensor has several pieces
+@settings(max_examples=60)
 @given(
     dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.int8]),
-    places=st.lists(st.integers(0, 2**18 + 2), min_size=2, max_size=2, unique=True),
+    places=st.lists(st.integers(0, 202), min_size=2, max_size=2, unique=True),
     bit=st.integers(0, 7),
 )
 def test_a_checksum_sees_one_bit_two_signs_and_a_swap(dtype, places, bit):
-    original = torch.ones(2**18 + 3, dtype=dtype)
+    original = torch.ones(203, dtype=dtype)
     original[places[0]] = 2
     flipped, negated, swapped = (original.clone() for _ in range(3))
     flipped.view(torch.uint8)[places[1]] ^= 1 << bit
