@@ -264,7 +264,7 @@ def main() -> None:
     for topic in options.topics or TOPICS:
         with tempfile.TemporaryDirectory() as root:
             for row in TOPICS[topic](Bench(options.layers, options.backend, Path(root))):
-                print(f"| {row.what} | {row.unit} | {row.value:.2f} |", flush=True)
+                print(f"| {row.what} | {row.unit} | {round(row.value, 2) + 0.0:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from harness.collectives import SingleProcess
 
 POINTS = torch.linspace(-1, 2, 12, dtype=torch.float64)[:, None]
 BEST = 2
-FROZEN = torch.arange(2.0**18)
+FROZEN = torch.arange(5.0)
 
 
 def make_model():
@@ -68,8 +68,6 @@ class Slope(harness.Trial):
 
 
 class SlopeWithFrozenWeights(Slope):
-    """Has enough of them for a file of their own."""
-
     def __init__(self, context):
         super().__init__(context)
         self.model.frozen = torch.nn.Parameter(FROZEN.clone(), requires_grad=False)

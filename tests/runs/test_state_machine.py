@@ -60,6 +60,7 @@ class Folders(RuleBasedStateMachine):
         self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory())).resolve()
         self.patch = self.stack.enter_context(one_rank_here())
         self.patch.setattr("harness.experiment.recap.write_report", lambda *arguments: None)
+        self.patch.setattr("harness.training.weights._SMALLEST_FROZEN_FILE", 1)
         self.patch.setenv("SCRATCH", str(self.root / "scratch"))
         self.patch.setattr(Slope, "before_batch", staticmethod(self.note_batch))
         self.project, self.numbers = self.root / "home/project", itertools.count(1)
