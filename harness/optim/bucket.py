@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from harness.optim.gradients import Grads
+from harness.optim.gradients import Grads, grad_dtype
 from harness.torch_internals import references, storage_references
 
 _ALIGNMENT = 16  # bytes; vectorised kernels fall back to scalar code on less
@@ -16,7 +16,9 @@ class Bucket:
 
     def __init__(self, indices: Sequence[int], parameters: Sequence[Tensor]) -> None:
         self.indices = list(indices)
-        self.dtype, self.device = parameters[0].dtype, parameters[0].device
+        self.dtype, self.device = grad_dtype(parameters[0]), parameters[0].device
+        self.is_narrow = self.dtype.itemsize < 4
+        """Too much so to hold the sum of a window."""
         self._layouts = []
         self._length = 0
         grain = max(_ALIGNMENT // self.dtype.itemsize, 1)
@@ -29,16 +31,10 @@ class Bucket:
 
     def load(self, grads: Grads, factor: float, tail_length: int) -> None:
         """Fill the slots with `grads * factor`, leaving room for a header behind them."""
-        if tail_length != self._tail_length or self._is_borrowed(grads):
-            self._allocate(tail_length)
-        elif not self._storage.size():
-            self._storage.resize_(self.whole.nbytes)  # all but the padding is about to be written
-            self._addresses = self._slot_addresses()
+        self._acquire(grads, tail_length)
         if not factor:
             self.payload.zero_()  # multiplying would keep a NaN
             return
-        if self.dtype.itemsize < 4 and factor != 1:  # unscaled, a weighted sum may not fit
-            grads, factor = [None if grad is None else grad * factor for grad in grads], 1
         targets, sources, missing = [], [], []
         for slot, grad in zip(self.slots, grads, strict=True):
             if grad is None:
@@ -46,12 +42,23 @@ class Bucket:
             elif grad is not slot:
                 targets.append(slot)
                 sources.append(grad.to_dense() if grad.is_sparse else grad)
-        if targets:
-            torch._foreach_copy_(targets, sources)
         if missing:
             torch._foreach_zero_(missing)
+        if self.is_narrow and factor != 1:  # Unscaled, a weighted sum may not fit.
+            self.payload.mul_(factor)  # for the slots that were filled already
+            for slot, source in zip(targets, sources, strict=True):
+                torch.mul(source, factor, out=slot)
+            return
+        if targets:
+            torch._foreach_copy_(targets, sources)
         if factor != 1:
             self.payload.mul_(factor)
+
+    def cleared(self) -> dict[int, Tensor]:
+        """The slots by parameter number, as zeros. A `load` of other gradients leaves them be."""
+        self._acquire([None] * len(self.indices), max(self._tail_length, 0))
+        self.payload.zero_()
+        return dict(zip(self.indices, self.slots, strict=True))
 
     def release(self) -> None:
         """Give the memory back until the next `load`, unless a slot is still in use."""
@@ -61,6 +68,13 @@ class Bucket:
             and not self._is_borrowed([None] * len(self.slots))
         ):
             self._storage.resize_(0)
+
+    def _acquire(self, grads: Grads, tail_length: int) -> None:
+        if tail_length != self._tail_length or self._is_borrowed(grads):
+            self._allocate(tail_length)
+        elif not self._storage.size():
+            self._storage.resize_(self.whole.nbytes)  # all but the padding is about to be written
+            self._addresses = self._slot_addresses()
 
     def _allocate(self, tail_length: int) -> None:
         self._tail_length = tail_length

@@ -1,44 +1,90 @@
-"""Overlap under accumulation: a window's reduction that begins during its last backward call."""
+"""A batch's contribution to its window, made during backward since `step()` is sure to follow."""
 
 from collections.abc import Sequence
 
-from harness.optim.gradients import Grads
-from harness.optim.ledger import GradSnapshot
+from torch import Tensor
+
+from harness.errors import HarnessError
+from harness.optim.gradients import Grads, add, add_scaled, get_grads, set_grads
 from harness.optim.sync import GradientSync
 from harness.optim.window import GradSum
+from harness.torch_internals import BackwardCall, set_grad, version
+
+_REPLACED = (
+    "in batch {} something began to replace `.grad` during backward, while it held the sum of "
+    "several batches. Set `optimizations.reduce: every_backward`."
+)
 
 
-class EarlyReduction:
-    """Guesses that the coming backward call is the window's last, and that `step()` follows.
+class EarlyContribution:
+    """Lets autograd add straight into the sums, and the window's buckets leave as they fill.
 
-    It only reads the sums and `.grad`, so a wrong guess costs time and nothing else.
+    `in_place` asks for the first, and leaves `.grad` None. `key` asks for the second, and names
+    the window's reduction.
     """
 
-    def __init__(self, sync: GradientSync, sums: GradSum, key: str, indices: Sequence[int]):
-        self._sync, self._sums, self._key, self._indices = sync, sums, key, indices
-        self._own = set(indices)
-        self._weight = sync.weight
-        self._expected = sums.weight + sync.weight
-        self._sent: list[GradSnapshot] = []
-        self._window_is_complete = False
-        self.reduction = sync.reducer.begin(key, self._expected, self._take, weighted=True)
+    def __init__(
+        self,
+        sync: GradientSync,
+        sums: GradSum,
+        parameters: dict[int, Tensor],
+        in_place: bool,
+        key: str | None,
+    ) -> None:
+        self._sync, self._sums, self._parameters = sync, sums, parameters
+        self._in_place, self._key, self._weight = in_place, key, sync.weight
+        sync.contribute(sums, ())
+        self._lent = sums.lend(parameters, self._weight) if in_place else {}
+        self._unwritten = {i: version(self._lent[i]) for i in self._lent.keys() - sums.indices()}
+        self._waiting = set(parameters)
+        self._taken: list[int] = []
+        self._batch_grads: dict[int, Tensor] = {}
+        self._late = GradSum()
+        self.reduction = sync.begin_mean(sums, key, self._take) if key else None
+
+    def backward(self, call: BackwardCall) -> None:
+        self._sync.backward_locally(call, self.reduction, is_seen=not self._in_place)
+        if self.reduction:  # so that all ranks have sent alike, should a collective come next
+            self.reduction.send_while(lambda _: True)
+        # Re-entrant checkpointing can add to a shared weight's gradient after it has been sent.
+        self._collect(sorted(self._parameters.keys() - self._waiting), self._late)
+        self._collect(sorted(self._waiting), self._sums)
+        while self._batch_grads:
+            index, grad = self._batch_grads.popitem()
+            set_grad(self._parameters[index], grad)
 
     def mean(self) -> Grads | None:
-        """Finish, once the sums hold the window's last batch."""
-        self._window_is_complete = True
-        is_wrong = self._sums.weight != self._expected
-        is_wrong |= any(each.has_changed() for each in self._sent)
-        reduced = self.reduction.finish(self._sums.indices(), sent_too_early=is_wrong)
-        del self.reduction  # It points back here, and the cycle would keep a copy of the gradients.
-        if reduced.sent_too_early:
-            return self._sync.mean_of_call(self._sums, self._key, self._indices)
-        self._sums.take(self._sums.indices())
-        return reduced.select(self._indices)
+        """Finish the window's reduction."""
+        reduction, self.reduction = self.reduction, None  # It points back here.
+        assert reduction
+        indices, self._late.weight = list(self._parameters), self._sums.weight
+        pending = self._taken + self._sums.indices()
+        reduced = reduction.finish(pending, sent_too_early=bool(self._late.indices()))
+        if not reduced.sent_too_early:
+            return reduced.select(indices)
+        rest = self._sync.mean_of_call(self._late, f"{self._key} late", indices)
+        return add_scaled(reduced.select(indices), rest, 1)
 
     def _take(self, indices: Sequence[int]) -> Grads:
-        if self._window_is_complete:
-            return self._sums.peek(indices)
-        sent = [GradSnapshot.of(self._sync.index.parameters[index]) for index in indices]
-        self._sent += sent
-        grads = [s.grad if i in self._own else None for i, s in zip(indices, sent, strict=True)]
-        return self._sums.with_added(indices, grads, self._weight)
+        self._collect([index for index in indices if index in self._waiting], self._sums)
+        sums = self._sums.take(indices)
+        self._taken += [i for i, total in zip(indices, sums, strict=True) if total is not None]
+        return sums
+
+    def _collect(self, indices: list[int], sums: GradSum) -> None:
+        """Move these parameters' gradients from `.grad` into `sums`."""
+        parameters = [self._parameters[index] for index in indices]
+        grads, terms = get_grads(parameters), {}
+        set_grads(parameters, [None] * len(parameters))
+        self._waiting.difference_update(indices)
+        for index, grad in zip(indices, grads, strict=True):
+            if (lent := self._lent.pop(index, None)) is None:
+                if grad is not None:
+                    terms[index] = grad
+            elif grad is not lent:
+                raise HarnessError(_REPLACED.format(self._sync.batch.index))
+            elif index in self._unwritten and version(grad) != self._unwritten[index]:
+                sums.note_written(index)
+        sums.add_terms(list(terms), list(terms.values()), self._weight, may_keep=self._in_place)
+        for index, term in () if self._in_place else terms.items():
+            self._batch_grads[index] = add(self._batch_grads.get(index), term)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from harness.collectives.agreement import Agreement
 from harness.config.models import Optimizations
 from harness.errors import HarnessError
 from harness.optim import gather, gradients, state
+from harness.optim.call_order import Follows
 from harness.optim.checks.audit import NamedModules
 from harness.optim.checks.suite import Checks
 from harness.optim.closures import Closure
@@ -56,7 +58,8 @@ class Engine:
             engine.flush(batch)
 
     All ranks make the same calls. The votes of `agreement` travel with the gradients.
-    `forced_frequency` replaces every optimizer's own aggregation frequency.
+    `forced_frequency` replaces every optimizer's own aggregation frequency. `abortable` allows
+    `abort_batch`, at the price of a second copy of the gradients under accumulation.
     """
 
     def __init__(
@@ -66,9 +69,10 @@ class Engine:
         *,
         agreement: Agreement | None = None,
         forced_frequency: int | None = None,
+        abortable: bool = False,
     ) -> None:
         self._collectives, self._settings = collectives, settings
-        self._forced_frequency = forced_frequency
+        self._forced_frequency, self._abortable = forced_frequency, abortable
         self._phases = Phases()
         agreement = agreement or Agreement(collectives)
         self._sync = GradientSync(collectives, agreement, self._phases, settings)
@@ -186,6 +190,8 @@ class Engine:
         All ranks must have failed in the same call, before any step. `.grad` is left as None.
         """
         refusal = f"batch {self._sync.batch.index} cannot be undone"
+        if not self._abortable:
+            raise HarnessError(f"{refusal}: the engine was not made with `abortable=True`.")
         if stepped := [stepper.name for stepper in self._steppers if stepper.has_stepped]:
             raise HarnessError(f"{refusal}: optimizer {stepped[0]!r} has been stepped in it.")
         if self._carries_gradients:
@@ -354,10 +360,7 @@ class Engine:
             with sync.backward_call(self._weigh(call), may_split=not request.keep_local):
                 precision.check_losses(call, sync.batch.index, counts=bool(sync.weight))
                 with self._scaled(call):
-                    if sync.deferring or request.keep_local:
-                        self._backward_locally(call, caller)
-                    else:
-                        sync.backward(call)
+                    self._run_backward(call, caller)
         for stepper in self._steppers:
             stepper.after_backward()
 
@@ -399,12 +402,15 @@ class Engine:
         for stepper in self._steppers:
             state.equalize_optimizer(stepper, self._collectives, always=True)
 
-    def _backward_locally(self, call: BackwardCall, caller: Phase) -> None:
-        is_simple = len(self._steppers) == 1 and caller is Phase.BATCH and not self.scaler
-        early = self._steppers[0].early_reduction() if is_simple and self._sync.deferring else None
-        self._sync.backward_locally(call, early)
-        if early:  # so that all ranks have sent alike, should the trial use a collective next
-            early.send_while(lambda _: True)
+    def _run_backward(self, call: BackwardCall, caller: Phase) -> None:
+        sync, steppers = self._sync, self._steppers
+        is_local = sync.deferring or self._request.keep_local
+        run = partial(sync.backward_locally if is_local else sync.backward, call)
+        if len(steppers) != 1 or not (sync.accumulating or sync.deferring):
+            return run()
+        steppers[0].calls.note(Follows.ANYTHING)
+        is_special = self._abortable or self.scaler or steppers[0].tasks or call.create_graph
+        return run() if is_special or caller is not Phase.BATCH else steppers[0].backward(call, run)
 
     @contextmanager
     def _scaled(self, call: BackwardCall) -> Iterator[None]:

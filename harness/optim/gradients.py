@@ -21,6 +21,15 @@ def set_grads(parameters: Iterable[Tensor], grads: Iterable[Tensor | None]) -> N
         set_grad(parameter, grad)
 
 
+def grad_dtype(parameter: Tensor) -> torch.dtype:
+    """Its own type, unless the trial has asked for another, which older torch cannot."""
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
+def zeros_for(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter, dtype=grad_dtype(parameter))
+
+
 def clone(grads: Grads) -> Grads:
     return [None if grad is None else grad.clone() for grad in grads]
 

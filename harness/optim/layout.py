@@ -13,7 +13,9 @@ from torch.utils.hooks import RemovableHandle
 
 from harness.collectives import Collectives
 from harness.optim.bucket import Bucket
+from harness.optim.gradients import grad_dtype
 from harness.optim.replicas import ParameterIndex, split_by_size
+from harness.torch_internals import count_accumulation_hooks
 
 # Only the last bucket cannot be sent during backward, so even a mid-sized model gets several.
 _PIECES = 6
@@ -63,12 +65,18 @@ class Layout:
                 self._order_hooks.pop(index).remove()
             if index not in self.sparse:
                 parameter = self._index.parameters[index]
-                kinds[self._index.owners[index], parameter.dtype, parameter.device].append(index)
+                kind = self._index.owners[index], grad_dtype(parameter), parameter.device
+                kinds[kind].append(index)
         for alike in kinds.values():
             sizes = [self._index.parameters[index].nbytes for index in alike]
             limit = min(self._bucket_bytes, max(sum(sizes) / _PIECES, _WORTH_A_MESSAGE))
             for run in split_by_size(alike, sizes, limit):
                 self._add_bucket(run)
+
+    def has_foreign_hooks(self) -> bool:
+        """Whether other code is called as gradients accumulate, and so may look at them."""
+        own = len(self._order_hooks) + len(self._triggers)
+        return count_accumulation_hooks(self._index.parameters) > own
 
     def outgrown(self) -> list[Tensor]:
         """The parameters that have been resized, or given another type, since they were placed."""

@@ -22,7 +22,7 @@ from harness.collectives.agreement import Agreement
 from harness.config.models import Optimizations
 from harness.optim import header
 from harness.optim.bucket import Bucket
-from harness.optim.gradients import Grads
+from harness.optim.gradients import Grads, grad_dtype, zeros_for
 from harness.optim.interface import Phase
 from harness.optim.layout import Layout
 from harness.optim.phases import Phases
@@ -62,10 +62,18 @@ class GradReducer:
         self._overlaps = True
         self._plans: dict[str, ReductionPlan] = {}
 
-    def begin(self, key: str, weight: float, take: Take, *, weighted: bool = False) -> "Reduction":
-        """Start a reduction. `weighted` says that `take` has multiplied by `weight` already."""
+    def begin(self, key: str, weight: float, factor: float, take: Take) -> "Reduction":
+        """Start a reduction. What `take` gives, times `factor`, is this rank's weighted sum."""
         plan = self._plans.setdefault(key, ReductionPlan())
-        return Reduction(self, plan, weight, float(weight > 0) if weighted else weight, take)
+        return Reduction(self, plan, weight, factor if weight else 0.0, take)
+
+    def slots_for_sums(self, indices: Collection[int]) -> dict[int, Tensor]:
+        """Zeros in which these parameters' gradients can be added up, and sent without a copy."""
+        slots, wanted = {}, set(indices)
+        for bucket in self.layout.buckets:
+            if not bucket.is_narrow and wanted.issuperset(bucket.indices):
+                slots |= bucket.cleared()
+        return slots
 
     def can_overlap(self, key: str) -> bool:
         """Whether that reduction has buckets to send while backward still runs."""
@@ -78,9 +86,10 @@ class GradReducer:
         self.layout.close()
         self.layout, self._plans = self._new_layout(), {}
 
-    def release(self) -> None:
+    def release(self, only_narrow: bool) -> None:
         for bucket in self.layout.buckets:
-            bucket.release()
+            if bucket.is_narrow or not only_narrow:
+                bucket.release()
 
     def state_dict(self) -> dict[str, Any]:
         """The layout decides the order of additions, so resuming to the bit needs it."""
@@ -243,18 +252,20 @@ class Reduction:
         """Gather rows rather than add dense copies: SparseAdam must see which rows were used."""
         collectives, parameter = self._collectives, self._reducer.index.parameters[index]
         if grad is not None:
-            grad = (grad * self._factor).to(parameter.dtype) if self._weight else None
+            grad = (grad * self._factor).to(grad_dtype(parameter)) if self._weight else None
         found = collectives.allgather_object(None if grad is None else grad.sparse_dim())
         forms = {form for form in found if form is not None}
         if not forms:
             return None
         if forms != {dimensions := max(forms)} or not dimensions:  # dense on some rank
-            dense = torch.zeros_like(parameter, memory_format=torch.contiguous_format)
+            dense = zeros_for(parameter).contiguous()
             collectives.allreduce(dense if grad is None else dense.add_(grad))
             return dense.mul_(scale)
         if grad is None:
             rows = parameter.new_empty((0, dimensions), dtype=torch.int64)
-            values = parameter.new_empty((0, *parameter.shape[dimensions:]))
+            values = parameter.new_empty((0, *parameter.shape[dimensions:])).to(
+                grad_dtype(parameter)
+            )
         else:
             grad = grad.coalesce()
             rows, values = grad.indices().T.contiguous(), grad.values()

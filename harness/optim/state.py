@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from harness.collectives import Collectives
 from harness.errors import UsageError
-from harness.optim.gradients import get_grads
+from harness.optim.gradients import get_grads, zeros_for
 from harness.optim.precision import LossScaler
 from harness.optim.replicas import ParameterIndex, to_host
 from harness.optim.stepper import Stepper
@@ -86,7 +85,7 @@ def restore(
     _set_grads(parameters, shared["grads"])
     zeroed = [index for state in own for index in state["zeroed"]]
     for index in zeroed if same_ranks else sync.collectives.broadcast_object(zeroed):
-        set_grad(parameters[index], torch.zeros_like(parameters[index]))
+        set_grad(parameters[index], zeros_for(parameters[index]))
     if same_ranks:
         _set_grads(parameters, own[0]["grads"])
         sync.load_state_dict(shared["sync"])
@@ -117,6 +116,7 @@ def _capture_optimizer(stepper: Stepper, sync: GradientSync) -> State:
         **groups,
         "setup": setup and setup.state_dict(),
         "task_cosine": stepper.tasks and stepper.tasks.cosine,
+        **stepper.calls.state_dict(),
         **stepper.closures.state_dict(),
         **stepper.window.state_dict(),
         **stepper.update.state_dict(),
@@ -159,7 +159,7 @@ def _restore_optimizer(stepper: Stepper, index: ParameterIndex, state: State) ->
             stepper.setup.load_state_dict(state["setup"])
     else:
         stepper.family.load_state_dict(_in_own_order(stepper, index, state))
-    for part in (stepper.closures, stepper.window, stepper.update):
+    for part in (stepper.calls, stepper.closures, stepper.window, stepper.update):
         part.load_state_dict(state)
 
 

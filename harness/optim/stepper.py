@@ -11,19 +11,19 @@ from torch.nn.parameter import is_lazy
 from harness.callers import user_line
 from harness.errors import HarnessError
 from harness.optim import gradients
+from harness.optim.call_order import CallOrder, Follows
 from harness.optim.checks.optimizers import OptimizerCheck
 from harness.optim.closures import Closure, HeldClosures, ReachedStep
-from harness.optim.early import EarlyReduction
+from harness.optim.early import EarlyContribution
 from harness.optim.gradients import get_grads, set_grads
 from harness.optim.interface import BatchInfo, Phase
 from harness.optim.multitask import TaskGradients
 from harness.optim.phases import Phases
 from harness.optim.precision import Precision
-from harness.optim.reducer import Reduction
 from harness.optim.sync import GradientSync
 from harness.optim.update import ClipGrads, Update
-from harness.optim.window import AccumulationSchedule, Window, WindowPosition
-from harness.torch_internals import get_grad, set_grad
+from harness.optim.window import AccumulationSchedule, GradSum, Window, WindowPosition
+from harness.torch_internals import BackwardCall, get_grad, set_grad
 from optimizer_registry import OptimizerSpec, Setup, family_of
 
 
@@ -63,6 +63,7 @@ class Stepper:
         self.window = Window(accumulation)
         clip = spec.clip if spec else None
         self.update = Update(setup, clip, sync.collectives, precision, self._emit)
+        self.calls = CallOrder()
         self.closures = HeldClosures(name, sync, precision, phases)
         self.tasks = TaskGradients(name, spec.combine, sync) if spec and spec.combine else None
         self.parameters: list[Tensor] = []
@@ -70,10 +71,10 @@ class Stepper:
         self.has_dropped_parameters = False
         self._ids: list[int] = []
         self._last_call = _StepCall(None, 0, None, (), {})
-        self._early: EarlyReduction | None = None
+        self._early: EarlyContribution | None = None
         self._norms_before: list[float] | None = None
         self._skipped_before = 0
-        self._closes_after_backward = self._awaits_scaler = False
+        self._closes_after_backward = self._awaits_scaler = self._uses_closures = False
 
     @property
     def accumulation(self) -> AccumulationSchedule:
@@ -134,15 +135,24 @@ class Stepper:
         if is_new and (self.accumulates or self._relies_on_step or self.update.is_sharded):
             self._norms_before = self._weight_norms()
 
-    def early_reduction(self) -> Reduction | None:
-        """The window's reduction, if the backward call that is starting should be its last."""
+    def backward(self, call: BackwardCall, run_plainly: Callable[[], None]) -> None:
+        """For the only optimizer. If its `step()` is sure to follow, contribute on the way."""
         sync = self._sync
-        is_due = self.closes_now and sync.backward_calls == self._last_call.backward_calls
-        is_open = not (self.has_stepped or self._early)
-        if is_due and is_open and not self.tasks and sync.reducer.can_overlap(self._key):
-            self._early = EarlyReduction(sync, self.window.sums, self._key, self.indices)
-            return self._early.reduction
-        return None
+        if (follows := self.calls.expected()) is None:
+            with self.calls.learning(sync.index.numbers):
+                return run_plainly()
+        if not (follows and sync.may_contribute_early) or self.has_stepped:
+            return run_plainly()
+        self.refresh()
+        in_place = follows is Follows.ZERO_GRAD and self._may_add_in_place()
+        sends = self.closes_now and sync.reducer.can_overlap(self._key)
+        if not (in_place or sends):
+            return run_plainly()
+        self.calls.rely_on(follows if in_place else Follows.STEP)
+        parameters = dict(zip(self.indices, self.parameters, strict=True))
+        key = self._key if sends else None
+        self._early = EarlyContribution(sync, self._sums(), parameters, in_place, key)
+        self._early.backward(call)
 
     @torch.compiler.disable
     def step(
@@ -158,7 +168,9 @@ class Stepper:
         with self._phases.enter(Phase.STEP):
             uses_closure = bool(closure) or self._needs_closure
             self._check_step_is_allowed(caller, uses_closure)
-            if sync.is_averaging or uses_closure or self.update.reads_gradients(clip_grads):
+            self.calls.note(Follows.ANYTHING if uses_closure else Follows.STEP)
+            needs_parameters = uses_closure or self.update.reads_gradients(clip_grads)
+            if (sync.is_averaging or needs_parameters) and not self._early:
                 self.refresh()
             call = _StepCall(sync.batch.index, sync.backward_calls, clip_grads, args, options)
             sync.agreement.record(sync.batch.index, f"step of {self.name!r}")
@@ -172,15 +184,18 @@ class Stepper:
                 return sync.contribute(self.window.sums, self.indices, local=True)
 
             sync.before_step(() if closure else self.indices)
+            self._uses_closures = uses_closure
             if uses_closure:
                 self.closures.hold(closure, self.parameters)
             if not (self.accumulates or sync.deferring):  # `.grad` is the window's mean already.
                 return self._update(call) if sync.total_weight else self.closures.clear()
-            sync.contribute(self.window.sums, self.indices)
+            if not self._early:
+                sync.contribute(self._sums(), self.indices)
             if self.tasks:
                 self.tasks.contribute(self.indices)
             if self.closes_now:
                 return self._close_window()
+            self._early = None
             return self.closures.preview() if closure else None
 
     def after_backward(self) -> None:
@@ -192,6 +207,7 @@ class Stepper:
     @torch.compiler.disable
     def zero_grad(self, *args: Any, **options: Any) -> None:
         with self._phases.enter(Phase.STEP):
+            self.calls.note(Follows.ZERO_GRAD)
             if self.update.is_sharded:
                 self._zero_all_shards(partial(self.optimizer.zero_grad, *args, **options))
             else:
@@ -200,6 +216,7 @@ class Stepper:
         self._discard_tasks()
 
     def end_batch(self, all_steppers: Iterable["Stepper"]) -> None:
+        self.calls.note(Follows.ANYTHING)
         if self._norms_before is not None:
             self._check_not_bypassed(self._norms_before, all_steppers)
             self._norms_before = None
@@ -219,9 +236,6 @@ class Stepper:
             self._count_closed()
 
     def abort_batch(self) -> None:
-        if self._early:  # Ranks may have sent different numbers of its buckets.
-            self._early.reduction.finish(())
-            self._early = None
         self._discard_tasks()
 
     def unscale(self, scale: float) -> None:
@@ -242,7 +256,8 @@ class Stepper:
         """Update the weights on the mean of the window's contributions."""
         sync, sums = self._sync, self.window.take_sums()
         early, self._early = self._early, None
-        mean = sync.mean(sums, self._key, self.indices, begun=early.mean if early else None)
+        begun = early.mean if early and early.reduction else None
+        mean = sync.mean(sums, self._key, self.indices, begun=begun)
         if self.tasks and self.accumulates:
             combined = self.tasks.add_combined(self.indices, mean or [None] * len(self.indices))
             mean = mean and combined
@@ -251,14 +266,33 @@ class Stepper:
         # Afterwards `.grad` is this batch's again, as in serial code that never saw the window.
         batch_grads = get_grads(self.parameters)
         set_grads(self.parameters, map(gradients.on_graph_of, batch_grads, mean))
-        del mean, early
+        del mean, early, begun
         self.closures.check_replayable(self.parameters)
         self._undo_averaging()
         result = self._update(self._last_call)
         set_grads(self.parameters, batch_grads)
         if sums.is_local or sync.deferring:
-            sync.reducer.release()
+            sync.reducer.release(only_narrow=self._sums_in_buckets())
         return result
+
+    def _sums(self) -> GradSum:
+        """The window's, to contribute to."""
+        sums = self.window.sums
+        if not (sums.weight or sums.slots) and self._sums_in_buckets():
+            sums.slots = self._sync.reducer.slots_for_sums(self.indices)
+        return sums
+
+    def _sums_in_buckets(self) -> bool:
+        """Not if another reduction is to use the buckets before the window's own."""
+        return self._sync.deferring and not (self.tasks or self._uses_closures)
+
+    def _may_add_in_place(self) -> bool:
+        is_clear = all(grad is None for grad in get_grads(self.parameters))
+        return (
+            bool(self._sync.weight)
+            and is_clear
+            and not self._sync.reducer.layout.has_foreign_hooks()
+        )
 
     def _step_between_batches(self, closure: Closure | None, call: _StepCall) -> Any:
         """From a callback. It is a whole step by itself, and leaves the open window alone."""
@@ -307,7 +341,7 @@ class Stepper:
         """Treat the other ranks' parameters as the optimizer is seen to treat one of its own."""
         probe = self.family.parameters()[0]
         grad = get_grad(probe)
-        set_grad(probe, torch.zeros_like(probe) if grad is None else grad)
+        set_grad(probe, gradients.zeros_for(probe) if grad is None else grad)
         zero_own()
         if get_grad(probe) is None:
             set_grads(self.parameters, [None] * len(self.parameters))
@@ -326,7 +360,10 @@ class Stepper:
         if caller is Phase.IDLE:
             return
         if caller is Phase.BACKWARD and (
-            uses_closure or self._precision.own_scaler or not sync.stop_sending_early()
+            uses_closure
+            or self._precision.own_scaler
+            or self._early
+            or not sync.stop_sending_early()
         ):
             raise HarnessError(
                 f"{user_line()} steps optimizer {self.name!r} in a hook, during backward. That "

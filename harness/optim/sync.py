@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from harness.collectives import Collectives
@@ -22,12 +21,13 @@ from harness.optim.gradients import (
     on_graph_of,
     scale,
     set_grads,
+    zeros_for,
 )
 from harness.optim.interface import BatchInfo
 from harness.optim.ledger import GradLedger
 from harness.optim.phases import Phases
 from harness.optim.policy import GradUsage, ReducePolicy
-from harness.optim.reducer import GradReducer, Reduction
+from harness.optim.reducer import GradReducer, Reduction, Take
 from harness.optim.replicas import ParameterIndex, equalize
 from harness.optim.split import HAS_LATER_CALLS, SPLITS, CallSplit
 from harness.optim.window import GradSum
@@ -86,6 +86,12 @@ class GradientSync:
     def is_averaging(self) -> bool:
         """Whether a step combines the gradients of several ranks or batches."""
         return self.accumulating or not self._alone
+
+    @property
+    def may_contribute_early(self) -> bool:
+        """Whether the running backward call leaves this rank's own gradient, of one weight."""
+        is_own = self.deferring or (self._alone and self.accumulating)
+        return is_own and not self._split and self._policy.setting != "every_backward"
 
     @property
     def has_leaked(self) -> bool:
@@ -183,11 +189,19 @@ class GradientSync:
         if kept is not None and not total:
             set_grads(parameters, kept)
 
-    def backward_locally(self, call: BackwardCall, reduction: Reduction | None = None) -> None:
-        """Run it, sending the buckets of `reduction`, if given, as they fill."""
+    def backward_locally(
+        self, call: BackwardCall, reduction: Reduction | None = None, is_seen: bool = True
+    ) -> None:
+        """Run it, sending the buckets of `reduction`, if given, as they fill.
+
+        Without `is_seen`, the caller removes the gradients before the trial goes on.
+        """
         if self._alone:
             return call.run()
         self.drain_accesses()
+        if not (is_seen or reduction):
+            with self.reducer.layout.listening(None):
+                return call.run()
         parameters = self.index.parameters
         before = get_grads(parameters)
         versions = list(map(version, before))
@@ -211,7 +225,8 @@ class GradientSync:
         send = partial(reduction.send_while, is_filled) if reduction else None
         with self.reducer.layout.listening(send):
             call.run()
-        self._ledger.note_produced(produced.union(new_among(range(len(parameters)))))
+        if is_seen:
+            self._ledger.note_produced(produced.union(new_among(range(len(parameters)))))
 
     def before_step(self, indices: Sequence[int] = ()) -> None:
         """Make gradients that were assigned by hand global too. `indices` are about to be used."""
@@ -288,10 +303,12 @@ class GradientSync:
         self, sums: GradSum, key: str, indices: Sequence[int], local: bool = True
     ) -> Grads | None:
         if local:
-            reduction = self.reducer.begin(key, sums.weight, sums.take, weighted=True)
-            return reduction.finish(sums.indices()).select(indices)
+            return self.begin_mean(sums, key, sums.take).finish(sums.indices()).select(indices)
         parameters = [self.index.parameters[index] for index in indices]
         return sums.take_mean(indices, parameters) if sums.weight else None
+
+    def begin_mean(self, sums: GradSum, key: str, take: Take) -> Reduction:
+        return self.reducer.begin(key, sums.weight, sums.unit, take)
 
     def reduce(self, key: str) -> None:
         """Make every `.grad` global."""
@@ -406,7 +423,7 @@ class GradientSync:
         grads = enumerate(get_grads(parameters))
         mine = {index for index, grad in grads if grad is not None and not grad.is_sparse}
         for index in set().union(*self.collectives.allgather_object(mine)) - mine:
-            set_grad(parameters[index], torch.zeros_like(parameters[index]))
+            set_grad(parameters[index], zeros_for(parameters[index]))
 
     def _begin(
         self, key: str, keep_graph: bool = False
@@ -422,7 +439,7 @@ class GradientSync:
             taken.update(zip(indices, grads, strict=True) if keep_graph else dict.fromkeys(indices))
             return grads
 
-        self._unfinished = self.reducer.begin(key, self.weight, take)
+        self._unfinished = self.reducer.begin(key, self.weight, self.weight, take)
         return self._unfinished, taken
 
     def _finish(self, reduction: Reduction, taken: dict[int, Tensor | None]) -> float:

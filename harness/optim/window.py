@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from harness.errors import HarnessError
-from harness.optim.gradients import Grads, add
+from harness.optim.gradients import Grads, add, grad_dtype
+from harness.torch_internals import set_grad
 
 _RESIZED = (
     "a parameter went from the shape {} to {} inside an accumulation window. Resize it in a "
@@ -55,7 +56,11 @@ class GradSum:
 
     def __init__(self) -> None:
         self.sums: dict[int, Tensor] = {}
+        self.slots: dict[int, Tensor] = {}
+        """Zeros in the buckets, for the sums that have yet to begin."""
         self.weight = 0.0
+        self.unit = 1.0
+        """The weight at which a gradient is added as it is. The sums are in multiples of it."""
         self.is_local = False
         """Whether the sums differ between ranks, and so have yet to be reduced."""
         self.samples = 0.0
@@ -78,66 +83,85 @@ class GradSum:
     def note_merged_calls(self) -> None:
         self.has_merged_calls = True
 
-    def add_terms(self, indices: Sequence[int], grads: Grads, weight: float) -> None:
-        """Add to a batch that has been counted."""
+    def add_terms(
+        self, indices: Sequence[int], grads: Grads, weight: float, may_keep: bool = False
+    ) -> None:
+        """Add to a batch that has been counted. `may_keep` says that nobody else has `grads`."""
         if not weight:
             return
-        sums, terms, first_terms = [], [], {}
+        factor, sums, terms, first_terms = weight / self.unit, [], [], {}
         with torch.no_grad():
             for index, grad in zip(indices, grads, strict=True):
                 if grad is None:
                     continue
                 total = self.sums.get(index)
+                if total is None and (slot := self.slots.pop(index, None)) is not None:
+                    total = self.sums[index] = slot
                 if grad.is_sparse or (total is not None and total.is_sparse):
-                    self.sums[index] = add(total, _widen(grad) * weight)
+                    self.sums[index] = add(total, _widen(grad) * factor)
+                elif total is None and grad.itemsize < 4:
+                    self.sums[index] = _widen(grad).mul_(factor)
                 elif total is None:
-                    first_terms[index] = _widen(grad)
+                    (self.sums if may_keep and factor == 1 else first_terms)[index] = grad
                 elif total.shape != grad.shape:
                     raise HarnessError(_RESIZED.format(list(total.shape), list(grad.shape)))
                 else:
                     sums.append(total)
                     terms.append(grad)
             if sums:
-                torch._foreach_add_(sums, terms, alpha=weight)
+                torch._foreach_add_(sums, terms, alpha=factor)
             if first_terms:
-                # A Python number would be made into a tensor again for each gradient.
-                factor = torch.tensor(weight, dtype=torch.float64, device="cpu")
-                weighted = torch._foreach_mul(list(first_terms.values()), factor)
+                weighted = torch._foreach_mul(list(first_terms.values()), _scalar(factor))
                 self.sums.update(zip(first_terms, weighted, strict=True))
 
-    def with_added(self, indices: Sequence[int], grads: Grads, weight: float) -> Grads:
-        """The sums that `add` would leave, to the bit, without changing them."""
-        copy = GradSum()
-        copy.sums = {index: self.sums[index].clone() for index in indices if index in self.sums}
-        copy.add_terms(indices, grads, weight)
-        return copy.take(indices)
+    def lend(self, parameters: dict[int, Tensor], weight: float) -> dict[int, Tensor]:
+        """Make the sums `.grad`, for autograd to add a batch of this weight. Returns those lent."""
+        if weight != self.unit:
+            if self.sums:
+                torch._foreach_mul_(list(self.sums.values()), self.unit / weight)
+            self.unit = weight
+        lent = {}
+        for index, total in (self.slots | self.sums).items():
+            if (p := parameters.get(index)) is None or total.is_sparse:
+                continue
+            if total.dtype is grad_dtype(p) and total.shape == p.shape:
+                set_grad(p, lent.setdefault(index, total))
+        return lent
+
+    def note_written(self, index: int) -> None:
+        """Autograd has added this parameter's first gradient to the slot that was lent."""
+        self.sums[index] = self.slots.pop(index)
 
     def indices(self) -> list[int]:
         return list(self.sums)
 
-    def peek(self, indices: Sequence[int]) -> Grads:
-        return [self.sums.get(index) for index in indices]
-
     def take(self, indices: Sequence[int]) -> Grads:
+        for index in indices if self.slots else ():
+            self.slots.pop(index, None)
         return [self.sums.pop(index, None) for index in indices]
 
     def take_mean(self, indices: Sequence[int], parameters: Sequence[Tensor]) -> Grads:
-        if dense := [total for total in self.sums.values() if not total.is_sparse]:
-            torch._foreach_div_(dense, self.weight)
-        return [
-            None if mean is None else (mean / self.weight if mean.is_sparse else mean).to(p.dtype)
-            for mean, p in zip(self.take(indices), parameters, strict=True)
-        ]
+        count, means = self.weight / self.unit, []
+        if any(not total.is_sparse for total in self.sums.values()):
+            torch._foreach_div_([t for t in self.sums.values() if not t.is_sparse], count)
+        for index, parameter in zip(indices, parameters, strict=True):
+            if (mean := self.sums.pop(index, None)) is not None:  # one at a time, to free each
+                mean = (mean / count if mean.is_sparse else mean).to(grad_dtype(parameter))
+            means.append(mean)
+        return means
 
     def state_dict(self) -> dict[str, Any]:
         later = {number: sums.state_dict() for number, sums in self.later.items()}
-        counts = {"weight": self.weight, "samples": self.samples}
+        counts = {"weight": self.weight, "samples": self.samples, "unit": self.unit}
         return {"sums": self.sums, "is_local": self.is_local, "later": later} | counts
 
     def absorb(self, state: dict[str, Any], parameters: Sequence[Tensor]) -> None:
         """Add stored sums to these."""
+        unit = state.get("unit", 1.0)
+        self.unit = self.unit if self.sums else unit
         for index, stored in state["sums"].items():
             stored = stored.to(parameters[index].device)
+            stored = stored if unit == self.unit else stored * (unit / self.unit)
             self.sums[index] = add(self.sums.get(index), stored)
         self.weight += state["weight"]
         self.is_local |= state["is_local"]
@@ -202,6 +226,11 @@ _STORED_AS = {
     "closed": "windows_closed",
     "dropped": "windows_dropped",
 }
+
+
+def _scalar(value: float) -> Tensor:
+    """A Python number would be made into a tensor again for each gradient."""
+    return torch.tensor(value, dtype=torch.float64, device="cpu")
 
 
 def _widen(grad: Tensor) -> Tensor:

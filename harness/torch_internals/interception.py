@@ -120,7 +120,7 @@ _RESCALING_MODULES = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 def watch_grad(
     is_watched: Callable[[Tensor], bool], note: Callable[[Tensor, GradAccess], None]
 ) -> Iterator[None]:
-    """Call `note` before each read or write of a watched tensor's `.grad`."""
+    """Call `note` before each read or write of a watched tensor's `.grad`. The innermost wins."""
 
     def read(tensor: Tensor) -> Tensor | None:
         if is_watched(tensor):
@@ -133,11 +133,15 @@ def watch_grad(
         set_grad(tensor, grad)
 
     tensor_class: Any = Tensor
+    outer = vars(Tensor).get("grad")
     tensor_class.grad = property(read, write, write)
     try:
         yield
     finally:
-        del tensor_class.grad
+        if outer:
+            tensor_class.grad = outer
+        else:
+            del tensor_class.grad
 
 
 def _access_by(caller: FrameType) -> GradAccess:

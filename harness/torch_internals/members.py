@@ -3,7 +3,8 @@
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from harness.errors import UsageError
 
 _TESTED_WITH = "2.14.1"
 _COMPILED = "_orig_mod"
+_ACCUMULATION_HOOKS = attrgetter("_post_accumulate_grad_hooks")
 
 
 def unsupported(what: str) -> UsageError:
@@ -71,6 +73,10 @@ def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
     return [
         table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table
     ]
+
+
+def count_accumulation_hooks(tensors: Iterable[Tensor]) -> int:
+    return sum(map(len, filter(None, map(_ACCUMULATION_HOOKS, tensors))))
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:

@@ -27,7 +27,7 @@ class OwnLoop:
         torch.manual_seed(serial.SEED + collectives.rank)  # `prepare` must make them equal.
         self.collectives = collectives
         settings = {"aggregation_frequency": frequency, "tensor_fusion_threshold": 200 / 2**20}
-        self.engine = Engine(collectives, Optimizations(**settings))
+        self.engine = Engine(collectives, Optimizations(**settings), abortable=True)
         self.engine.add_model(model := mlp())
         self.model, self.optimizer = model, self.engine.add_optimizer("", sgd(model.parameters()))
         self.engine.prepare()

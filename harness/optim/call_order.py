@@ -1,0 +1,122 @@
+"""Learns which of the trial's backward calls are certain to be followed by a step.
+
+Having seen a step follow is not enough, since the next batch may skip it. So the code between the
+two calls is read as well: if it has no branch and no other call, nothing can come between them.
+"""
+
+import dis
+import zlib
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+from torch import Tensor
+
+from harness.callers import Stack, user_line, user_stack
+from harness.errors import HarnessError
+from harness.torch_internals import GradAccess, watch_grad
+
+# What Python 3.10 to 3.14 run to put a call together. Any other instruction may do anything.
+_PREPARING = (
+    *("LOAD_", "BUILD_", "BINARY_", "MAKE_", "SET_FUNCTION_ATTRIBUTE", "PUSH_NULL", "POP_TOP"),
+    *("PRECALL", "KW_NAMES", "RESUME", "NOP", "COPY_FREE_VARS", "EXTENDED_ARG"),
+)
+_CATCHING = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH"}
+_BROKEN = (
+    "the backward call at {} has always been followed by `step()` and `zero_grad()`, so its "
+    "gradient went into the window at once. This time it failed, or those calls changed. Set "
+    "`optimizations.reduce: every_backward`."
+)
+
+
+class Follows(IntEnum):
+    """What comes straight after a backward call. The values are stored."""
+
+    ANYTHING = 0
+    STEP = 1
+    ZERO_GRAD = 2
+    """After the step. So the trial never sees this gradient."""
+
+
+class CallOrder:
+    """One optimizer's. A place in the code is judged the first time that it calls backward."""
+
+    def __init__(self) -> None:
+        self._follows: dict[int, Follows] = {}
+        self._learning: tuple[int, Stack] | None = None
+        """The place that is being judged, and where the latest call since then was made."""
+        self._owed: list[Follows] = []
+        self._line = ""
+
+    def expected(self) -> Follows | None:
+        """After the backward call that is starting. None if it comes from a new place."""
+        return self._follows.get(_digest(user_stack()))
+
+    def rely_on(self, follows: Follows) -> None:
+        """From here on, anything else is an error."""
+        self._owed, self._line = list(Follows)[follows:0:-1], user_line()
+
+    @contextmanager
+    def learning(self, parameter_ids: Container[int]) -> Iterator[None]:
+        """Around a backward call from a new place."""
+        stack, accesses = user_stack(), set()
+
+        def note(_: Tensor, access: GradAccess) -> None:
+            accesses.add(access)
+
+        self._follows[place := _digest(stack)] = Follows.ANYTHING
+        with watch_grad(lambda tensor: id(tensor) in parameter_ids, note):  # Hooks may use it.
+            yield
+        # A failure that the trial survives would leave part of a batch in the sums.
+        if accesses <= {GradAccess.CARRIES} and not any(_catches(code) for code, _ in stack):
+            self._learning = place, stack
+
+    def note(self, call: Follows) -> None:
+        """The trial has made a plain `step()`, a `zero_grad()`, or else come to another point."""
+        if self._owed and self._owed.pop() is not call:
+            self._owed = []
+            raise HarnessError(_BROKEN.format(self._line))
+        if not self._learning:
+            return
+        (place, before), now, self._learning = self._learning, user_stack(), None
+        if call == self._follows[place] + 1 and _leads_straight(before, now):
+            self._follows[place], self._learning = call, (place, now)
+
+    def state_dict(self) -> dict[str, Any]:
+        """It may decide the order of additions, so resuming to the bit needs it."""
+        return {"follows": {place: int(each) for place, each in self._follows.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._follows = {place: Follows(each) for place, each in state.get("follows", {}).items()}
+
+
+@lru_cache(256)
+def _digest(stack: Stack) -> int:
+    """The same in any process, for as long as the code is."""
+    facts = [(code.co_code, code.co_names, offset) for code, offset in stack]
+    return zlib.crc32(repr(facts).encode())
+
+
+def _leads_straight(first: Stack, second: Stack) -> bool:
+    """Whether the function that made one call goes on to the other, itself or in a helper."""
+    if not first or first == second:  # as for `step_optimizer`, which also zeroes
+        return bool(first)
+    *callers, (code, start) = first
+    rest = second[len(callers) :]
+    if list(second[: len(callers)]) != callers or not rest or rest[0][0] is not code:
+        return False
+    helpers = (_only_prepares(helper, -1, end) for helper, end in rest[1:])
+    return start < rest[0][1] and _only_prepares(code, start, rest[0][1]) and all(helpers)
+
+
+def _only_prepares(code: CodeType, start: int, end: int) -> bool:
+    """Whether the instructions between two offsets do nothing but prepare the call at `end`."""
+    between = [each for each in dis.get_instructions(code) if start < each.offset <= end][:-1]
+    return all(each.opname.startswith(_PREPARING) and each.argval != "grad" for each in between)
+
+
+def _catches(code: CodeType) -> bool:
+    return any(each.opname in _CATCHING for each in dis.get_instructions(code))
