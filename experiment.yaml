@@ -18,6 +18,8 @@ optimizations:
 resources:
   slots_per_trial: 2
   share_gpus: true  # so that a machine with one GPU runs this too
+distributed:
+  shared_memory: false  # so that Horovod sums the gradients, as it would between machines
 searcher:
   metric: accuracy
   smaller_is_better: false

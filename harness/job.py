@@ -42,6 +42,8 @@ class Started:
     total_batches: int | None
     """None when the length is in epochs of a data set that has no length."""
     batches_per_epoch: int | None
+    shared_memory: bool = False
+    """Whether CPU tensors are summed through it, and not by the back end."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from benchmarks.speed.contenders import (
     DDP,
     HOROVOD,
     LIMIT,
+    OURS_DEFAULT,
     OURS_HOROVOD,
     OURS_TORCH,
 )
@@ -25,7 +26,7 @@ from benchmarks.speed.ranks import LOOPBACK, Link, race, slow_link
 from benchmarks.speed.workloads import Case
 
 Options = argparse.Namespace
-OURS = (OURS_HOROVOD, OURS_TORCH)
+OURS = (OURS_DEFAULT, OURS_HOROVOD, OURS_TORCH)
 ON_TWO_RANKS = tuple(name for name in CONTENDERS if name != BARE)
 
 
@@ -91,7 +92,7 @@ def alone(options: Options) -> None:
 def overlap(options: Options) -> None:
     cases = {"transformer": Case("transformer"), "accumulation 4": Case("transformer", 4)}
     with slow_link("2gbit") as link:
-        compare(options, "A 2 Gbit/s link", cases, (*OURS, DDP, LIMIT), (DDP,), link)
+        compare(options, "A 2 Gbit/s link", cases, (*OURS[1:], DDP, LIMIT), (DDP,), link)
 
 
 def memory(options: Options) -> None:
@@ -100,7 +101,7 @@ def memory(options: Options) -> None:
 
     def row(label: str, case: Case) -> list[str]:
         peaks = [race([name], case)[name][-1].peak_megabytes for name in (*OURS, DDP)]
-        return [label, *(f"{peak:.0f}" for peak in peaks), f"{peaks[1] / peaks[2]:.2f}"]
+        return [label, *(f"{peak:.0f}" for peak in peaks), f"{peaks[0] / peaks[-1]:.2f}"]
 
     cases = {"plain": case, "accumulation 4": replace(case, accumulation=4), "sharded": sharded}
     header = ["50M parameters (193 MB)", *OURS, DDP, "harness / DDP"]

@@ -184,11 +184,12 @@ def with_harness(backend: str, case: Case, rank: int, referee: str) -> None:
         harness.run(config, trial=trial, output=f"{folder}/run", quiet=True)
 
 
-OURS_HOROVOD, OURS_TORCH = "harness, Horovod", "harness, torch"
+OURS_DEFAULT, OURS_HOROVOD, OURS_TORCH = "harness", "harness, Horovod", "harness, torch"
 HOROVOD, DDP, LIMIT = "hvd.DistributedOptimizer", "DDP", "no synchronisation"
 BARE = "loop with torch's DataLoader"
 
 CONTENDERS: dict[str, Contender] = {
+    OURS_DEFAULT: partial(with_harness, "auto"),
     OURS_HOROVOD: partial(with_harness, "horovod"),
     OURS_TORCH: partial(with_harness, "torch"),
     HOROVOD: horovod_wrapper,

@@ -4,7 +4,7 @@ import io
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -47,6 +47,14 @@ class _AllPending(Pending):
             piece.wait()
 
 
+class LocalSums(Protocol):
+    """Sums CPU tensors in the back end's place, when it is waited for or told to `finish`."""
+
+    def allreduce(self, tensor: Tensor) -> Pending: ...
+
+    def finish(self) -> None: ...
+
+
 class Collectives(ABC):
     """Operations among all ranks, which must call them in the same order.
 
@@ -63,6 +71,7 @@ class Collectives(ABC):
         self.heartbeat = heartbeat
         self.group = TrialGroup()
         """What torch.distributed shows to the trial's own code."""
+        self.local_sums: LocalSums | None = None
         self.bytes_reduced = 0
         self.notice: str | None = None
         """Why `auto` passed over an installed Horovod, for the user to read."""
@@ -78,6 +87,8 @@ class Collectives(ABC):
             tensor = torch.view_as_real(tensor)
         self.heartbeat.record("allreduce", tensor.dtype, tensor.numel())
         self.bytes_reduced += tensor.nbytes
+        if self.local_sums and tensor.is_cpu:
+            return self.local_sums.allreduce(tensor)
         if tensor.nbytes <= MAX_MESSAGE_BYTES:
             return self._allreduce(tensor)
         pieces = tensor.view(-1).split(MAX_MESSAGE_BYTES // tensor.itemsize)
@@ -139,9 +150,16 @@ class Collectives(ABC):
     def barrier(self) -> None:
         if self.size > 1:
             self.heartbeat.record("barrier")
+            self._finish_local_sums()
             self._allreduce(torch.zeros(1, dtype=torch.int32, device="cpu")).wait()
 
+    def _finish_local_sums(self) -> None:
+        """Before the back end blocks, since another rank may be waiting for one of them."""
+        if self.local_sums:
+            self.local_sums.finish()
+
     def _broadcast_bytes(self, data: Tensor, root: int) -> None:
+        self._finish_local_sums()
         for start in range(0, len(data), MAX_MESSAGE_BYTES):
             piece = data[start : start + MAX_MESSAGE_BYTES]
             self.heartbeat.record("broadcast", piece.dtype, len(piece))
@@ -149,6 +167,7 @@ class Collectives(ABC):
 
     def _collect(self, data: Tensor, *, everywhere: bool) -> list[Tensor]:
         """Every rank's bytes, however many each has: on all ranks, or on rank 0 alone."""
+        self._finish_local_sums()
         length = as_bytes(torch.tensor([len(data)], device="cpu"))
         self.heartbeat.record("allgather", length.dtype, len(length))
         lengths = [int(row.view(torch.int64)) for row in self._allgather(length)]

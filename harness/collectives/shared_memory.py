@@ -11,21 +11,19 @@ import struct
 import zlib
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from harness.collectives.pending import CollectiveError, Pending
+from harness.collectives.base import CollectiveError, Collectives, Pending
 
 _ROW_BYTES = 1 << 20  # A larger tensor goes in pieces, which stay in the cache.
 _WORTH_SHARING_OUT = 1 << 18  # bytes of other ranks' terms; less is not worth a second meeting
 _TAG = struct.Struct("I")
-
-AllGather = Callable[[Any], list[Any]]
 
 
 class SharedSums:
@@ -42,8 +40,9 @@ class SharedSums:
         self._queue: deque[Tensor] = deque()
 
     @classmethod
-    def connect(cls, rank: int, size: int, allgather: AllGather) -> "SharedSums | None":
+    def connect(cls, collectives: Collectives) -> "SharedSums | None":
         """All ranks call this. None if any cannot reach the others, as from another container."""
+        rank, size, allgather = collectives.rank, collectives.size, collectives.allgather_object
         distances = [1 << power for power in range((size - 1).bit_length())]
         with ExitStack() as for_now, ExitStack() as for_good:
             own = [os.pipe() for _ in distances]
@@ -52,15 +51,13 @@ class SharedSums:
                 for_now.callback(os.close, writer)
             offered = _offer([writer for _, writer in own], 2 * size * _ROW_BYTES, for_now)
             offers, sums = allgather(offered), None
-            try:
+            with suppress(OSError):
                 if all(offers):
                     memory = offers[0][-1].open(os.O_RDWR, for_now)
                     targets = [offers[(rank + d) % size][n] for n, d in enumerate(distances)]
                     writers = [target.open(os.O_WRONLY, for_good) for target in targets]
                     pipes = [(r, w) for (r, _), w in zip(own, writers, strict=True)]
                     sums = cls(rank, size, memory, pipes)
-            except OSError:
-                pass
             if not all(allgather(sums is not None)):
                 return None
             for_good.pop_all()
@@ -158,14 +155,14 @@ class _Offer(NamedTuple):
         return descriptor
 
 
-def _offer(writers: list[int], size: int, stack: ExitStack) -> list[_Offer] | None:
+def _offer(writers: list[int], size: int, stack: ExitStack) -> list[_Offer]:
     """The pipes into this rank, and last some memory, of which only rank 0's is used."""
     try:
         stack.callback(os.close, memory := os.memfd_create("harness-sums"))
         os.ftruncate(memory, size)
         return [_Offer.of(descriptor) for descriptor in (*writers, memory)]
     except OSError:
-        return None
+        return []
 
 
 def _identity(path: str) -> tuple[str, int, int]:

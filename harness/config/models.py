@@ -174,6 +174,11 @@ class Distributed(Section):
         description="`auto` takes Horovod where it is installed, and else torch.distributed. "
         "`horovod` never falls back.",
     )
+    shared_memory: Flag | None = Field(
+        default=None,
+        description="Whether ranks that are all on one machine sum CPU tensors through shared "
+        "memory instead of the back end. By default they do under `backend: auto` only.",
+    )
     timeout: Number = Field(
         default=1800.0,
         gt=0,

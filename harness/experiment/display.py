@@ -156,6 +156,9 @@ class Display:
         where = "one process" if event.ranks == 1 else count(event.ranks, "rank")
         where = " ".join(filter(None, [where, _BACKENDS.get(event.backend)]))
         where += ", on the CPU" if event.device == "cpu" else ", on CUDA"
+        if event.shared_memory:
+            summed = "gradients" if event.device == "cpu" else "CPU tensors"
+            where += f", summing {summed} in shared memory"
         if self._search:
             if self._is_first_time(where):
                 self.say(f"Each trial trains in {where}")

@@ -14,12 +14,17 @@ from harness.collectives.choice import choose_backend
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
+from harness.collectives.shared_memory import SharedSums
 from harness.devices import gpu_count, gpu_type
 from harness.errors import HarnessError, UsageError
 from harness.launch.children import prepare_children
 from harness.launch.placement import Placement
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_CANNOT_SHARE = (
+    "distributed.shared_memory has no effect, since the ranks are not all on one machine, in one "
+    "container. The back end sums everything."
+)
 
 
 def join(
@@ -61,6 +66,10 @@ def join(
 
             collectives = TorchCollectives(rank_info, device, heartbeat, rendezvous)
     collectives.notice = notice
+    if placement.wants_shared_memory and rank_info.cross_size == 1:
+        collectives.local_sums = SharedSums.connect(collectives)
+    if placement.shared_memory and not collectives.local_sums:
+        collectives.notice = " ".join(filter(None, [notice, _CANNOT_SHARE]))
     return collectives
 
 

@@ -38,6 +38,8 @@ class Placement:
     """`host:slots` entries, filled in order. Empty for this machine alone."""
     cycle_time: float | None = None
     """Horovod's cycle in milliseconds."""
+    shared_memory: bool | None = None
+    """Whether to sum CPU tensors through it, where that is possible. None leaves it to `auto`."""
 
     @classmethod
     def from_config(cls, config: Config) -> Placement:
@@ -50,7 +52,12 @@ class Placement:
             timeout=float(distributed.timeout),
             hosts=tuple(distributed.hosts),
             cycle_time=config.optimizations.tensor_fusion_cycle_time,
+            shared_memory=distributed.shared_memory,
         )
+
+    @property
+    def wants_shared_memory(self) -> bool:
+        return self.backend == "auto" if self.shared_memory is None else self.shared_memory
 
     @property
     def start_timeout(self) -> float:

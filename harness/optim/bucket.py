@@ -45,7 +45,8 @@ class Bucket:
         if missing:
             torch._foreach_zero_(missing)
         if self.is_narrow and factor != 1:  # Unscaled, a weighted sum may not fit.
-            self.payload.mul_(factor)  # for the slots that were filled already
+            if len(targets) + len(missing) < len(self.slots):  # Some were filled already.
+                self.payload.mul_(factor)
             for slot, source in zip(targets, sources, strict=True):
                 torch.mul(source, factor, out=slot)
             return

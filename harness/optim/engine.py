@@ -409,7 +409,7 @@ class Engine:
         if len(steppers) != 1 or not (sync.accumulating or sync.deferring):
             return run()
         steppers[0].calls.note(Follows.ANYTHING)
-        is_special = self._abortable or self.scaler or steppers[0].tasks or call.create_graph
+        is_special = self._abortable or self.scaler or steppers[0].tasks or not call.is_plain
         return run() if is_special or caller is not Phase.BATCH else steppers[0].backward(call, run)
 
     @contextmanager

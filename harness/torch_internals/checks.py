@@ -19,6 +19,7 @@ from harness.torch_internals.interception import (
 from harness.torch_internals.loss_graph import loss_terms
 from harness.torch_internals.members import (
     SCALER_QUERY,
+    count_accumulation_hooks,
     get_grad,
     references,
     set_grad,
@@ -35,6 +36,7 @@ def self_test() -> None:
     checks: dict[str, Callable[[Tensor], bool]] = {
         "torch.autograd._engine_run_backward": _backward_is_intercepted,
         "the callers of Tensor.grad": _accesses_are_recognised,
+        "how autograd accumulates into Tensor.grad": _autograd_adds_in_place,
         "Tensor._version": _changes_are_counted,
         "Tensor._use_count and torch._C._storage_Use_Count": _holders_are_counted,
         "what a cross entropy's graph saves": _denominators_are_found,
@@ -64,6 +66,14 @@ def _backward_is_intercepted(parameter: Tensor) -> bool:
     for call in calls:
         call.run()
     return len(calls) == 1 and torch.equal(get_grad(parameter), 2 * parameter)  # type: ignore[arg-type]
+
+
+def _autograd_adds_in_place(parameter: Tensor) -> bool:
+    grad, writes = get_grad(parameter), version(get_grad(parameter))
+    with parameter.register_post_accumulate_grad_hook(lambda _: None):
+        parameter.sum().backward()
+        has_hook = count_accumulation_hooks([parameter]) == 1
+    return has_hook and get_grad(parameter) is grad and version(grad) != writes
 
 
 def _accesses_are_recognised(parameter: Tensor) -> bool:

@@ -36,6 +36,11 @@ class BackwardCall:
         arguments = self.roots, tuple(self.seeds), self.retain_graph, self.create_graph, self.inputs
         self.engine(*arguments, allow_unreachable=True, accumulate_grad=True)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether autograd itself adds each gradient to `.grad`, in place."""
+        return not (self.create_graph or torch._dynamo.compiled_autograd.compiled_autograd_enabled)
+
     def losses(self) -> list[Tensor]:
         return [root for root in self.roots if isinstance(root, Tensor) and root.numel() == 1]
 
@@ -122,11 +127,13 @@ def watch_grad(
 ) -> Iterator[None]:
     """Call `note` before each read or write of a watched tensor's `.grad`. The innermost wins."""
 
+    @_never_compiled
     def read(tensor: Tensor) -> Tensor | None:
         if is_watched(tensor):
             note(tensor, _access_by(sys._getframe(1)))
         return get_grad(tensor)
 
+    @_never_compiled
     def write(tensor: Tensor, grad: Tensor | None = None) -> None:
         if is_watched(tensor):
             note(tensor, GradAccess.ZEROES if grad is None else _access_by(sys._getframe(1)))
@@ -142,6 +149,15 @@ def watch_grad(
             tensor_class.grad = outer
         else:
             del tensor_class.grad
+
+
+def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, but with no wrapper to slow each call and hide its caller."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 def _access_by(caller: FrameType) -> GradAccess:

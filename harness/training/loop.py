@@ -250,6 +250,7 @@ class Loop:
                 batches=self.progress.batches,
                 total_batches=self.total_batches,
                 batches_per_epoch=session.training_feed.batches_per_epoch,
+                shared_memory=collectives.local_sums is not None,
             )
         )
 

@@ -2,6 +2,7 @@
 
 import queue
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import cloudpickle
 import pytest
@@ -51,14 +52,16 @@ class Group:
         ("single", 1, "cpu"),
         ("torch", 3, "cpu"),
         ("horovod", 3, "cpu"),
+        ("horovod", 3, "cpu", "shared memory"),
         pytest.param(("single", 1, "cuda"), marks=pytest.mark.gpu),
         pytest.param(("torch", 2, "cuda"), marks=pytest.mark.gpu),
         pytest.param(("horovod", 2, "cuda"), marks=pytest.mark.gpu),
     ],
 )
 def group(request):
-    name, ranks, device = request.param
+    name, ranks, device, *shares_memory = request.param
     placement = Placement(ranks, name if ranks > 1 else "auto", device, share_gpus=True)
+    placement = replace(placement, shared_memory=bool(shares_memory))
     with ThreadPoolExecutor(1) as pool:
         group = Group(pool, name, placement)
         yield group

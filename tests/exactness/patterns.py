@@ -338,6 +338,34 @@ class BackwardThrownAway(Plain):
         super().train(x, y, index)
 
 
+class StepSkippedLate(Plain):
+    """For two windows it looks like `Plain`, whose gradients go straight into the sums."""
+
+    def train(self, x, y, index):
+        self.loss(x, y, index).backward()
+        if index in (7, 11):
+            return self.optimizer.zero_grad()
+        return self.step()
+
+
+class GradientDroppedLateByAHelper(Plain):
+    def train(self, x, y, index):
+        self.loss(x, y, index).backward()
+        self.drop_if(index in (7, 11))
+        self.step()
+
+    def drop_if(self, is_bad):
+        if is_bad:
+            self.optimizer.zero_grad()
+
+
+class SecondBackwardLate(Plain):
+    def train(self, x, y, index):
+        if index in (7, 11):
+            self.model(x).pow(2).mean().backward()
+        super().train(x, y, index)
+
+
 class GradientPenalty(Plain):
     def loss(self, x, y, index):
         x = x.clone().requires_grad_()
