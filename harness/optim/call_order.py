@@ -6,18 +6,13 @@ two calls is read as well: if it has no branch and no other call, nothing can co
 
 import dis
 import zlib
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
 from enum import IntEnum
 from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from torch import Tensor
-
 from harness.callers import Stack, user_line, user_stack
 from harness.errors import HarnessError
-from harness.torch_internals import GradAccess, watch_grad
 
 # What Python 3.10 to 3.14 run to put a call together. Any other instruction may do anything.
 _PREPARING = (
@@ -59,19 +54,11 @@ class CallOrder:
         """From here on, anything else is an error."""
         self._owed, self._line = list(Follows)[follows:0:-1], user_line()
 
-    @contextmanager
-    def learning(self, parameter_ids: Container[int]) -> Iterator[None]:
-        """Around a backward call from a new place."""
-        stack, accesses = user_stack(), set()
-
-        def note(_: Tensor, access: GradAccess) -> None:
-            accesses.add(access)
-
-        self._follows[place := _digest(stack)] = Follows.ANYTHING
-        with watch_grad(lambda tensor: id(tensor) in parameter_ids, note):  # Hooks may use it.
-            yield
+    def learn(self, is_hopeless: bool) -> None:
+        """After a backward call from a new place."""
+        self._follows[place := _digest(stack := user_stack())] = Follows.ANYTHING
         # A failure that the trial survives would leave part of a batch in the sums.
-        if accesses <= {GradAccess.CARRIES} and not any(_catches(code) for code, _ in stack):
+        if not (is_hopeless or any(_catches(code) for code, _ in stack)):
             self._learning = place, stack
 
     def note(self, call: Follows) -> None:

@@ -38,7 +38,7 @@ class Layout:
         self._on_bucket_filled: Callable[[], object] | None = None
         self._arrivals: dict[int, int] = {}
         self._order_hooks: dict[int, RemovableHandle] = {}
-        self._triggers: list[RemovableHandle] = []
+        self._triggers: dict[Tensor, RemovableHandle] = {}
         self._unseen: list[int] = []
         self._listed = 0
         self._placed: list[Tensor] = []
@@ -48,6 +48,9 @@ class Layout:
     def listening(self, on_bucket_filled: Callable[[], object] | None) -> Iterator[None]:
         """Around a backward call: tell of full buckets, and note the order of new gradients."""
         self._hook_unplaced()
+        for parameter in self._triggers if on_bucket_filled else ():
+            if parameter.requires_grad and count_accumulation_hooks([parameter]) > 1:
+                self._trigger_on(parameter)  # last, so that the others still find `.grad`
         self._on_bucket_filled = on_bucket_filled
         try:
             yield
@@ -95,7 +98,7 @@ class Layout:
         self.sparse.update(state["sparse"])
 
     def close(self) -> None:
-        for handle in (*self._order_hooks.values(), *self._triggers):
+        for handle in (*self._order_hooks.values(), *self._triggers.values()):
             handle.remove()
 
     def _add_bucket(self, indices: list[int]) -> None:
@@ -106,7 +109,12 @@ class Layout:
         self._placed_bytes += map(_NBYTES, parameters)
         # One hook per bucket, not per tensor: its last gradient is the cue to send it.
         if (last := parameters[-1]).requires_grad:
-            self._triggers.append(last.register_post_accumulate_grad_hook(self._note_filled))
+            self._trigger_on(last)
+
+    def _trigger_on(self, parameter: Tensor) -> None:
+        if earlier := self._triggers.get(parameter):
+            earlier.remove()
+        self._triggers[parameter] = parameter.register_post_accumulate_grad_hook(self._note_filled)
 
     def _hook_unplaced(self) -> None:
         parameters = self._index.parameters

@@ -13,7 +13,7 @@ from harness.optim.policy import GradUsage
 from harness.optim.replicas import ParameterIndex
 from harness.torch_internals import GradAccess, get_grad, version, watch_grad
 
-_TRIALS_CODE = (Phase.BATCH, Phase.CLOSURE, Phase.REPLAY)
+_TRIALS_CODE = (Phase.BATCH, Phase.CLOSURE, Phase.REPLAY, Phase.BACKWARD)
 
 
 class GradSnapshot(NamedTuple):
@@ -51,6 +51,8 @@ class GradLedger:
         self.was_read = False
         self.line = ""
         """Where it was first read."""
+        self.is_used_in_backward = False
+        """Whether a hook or a custom function has ever had `.grad` in its hands."""
 
     def watching(self, reduce_edits: Callable[[], None]) -> AbstractContextManager[None]:
         """`reduce_edits` is called before torch clips gradients that the trial has touched."""
@@ -61,7 +63,9 @@ class GradLedger:
 
         def note(parameter: Tensor, access: GradAccess) -> None:
             number = numbers[id(parameter)]
-            if access is GradAccess.ZEROES:
+            if phases.current is Phase.BACKWARD:
+                self.is_used_in_backward |= access is not GradAccess.CARRIES
+            elif access is GradAccess.ZEROES:
                 self._zeroed.add(number)
             elif access is not GradAccess.CARRIES:
                 if not self.was_read:

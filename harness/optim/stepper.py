@@ -139,8 +139,9 @@ class Stepper:
         """For the only optimizer. If its `step()` is sure to follow, contribute on the way."""
         sync = self._sync
         if (follows := self.calls.expected()) is None:
-            with self.calls.learning(sync.index.numbers):
-                return run_plainly()
+            with sync.watching():  # which one rank is otherwise spared
+                run_plainly()
+            return self.calls.learn(is_hopeless=sync.grad_is_used_in_backward)
         if not (follows and sync.may_contribute_early) or self.has_stepped:
             return run_plainly()
         self.refresh()

@@ -91,7 +91,12 @@ class GradientSync:
     def may_contribute_early(self) -> bool:
         """Whether the running backward call leaves this rank's own gradient, of one weight."""
         is_own = self.deferring or (self._alone and self.accumulating)
-        return is_own and not self._split and self._policy.setting != "every_backward"
+        is_allowed = self._policy.setting != "every_backward" and not self.grad_is_used_in_backward
+        return is_own and is_allowed and not self._split
+
+    @property
+    def grad_is_used_in_backward(self) -> bool:
+        return self._ledger.is_used_in_backward
 
     @property
     def has_leaked(self) -> bool:
@@ -225,6 +230,8 @@ class GradientSync:
         send = partial(reduction.send_while, is_filled) if reduction else None
         with self.reducer.layout.listening(send):
             call.run()
+        if self.grad_is_used_in_backward:  # A bucket that leaves takes its gradients along.
+            self.reducer.stop_overlapping()
         if is_seen:
             self._ledger.note_produced(produced.union(new_among(range(len(parameters)))))
 

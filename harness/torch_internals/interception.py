@@ -125,7 +125,7 @@ _RESCALING_MODULES = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 def watch_grad(
     is_watched: Callable[[Tensor], bool], note: Callable[[Tensor, GradAccess], None]
 ) -> Iterator[None]:
-    """Call `note` before each read or write of a watched tensor's `.grad`. The innermost wins."""
+    """Call `note` before each read or write of a watched tensor's `.grad`. May be nested."""
 
     @_never_compiled
     def read(tensor: Tensor) -> Tensor | None:
