@@ -1,6 +1,7 @@
 """Where the user's code is, for a message about it."""
 
 import sys
+from functools import cache
 from os.path import basename
 from types import CodeType, FrameType
 
@@ -20,7 +21,7 @@ def user_line() -> str:
 def user_stack() -> Stack:
     """The user's innermost running function, and its callers as far as they are the user's too."""
     frame, calls = _user_frame(), []
-    while frame and not _is_library(frame):
+    while frame and not _is_library(frame.f_globals.get("__name__")):
         calls.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return tuple(reversed(calls))
@@ -28,10 +29,11 @@ def user_stack() -> Stack:
 
 def _user_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame and _is_library(frame):
+    while frame and _is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame
 
 
-def _is_library(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+@cache
+def _is_library(module: str | None) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 
 class LossTerm(NamedTuple):
@@ -99,8 +98,12 @@ def is_packed(node: Any) -> bool:
     Reading that would run the forward pass again, or use up what backward needs.
     """
     node_type: type = type(node)
-    slots = tree_leaves([getattr(node, name) for name in _saved_slots(node_type)])
-    return any(getattr(slot, "unpack_hook", None) for slot in slots)
+    for name in _saved_slots(node_type):
+        slots = getattr(node, name)
+        for slot in slots if isinstance(slots, tuple) else (slots,):
+            if getattr(slot, "unpack_hook", None):
+                return True
+    return False
 
 
 def saved(node: Any, name: str) -> Any:
@@ -141,7 +144,8 @@ def _reduction(node: Any, kind: str) -> LossTerm:
         return LossTerm(1, rows, summed=shape.numel())
     if kind.startswith("NllLoss"):
         labels = shape.numel() // shape[min(len(shape) - 1, 1)]
-        total = node.metadata.get("denominator", saved(node, "total_weight"))
+        if (total := node.metadata.get("denominator")) is None:
+            total = saved(node, "total_weight")
         return LossTerm(labels, rows, 0, total, is_cross_entropy=True)
     return LossTerm(shape.numel() if kind != "CtcLoss" else 1, rows)
 
