@@ -14,12 +14,17 @@ from harness.collectives.choice import choose_backend
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
+from harness.collectives.shared_memory import SharedSums
 from harness.errors import UsageError
 from harness.launch.children import prepare_children
 from harness.launch.gpus import choose_nccl_interface, settle_sharing, take_device
 from harness.launch.placement import Placement
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_CANNOT_SHARE = (
+    "distributed.shared_memory has no effect, since the ranks are not all on one machine, in one "
+    "container. The back end sums everything."
+)
 
 
 def join(
@@ -60,8 +65,14 @@ def join(
             from harness.collectives.torch_backend import TorchCollectives
 
             collectives = TorchCollectives(rank_info, device, heartbeat, rendezvous)
-    sharing = settle_sharing(placement, collectives) if tune and device.type != "cpu" else None
-    collectives.notice = " ".join(filter(None, [notice, sharing])) or None
+    notices = [notice]
+    if tune and device.type != "cpu":
+        notices.append(settle_sharing(placement, collectives))
+    if placement.wants_shared_memory and rank_info.cross_size == 1:
+        collectives.local_sums = SharedSums.connect(collectives)
+    if placement.shared_memory and not collectives.local_sums:
+        notices.append(_CANNOT_SHARE)
+    collectives.notice = " ".join(filter(None, notices)) or None
     return collectives
 
 

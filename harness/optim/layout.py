@@ -13,7 +13,9 @@ from torch.utils.hooks import RemovableHandle
 
 from harness.collectives import Collectives
 from harness.optim.bucket import Bucket
+from harness.optim.gradients import grad_dtype
 from harness.optim.replicas import ParameterIndex, split_by_size
+from harness.torch_internals import count_accumulation_hooks
 
 # Only the last bucket cannot be sent during backward, so even a mid-sized model gets several.
 _PIECES = 6
@@ -36,7 +38,7 @@ class Layout:
         self._on_bucket_filled: Callable[[], object] | None = None
         self._arrivals: dict[int, int] = {}
         self._order_hooks: dict[int, RemovableHandle] = {}
-        self._triggers: list[RemovableHandle] = []
+        self._triggers: dict[Tensor, RemovableHandle] = {}
         self._unseen: list[int] = []
         self._listed = 0
         self._placed: list[Tensor] = []
@@ -46,6 +48,9 @@ class Layout:
     def listening(self, on_bucket_filled: Callable[[], object] | None) -> Iterator[None]:
         """Around a backward call: tell of full buckets, and note the order of new gradients."""
         self._hook_unplaced()
+        for parameter in self._triggers if on_bucket_filled else ():
+            if parameter.requires_grad and count_accumulation_hooks([parameter]) > 1:
+                self._trigger_on(parameter)  # last, so that the others still find `.grad`
         self._on_bucket_filled = on_bucket_filled
         try:
             yield
@@ -63,12 +68,18 @@ class Layout:
                 self._order_hooks.pop(index).remove()
             if index not in self.sparse:
                 parameter = self._index.parameters[index]
-                kinds[self._index.owners[index], parameter.dtype, parameter.device].append(index)
+                kind = self._index.owners[index], grad_dtype(parameter), parameter.device
+                kinds[kind].append(index)
         for alike in kinds.values():
             sizes = [self._index.parameters[index].nbytes for index in alike]
             limit = min(self._bucket_bytes, max(sum(sizes) / _PIECES, _WORTH_A_MESSAGE))
             for run in split_by_size(alike, sizes, limit):
                 self._add_bucket(run)
+
+    def has_foreign_hooks(self) -> bool:
+        """Whether other code is called as gradients accumulate, and so may look at them."""
+        own = len(self._order_hooks) + len(self._triggers)
+        return count_accumulation_hooks(self._index.parameters) > own
 
     def outgrown(self) -> list[Tensor]:
         """The parameters that have been resized, or given another type, since they were placed."""
@@ -87,7 +98,7 @@ class Layout:
         self.sparse.update(state["sparse"])
 
     def close(self) -> None:
-        for handle in (*self._order_hooks.values(), *self._triggers):
+        for handle in (*self._order_hooks.values(), *self._triggers.values()):
             handle.remove()
 
     def _add_bucket(self, indices: list[int]) -> None:
@@ -98,7 +109,12 @@ class Layout:
         self._placed_bytes += map(_NBYTES, parameters)
         # One hook per bucket, not per tensor: its last gradient is the cue to send it.
         if (last := parameters[-1]).requires_grad:
-            self._triggers.append(last.register_post_accumulate_grad_hook(self._note_filled))
+            self._trigger_on(last)
+
+    def _trigger_on(self, parameter: Tensor) -> None:
+        if earlier := self._triggers.get(parameter):
+            earlier.remove()
+        self._triggers[parameter] = parameter.register_post_accumulate_grad_hook(self._note_filled)
 
     def _hook_unplaced(self) -> None:
         parameters = self._index.parameters

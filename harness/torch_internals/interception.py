@@ -36,6 +36,11 @@ class BackwardCall:
         arguments = self.roots, tuple(self.seeds), self.retain_graph, self.create_graph, self.inputs
         self.engine(*arguments, allow_unreachable=True, accumulate_grad=True)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether autograd itself adds each gradient to `.grad`, in place."""
+        return not (self.create_graph or torch._dynamo.compiled_autograd.compiled_autograd_enabled)
+
     def losses(self) -> list[Tensor]:
         return [root for root in self.roots if isinstance(root, Tensor) and root.numel() == 1]
 
@@ -120,24 +125,39 @@ _RESCALING_MODULES = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 def watch_grad(
     is_watched: Callable[[Tensor], bool], note: Callable[[Tensor, GradAccess], None]
 ) -> Iterator[None]:
-    """Call `note` before each read or write of a watched tensor's `.grad`."""
+    """Call `note` before each read or write of a watched tensor's `.grad`. May be nested."""
 
+    @_never_compiled
     def read(tensor: Tensor) -> Tensor | None:
         if is_watched(tensor):
             note(tensor, _access_by(sys._getframe(1)))
         return get_grad(tensor)
 
+    @_never_compiled
     def write(tensor: Tensor, grad: Tensor | None = None) -> None:
         if is_watched(tensor):
             note(tensor, GradAccess.ZEROES if grad is None else _access_by(sys._getframe(1)))
         set_grad(tensor, grad)
 
     tensor_class: Any = Tensor
+    outer = vars(Tensor).get("grad")
     tensor_class.grad = property(read, write, write)
     try:
         yield
     finally:
-        del tensor_class.grad
+        if outer:
+            tensor_class.grad = outer
+        else:
+            del tensor_class.grad
+
+
+def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, but with no wrapper to slow each call and hide its caller."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 def _access_by(caller: FrameType) -> GradAccess:

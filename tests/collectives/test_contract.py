@@ -17,11 +17,12 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int
 @pytest.fixture(
     scope="module",
     ids=lambda param: "-".join(map(str, param)),
-    params=[("single", 1, "cpu"), ("torch", 3, "cpu"), ("horovod", 3, "cpu")],
+    params=[("single", 1, False), ("torch", 3, False), ("horovod", 3, False), ("horovod", 3, True)],
 )
 def group(request):
-    name, ranks, device = request.param
-    with closing(Group(Placement(ranks, name if ranks > 1 else "auto", device))) as group:
+    name, ranks, shared_memory = request.param
+    placement = Placement(ranks, name if ranks > 1 else "auto", "cpu", shared_memory=shared_memory)
+    with closing(Group(placement)) as group:
         yield group
 
 
