@@ -26,7 +26,7 @@ from harness.optim.precision import LossScaler, Precision
 from harness.optim.replicas import equalize
 from harness.optim.stepper import Stepper
 from harness.optim.sync import GradientSync
-from harness.optim.update import ClipGrads, restore
+from harness.optim.update import ClipGrads
 from harness.optim.window import AccumulationSchedule
 from harness.optim.wrapper import WrappedOptimizer
 from harness.torch_internals import STEPPED_FLAG, BackwardCall
@@ -311,23 +311,6 @@ class Engine:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return self._precision.autocast()
-
-    @contextmanager
-    def evaluation_weights(self) -> Iterator[bool]:
-        """Switch to an EMA's or a schedule-free optimizer's average. Yields whether any did."""
-        switching = [each for each in self._steppers if each.family.has_evaluation_weights]
-        parameters = [parameter for stepper in switching for parameter in stepper.parameters]
-        before = [parameter.detach().clone() for parameter in parameters]
-        for stepper in switching:
-            stepper.family.eval()
-            stepper.update.exchange_shards(frozen_too=True)
-        try:
-            yield bool(switching)
-        finally:
-            for stepper in switching:
-                stepper.family.train()
-            # The round trip loses bits, and when it is made must not change the training.
-            restore(parameters, before)
 
     def state_dict(self) -> tuple[state.State, state.State]:
         """What all ranks share, which is whole on rank 0 only, and what this rank has alone."""
