@@ -5,6 +5,8 @@ two calls is read as well: if it has no branch and no other call, nothing can co
 """
 
 import dis
+import inspect
+import sys
 import zlib
 from enum import IntEnum
 from functools import lru_cache
@@ -21,9 +23,9 @@ _PREPARING = (
 )
 _CATCHING = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH"}
 _BROKEN = (
-    "the backward call at {} has always been followed by `step()` and `zero_grad()`, so its "
-    "gradient went into the window at once. This time it failed, or those calls changed. Set "
-    "`optimizations.reduce: every_backward`."
+    "the backward call at {} has always been followed by the same calls to step and zero, so its "
+    "gradient went into the window at once. This time it failed, those calls changed, or other "
+    "code came between. Set `optimizations.reduce: every_backward`."
 )
 
 
@@ -33,7 +35,7 @@ class Follows(IntEnum):
     ANYTHING = 0
     STEP = 1
     ZERO_GRAD = 2
-    """After the step. So the trial never sees this gradient."""
+    """After the step, leaving None. So the trial never sees this gradient."""
 
 
 class CallOrder:
@@ -41,14 +43,23 @@ class CallOrder:
 
     def __init__(self) -> None:
         self._follows: dict[int, Follows] = {}
-        self._learning: tuple[int, Stack] | None = None
-        """The place that is being judged, and where the latest call since then was made."""
+        self._helpers: dict[str, str] = {}
+        """The source of each helper that a judgement rests on, and the name of its module."""
+        self._learning: int | None = None
+        """The place that is being judged."""
+        self._latest: Stack = ()
+        """Where the backward call was made, or the latest call since."""
         self._owed: list[Follows] = []
         self._line = ""
 
+    @property
+    def is_learning(self) -> bool:
+        return self._learning is not None
+
     def expected(self) -> Follows | None:
         """After the backward call that is starting. None if it comes from a new place."""
-        return self._follows.get(_digest(user_stack()))
+        self._latest = user_stack()
+        return self._follows.get(_digest(self._latest))
 
     def rely_on(self, follows: Follows) -> None:
         """From here on, anything else is an error."""
@@ -56,28 +67,45 @@ class CallOrder:
 
     def learn(self, is_hopeless: bool) -> None:
         """After a backward call from a new place."""
-        self._follows[place := _digest(stack := user_stack())] = Follows.ANYTHING
+        self._follows[place := _digest(self._latest)] = Follows.ANYTHING
         # A failure that the trial survives would leave part of a batch in the sums.
-        if not (is_hopeless or any(_catches(code) for code, _ in stack)):
-            self._learning = place, stack
+        if not (is_hopeless or any(_catches(code) for code, _ in self._latest)):
+            self._learning = place
 
     def note(self, call: Follows) -> None:
         """The trial has made a plain `step()`, a `zero_grad()`, or else come to another point."""
-        if self._owed and self._owed.pop() is not call:
+        if not (self._owed or self.is_learning):
+            return
+        # Read every time, since the same line may come to call another helper.
+        before, self._latest = self._latest, user_stack()
+        is_straight = _leads_straight(before, self._latest)
+        if self._owed and not (self._owed.pop() is call and is_straight):
             self._owed = []
             raise HarnessError(_BROKEN.format(self._line))
-        if not self._learning:
-            return
-        (place, before), now, self._learning = self._learning, user_stack(), None
-        if call == self._follows[place] + 1 and _leads_straight(before, now):
-            self._follows[place], self._learning = call, (place, now)
+        place, self._learning = self._learning, None
+        if place is not None and call == self._follows[place] + 1 and is_straight:
+            self._follows[place], self._learning = call, place
+            for helper, _ in self._latest[len(before) :]:
+                module = getattr(inspect.getmodule(helper), "__name__", "")
+                self._helpers[_source(helper)] = module
 
     def state_dict(self) -> dict[str, Any]:
         """It may decide the order of additions, so resuming to the bit needs it."""
-        return {"follows": {place: int(each) for place, each in self._follows.items()}}
+        follows = {place: int(each) for place, each in self._follows.items()}
+        return {"follows": follows, "helpers": self._helpers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._follows = {place: Follows(each) for place, each in state.get("follows", {}).items()}
+        """Edited code is judged again. A place's digest sees to that, but for its helpers."""
+        if all(text in _source(sys.modules.get(name)) for text, name in state["helpers"].items()):
+            self._follows = {place: Follows(each) for place, each in state["follows"].items()}
+            self._helpers = dict(state["helpers"])
+
+
+def _source(code_or_module: Any) -> str:
+    try:
+        return inspect.getsource(code_or_module)
+    except (OSError, TypeError):
+        return ""
 
 
 @lru_cache(256)
@@ -87,6 +115,7 @@ def _digest(stack: Stack) -> int:
     return zlib.crc32(repr(facts).encode())
 
 
+@lru_cache(256)
 def _leads_straight(first: Stack, second: Stack) -> bool:
     """Whether the function that made one call goes on to the other, itself or in a helper."""
     if not first or first == second:  # as for `step_optimizer`, which also zeroes

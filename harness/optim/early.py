@@ -14,6 +14,11 @@ _REPLACED = (
     "in batch {} something began to replace `.grad` during backward, while it held the sum of "
     "several batches. Set `optimizations.reduce: every_backward`."
 )
+_USED = (
+    "{} began to use `.grad` during backward in batch {}, when it did not hold that batch's "
+    "gradient alone. If that code affects the weights, that window is not exact; later ones are. "
+    "Set `optimizations.reduce: every_backward` to be exact from the start."
+)
 
 
 class EarlyContribution:
@@ -43,7 +48,13 @@ class EarlyContribution:
         self.reduction = sync.begin_mean(sums, key, self._take) if key else None
 
     def backward(self, call: BackwardCall) -> None:
-        self._sync.backward_locally(call, self.reduction, is_seen=not self._in_place)
+        sync = self._sync
+        # Parameters outside the optimizer keep their gradients, and may join it with them.
+        is_seen = not self._in_place or len(self._parameters) < len(sync.index.parameters)
+        with sync.watching_backward():
+            sync.backward_locally(call, self.reduction, is_seen)
+        if line := sync.use_in_backward:
+            sync.agreement.tell("use in backward", _USED.format(line, sync.batch.index))
         if self.reduction:  # so that all ranks have sent alike, should a collective come next
             self.reduction.send_while(lambda _: True)
         # Re-entrant checkpointing can add to a shared weight's gradient after it has been sent.

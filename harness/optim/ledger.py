@@ -51,8 +51,8 @@ class GradLedger:
         self.was_read = False
         self.line = ""
         """Where it was first read."""
-        self.is_used_in_backward = False
-        """Whether a hook or a custom function has ever had `.grad` in its hands."""
+        self.use_in_backward = ""
+        """Where a hook or a custom function first had `.grad` in its hands, if one ever has."""
 
     def watching(self, reduce_edits: Callable[[], None]) -> AbstractContextManager[None]:
         """`reduce_edits` is called before torch clips gradients that the trial has touched."""
@@ -64,7 +64,8 @@ class GradLedger:
         def note(parameter: Tensor, access: GradAccess) -> None:
             number = numbers[id(parameter)]
             if phases.current is Phase.BACKWARD:
-                self.is_used_in_backward |= access is not GradAccess.CARRIES
+                if access is not GradAccess.CARRIES:
+                    self.use_in_backward = self.use_in_backward or user_line()
             elif access is GradAccess.ZEROES:
                 self._zeroed.add(number)
             elif access is not GradAccess.CARRIES:

@@ -53,6 +53,7 @@ def capture(
         # One that defers because it was told to may well carry a gradient, which is its own.
         "grads": grads if sync.deferring and reduce == "once_per_window" else {},
         "windows": {each.name: each.window.sums.state_dict() for each in steppers},
+        "calls": {each.name: each.calls.state_dict() for each in steppers},
         "tasks": {each.name: each.tasks.state_dict() for each in steppers if each.tasks},
         # Not stored here: merged, they are the state that `shared` lacks.
         "shards": {e.name: e.family.state_dict() for e in steppers if e.update.is_sharded},
@@ -95,6 +96,8 @@ def restore(
     if same_ranks:
         _set_grads(parameters, own[0]["grads"])
         sync.load_state_dict(shared["sync"])
+        for stepper in steppers if "calls" in own[0] else ():
+            stepper.calls.load_state_dict(own[0]["calls"][stepper.name])
     else:  # How the trial treats `.grad` is found out again, which takes a whole window.
         sync.observe_until(max(each.position.end + each.position.length for each in steppers) - 1)
 
@@ -129,7 +132,6 @@ def _capture_optimizer(stepper: Stepper, sync: GradientSync) -> State:
         **groups,
         "setup": setup and setup.state_dict(),
         "task_cosine": stepper.tasks and stepper.tasks.cosine,
-        **stepper.calls.state_dict(),
         **stepper.closures.state_dict(),
         **stepper.window.state_dict(),
         **stepper.update.state_dict(),
@@ -172,7 +174,7 @@ def _restore_optimizer(stepper: Stepper, index: ParameterIndex, state: State) ->
             stepper.setup.load_state_dict(state["setup"])
     else:
         stepper.family.load_state_dict(_in_own_order(stepper, index, state))
-    for part in (stepper.calls, stepper.closures, stepper.window, stepper.update):
+    for part in (stepper.closures, stepper.window, stepper.update):
         part.load_state_dict(state)
 
 

@@ -139,9 +139,9 @@ class Stepper:
         """For the only optimizer. If its `step()` is sure to follow, contribute on the way."""
         sync = self._sync
         if (follows := self.calls.expected()) is None:
-            with sync.watching():  # which one rank is otherwise spared
+            with sync.watching_backward():
                 run_plainly()
-            return self.calls.learn(is_hopeless=sync.grad_is_used_in_backward)
+            return self.calls.learn(is_hopeless=bool(sync.use_in_backward))
         if not (follows and sync.may_contribute_early) or self.has_stepped:
             return run_plainly()
         self.refresh()
@@ -208,11 +208,14 @@ class Stepper:
     @torch.compiler.disable
     def zero_grad(self, *args: Any, **options: Any) -> None:
         with self._phases.enter(Phase.STEP):
-            self.calls.note(Follows.ZERO_GRAD)
             if self.update.is_sharded:
                 self._zero_all_shards(partial(self.optimizer.zero_grad, *args, **options))
             else:
                 self.optimizer.zero_grad(*args, **options)
+            # Adding in place leaves None, which an optimizer tells from zeros.
+            leaves_none = all((*args, *options.values()))
+            leaves_none = leaves_none and (not self.calls.is_learning or self._has_no_grads())
+            self.calls.note(Follows.ZERO_GRAD if leaves_none else Follows.ANYTHING)
         self._sync.note_zeroed(self.indices)
         self._discard_tasks()
 
@@ -288,12 +291,11 @@ class Stepper:
         return self._sync.deferring and not (self.tasks or self._uses_closures)
 
     def _may_add_in_place(self) -> bool:
-        is_clear = all(grad is None for grad in get_grads(self.parameters))
-        return (
-            bool(self._sync.weight)
-            and is_clear
-            and not self._sync.reducer.layout.has_foreign_hooks()
-        )
+        layout = self._sync.reducer.layout
+        return bool(self._sync.weight) and self._has_no_grads() and not layout.has_foreign_hooks()
+
+    def _has_no_grads(self) -> bool:
+        return all(grad is None for grad in get_grads(self.parameters))
 
     def _step_between_batches(self, closure: Closure | None, call: _StepCall) -> Any:
         """From a callback. It is a whole step by itself, and leaves the open window alone."""

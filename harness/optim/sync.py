@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -91,12 +91,12 @@ class GradientSync:
     def may_contribute_early(self) -> bool:
         """Whether the running backward call leaves this rank's own gradient, of one weight."""
         is_own = self.deferring or (self._alone and self.accumulating)
-        is_allowed = self._policy.setting != "every_backward" and not self.grad_is_used_in_backward
+        is_allowed = self._policy.setting != "every_backward" and not self.use_in_backward
         return is_own and is_allowed and not self._split
 
     @property
-    def grad_is_used_in_backward(self) -> bool:
-        return self._ledger.is_used_in_backward
+    def use_in_backward(self) -> str:
+        return self._ledger.use_in_backward
 
     @property
     def has_leaked(self) -> bool:
@@ -105,6 +105,10 @@ class GradientSync:
 
     def watching(self) -> AbstractContextManager[None]:
         return self._ledger.watching(self._reduce_edits)
+
+    def watching_backward(self) -> AbstractContextManager[None]:
+        """Several ranks watch `.grad` all the time, which one rank is spared."""
+        return self.watching() if self._alone else nullcontext()
 
     def begin_batch(self, batch: BatchInfo, accumulating: bool) -> None:
         self.stand_at(batch)
@@ -230,7 +234,7 @@ class GradientSync:
         send = partial(reduction.send_while, is_filled) if reduction else None
         with self.reducer.layout.listening(send):
             call.run()
-        if self.grad_is_used_in_backward:  # A bucket that leaves takes its gradients along.
+        if self.use_in_backward:  # A bucket that leaves takes its gradients along.
             self.reducer.stop_overlapping()
         if is_seen:
             self._ledger.note_produced(produced.union(new_among(range(len(parameters)))))

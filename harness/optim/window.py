@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness.errors import HarnessError
 from harness.optim.gradients import Grads, add, grad_dtype
-from harness.torch_internals import set_grad
+from harness.torch_internals import set_grad, storage_references
 
 _RESIZED = (
     "a parameter went from the shape {} to {} inside an accumulation window. Resize it in a "
@@ -86,7 +86,7 @@ class GradSum:
     def add_terms(
         self, indices: Sequence[int], grads: Grads, weight: float, may_keep: bool = False
     ) -> None:
-        """Add to a batch that has been counted. `may_keep` says that nobody else has `grads`."""
+        """Add to a batch that has been counted. `may_keep` says that `grads` have left `.grad`."""
         if not weight:
             return
         factor, sums, terms, first_terms = weight / self.unit, [], [], {}
@@ -102,7 +102,8 @@ class GradSum:
                 elif total is None and grad.itemsize < 4:
                     self.sums[index] = _widen(grad).mul_(factor)
                 elif total is None:
-                    (self.sums if may_keep and factor == 1 else first_terms)[index] = grad
+                    keeps = may_keep and factor == 1 and _can_be_added_to(grad)
+                    (self.sums if keeps else first_terms)[index] = grad
                 elif total.shape != grad.shape:
                     raise HarnessError(_RESIZED.format(list(total.shape), list(grad.shape)))
                 else:
@@ -226,6 +227,12 @@ _STORED_AS = {
     "closed": "windows_closed",
     "dropped": "windows_dropped",
 }
+
+
+def _can_be_added_to(grad: Tensor) -> bool:
+    """Autograd may give two parameters views of one tensor, and a hook may have kept another."""
+    is_alone = storage_references(grad.untyped_storage()) <= 2  # itself, and that storage object
+    return is_alone and not (grad.is_conj() or grad.is_neg())  # which `_foreach` cannot write to
 
 
 def _scalar(value: float) -> Tensor:

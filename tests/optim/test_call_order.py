@@ -1,7 +1,9 @@
 """Autograd adds into a window's sums only where the code leaves no way for that to be wrong."""
 
+import sys
 from contextlib import nullcontext
 from functools import partial
+from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
 import torch
@@ -12,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from harness.torch_internals import get_grad
 from tests.caching import once
 from tests.exactness import serial
-from tests.exactness.patterns import Plain, mlp
+from tests.exactness.patterns import Plain, mlp, sgd
 from tests.exactness.under_harness import job
 from tests.jobs import assert_same_weights, run_jobs
+from tests.training.trials import train_here, until
 
 FREQUENCY = 3
 SMALL_BUCKETS = {"tensor_fusion_threshold": 200 / 2**20}
@@ -139,6 +142,55 @@ class EditedDuringBackward(Probed):
         return F.mse_loss(self.model[1:](hidden), y)
 
 
+class GradientsThatShareMemory(Probed):
+    """Autograd gives `a` and `b` views of one tensor, and `c` one that is lazily conjugated."""
+
+    def make_model(self):
+        model = mlp()
+        model.a, model.b = (nn.Parameter(torch.randn(4).double()) for _ in "ab")
+        model.c = nn.Parameter(torch.randn(4, dtype=torch.cdouble))
+        return model
+
+    def loss(self, x, y, index):
+        shift = self.model.a.view(1, 4) + self.model.b.view(1, 4)
+        return super().loss((x * self.model.c.conj()).abs() + shift, y, index)
+
+
+class ZerosKeptButSometimesCleared(Probed):
+    """Momentum moves the middle layer in the windows that skip it, since its `.grad` is zeros."""
+
+    def loss(self, x, y, index):
+        hidden = self.model[: 4 if index % 6 < 3 else 2](x)
+        return F.mse_loss(self.model[4](hidden), y)
+
+    def train(self, x, y, index):
+        if index % 6 == 2:
+            self.model.zero_grad()
+        self.loss(x, y, index).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=False)
+
+
+class EditedDuringBackwardLate(Plain):
+    def loss(self, x, y, index):
+        return (EditedDuringBackward if index > 6 else Plain).loss(self, x, y, index)
+
+
+class JoinsWithItsGradient(Plain):
+    """No `zero_grad()` has reached the first layer since it was thawed."""
+
+    def make_optimizer(self):
+        self.model[0].requires_grad_(False)
+        return sgd(self.model[2:].parameters())
+
+    def loss(self, x, y, index):
+        if index == 5:
+            self.model[0].requires_grad_(True)
+        if index == 8:
+            self.optimizer.add_param_group({"params": self.model[0].parameters()})
+        return super().loss(x, y, index)
+
+
 class Fickle(Plain):
     """Nothing in its code shows that what it calls after backward will change."""
 
@@ -147,6 +199,25 @@ class Fickle(Plain):
         self.loss(x, y, index).backward()
         finish()
         self.optimizer.zero_grad()
+
+
+class ClipsLateInAnotherHelper(Plain):
+    def train(self, x, y, index):
+        finish = self.clip_and_step if index > 6 else self.step
+        self.loss(x, y, index).backward()
+        finish()
+
+    def clip_and_step(self):
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.01)
+        self.step()
+
+
+class KeepsZerosLate(Plain):
+    def train(self, x, y, index):
+        to_none = index < 7
+        self.loss(x, y, index).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad(to_none)
 
 
 class WiderGradients(Plain):
@@ -187,6 +258,7 @@ class CompiledAutograd(Plain):
         self.step()
 
 
+REFUSED = [Fickle, ClipsLateInAnotherHelper, KeepsZerosLate]
 OTHERS = [ClearedByCompiledCode, CompiledAutograd]
 OTHERS += [WiderGradients] if hasattr(torch.Tensor, "grad_dtype") else []
 
@@ -194,8 +266,11 @@ OTHERS += [WiderGradients] if hasattr(torch.Tensor, "grad_dtype") else []
 @once
 def trained(ranks):
     make = partial(job, frequency=FREQUENCY, **SMALL_BUCKETS)
-    jobs = {kind.__name__: make(kind) for kind in (*CASES.values(), Fickle, *OTHERS * (ranks > 1))}
-    return run_jobs(jobs | {"remedy": make(Fickle, reduce="every_backward")}, ranks, "torch")
+    kinds = *CASES.values(), *REFUSED, EditedDuringBackwardLate, *OTHERS * (ranks > 1)
+    jobs = {kind.__name__: make(kind) for kind in kinds}
+    jobs |= {("remedy", kind.__name__): make(kind, reduce="every_backward") for kind in REFUSED}
+    jobs["joins"] = make(JoinsWithItsGradient, samples=26)  # Shares differ, but none is empty.
+    return run_jobs(jobs, ranks, "torch")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -206,11 +281,40 @@ def test_is_exact_and_in_place_only_where_that_is_safe(ranks, name):
     assert trained(ranks)[name][0].notices == []
 
 
+@pytest.mark.parametrize("kind", REFUSED)
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_change_that_the_code_does_not_show_is_refused_with_a_remedy(ranks):
-    for refusal in trained(ranks)["Fickle"]:
+def test_a_change_that_the_code_does_not_show_is_refused_with_a_remedy(ranks, kind):
+    for refusal in trained(ranks)[kind.__name__]:
         assert "test_call_order.py" in refusal and "reduce: every_backward" in refusal
-    assert_same_weights(trained(ranks)["remedy"], serial.train(Fickle, FREQUENCY))
+    assert_same_weights(trained(ranks)["remedy", kind.__name__], serial.train(kind, FREQUENCY))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_late_use_of_the_sums_during_backward_is_told(ranks):
+    (notice,) = trained(ranks)["EditedDuringBackwardLate"][0].notices
+    assert notice.startswith("test_call_order.py:") and "during backward in batch 7" in notice
+
+
+def test_a_gradient_that_was_carried_outside_the_optimizer_is_told():
+    (notice,) = trained(2)["joins"][0].notices
+    assert "carry it from batch to batch" in notice
+
+
+def test_a_helper_that_was_edited_before_a_resume_is_read_again(tmp_path, monkeypatch):
+    def trial_with(first_line):
+        name = f"helper_{len(first_line)}"  # Python would not see an edit within the second.
+        (path := tmp_path / f"{name}.py").write_text(
+            f"def step(self):\n    {first_line}\n"
+            "    self.optimizer.step()\n    self.optimizer.zero_grad()\n"
+        )
+        module = module_from_spec(spec := spec_from_file_location("helper", path))
+        monkeypatch.setitem(sys.modules, "helper", module)
+        spec.loader.exec_module(module)
+        return job(type("Edited", (Plain,), {"step": module.step}), FREQUENCY)
+
+    train_here(*until(4, *trial_with("pass"), tmp_path / "run", overshoot=0))
+    resumed = train_here(*trial_with("assert self.model[0].bias.grad.any()"), tmp_path / "run")
+    assert_same_weights([resumed], serial.train(Plain, FREQUENCY))
 
 
 @pytest.mark.parametrize("kind", OTHERS)
