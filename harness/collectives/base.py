@@ -54,6 +54,8 @@ class LocalSums(Protocol):
 
     def finish(self) -> None: ...
 
+    def close(self) -> None: ...
+
 
 class Collectives(ABC):
     """Operations among all ranks, which must call them in the same order.
@@ -153,6 +155,13 @@ class Collectives(ABC):
             self._finish_local_sums()
             self._allreduce(torch.zeros(1, dtype=torch.int32, device="cpu")).wait()
 
+    def close(self) -> None:
+        """Leaves the group. All ranks call it, once they have finished."""
+        if self.local_sums:
+            self.local_sums.close()
+            self.local_sums = None
+        self.group.close()
+
     def _finish_local_sums(self) -> None:
         """Before the back end blocks, since another rank may be waiting for one of them."""
         if self.local_sums:
@@ -185,10 +194,6 @@ class Collectives(ABC):
                 target = part[start : start + width]
                 target.copy_(row[: len(target)])
         return parts
-
-    @abstractmethod
-    def close(self) -> None:
-        """Leaves the group. All ranks call it, once they have finished."""
 
     @abstractmethod
     def _allreduce(self, tensor: Tensor) -> Pending: ...

@@ -63,7 +63,7 @@ class HorovodCollectives(Collectives):
     def close(self) -> None:
         """Horovod crashes if it is started twice, so it runs on until its own exit handler."""
         self._bfloat16.close()
-        self.group.close()
+        super().close()
 
     def _allreduce(self, tensor: Tensor) -> Pending:
         if tensor.dtype == torch.bfloat16 and tensor.nbytes > _MOST_WIDENED_BYTES:

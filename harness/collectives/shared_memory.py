@@ -15,6 +15,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -62,7 +63,7 @@ class SharedSums:
                 return None
             for_good.pop_all()
         assert sums
-        os.register_at_fork(after_in_child=sums.close)  # A worker must not keep its rank alive.
+        _CONNECTED.add(sums)
         return sums
 
     def allreduce(self, tensor: Tensor) -> Pending:
@@ -122,7 +123,19 @@ class SharedSums:
             raise CollectiveError(f"shared memory: {problem}")
 
 
+def _close_all() -> None:
+    for sums in _CONNECTED:
+        sums.close()
+
+
+_CONNECTED: WeakSet[SharedSums] = WeakSet()
+os.register_at_fork(after_in_child=_close_all)  # A worker must not keep its rank alive.
+
+
 def _add_up(rows: list[Tensor], total: Tensor) -> None:
+    if len(rows) > 2 and total.is_floating_point() and total.itemsize < 4:  # to round only once
+        total.copy_(sum(rows[1:], rows[0].float()))
+        return
     torch.add(rows[0], rows[1], out=total)
     for row in rows[2:]:
         total.add_(row)
@@ -161,7 +174,7 @@ def _offer(writers: list[int], size: int, stack: ExitStack) -> list[_Offer]:
         stack.callback(os.close, memory := os.memfd_create("harness-sums"))
         os.ftruncate(memory, size)
         return [_Offer.of(descriptor) for descriptor in (*writers, memory)]
-    except OSError:
+    except (OSError, AttributeError):  # A Python built for an old glibc has no `memfd_create`.
         return []
 
 

@@ -18,9 +18,6 @@ class SingleProcess(Collectives):
     ) -> None:
         super().__init__(RankInfo(), torch.device(device), heartbeat or Heartbeat())
 
-    def close(self) -> None:
-        pass
-
     def _allreduce(self, tensor: Tensor) -> Pending:
         return Pending()
 

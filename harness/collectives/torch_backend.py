@@ -47,7 +47,7 @@ class TorchCollectives(Collectives):
         self._sum = dist.AllreduceOptions()
 
     def close(self) -> None:
-        self.group.close()
+        super().close()
         if self._own and dist.is_initialized():  # A script may have destroyed all groups already.
             dist.destroy_process_group(self._own)
 

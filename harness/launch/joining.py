@@ -23,7 +23,7 @@ from harness.launch.placement import Placement
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CANNOT_SHARE = (
     "distributed.shared_memory has no effect, since the ranks are not all on one machine, in one "
-    "container. The back end sums everything."
+    "container, or the system gives them no memory to share. The back end sums everything."
 )
 
 

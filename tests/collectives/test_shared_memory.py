@@ -28,6 +28,12 @@ def sums_in_the_order_of_the_ranks(c):
     return all(map(torch.equal, tensors, map(partial(reduce, torch.add), terms)))
 
 
+def rounds_bfloat16_once(c):
+    c.allreduce(total := term(c.rank, 999).bfloat16())
+    terms = (term(rank, 999).bfloat16().float() for rank in range(c.size))
+    return torch.equal(total, sum(terms).bfloat16())
+
+
 def waits_on_either_side_of_another_operation(c):
     pending = c.allreduce_async(total := torch.ones(1))
     if c.rank:
@@ -74,8 +80,23 @@ def is_given_up_by_all_if_one_cannot_have_it(c):
     return sums is None and os.listdir("/proc/self/fd") == before
 
 
+def is_given_up_by_a_python_without_memfd(c):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(os, "memfd_create")
+        return SharedSums.connect(c) is None
+
+
+def leaves_no_file_open(c):
+    before = os.listdir("/proc/self/fd")
+    SharedSums.connect(c).close()
+    return os.listdir("/proc/self/fd") == before
+
+
 CHECKS = [
     sums_in_the_order_of_the_ranks,
+    rounds_bfloat16_once,
+    leaves_no_file_open,
+    is_given_up_by_a_python_without_memfd,
     waits_on_either_side_of_another_operation,
     refuses_tensors_that_differ,
     notices_a_rank_that_has_gone_but_left_a_child,
