@@ -67,7 +67,7 @@ class Update:
         if scaler:
             scaler.note_step(overflowed=False)
         if self._setup:
-            self.exchange_shards()
+            self._exchange_shards()
             self._setup.after_step()
         self._emit("on_step")
         return result
@@ -76,13 +76,13 @@ class Update:
         """Whether `run` needs to be told the parameters, or only calls the optimizer."""
         return bool(clip_grads or self._clip or self._precision.drops_non_finite)
 
-    def exchange_shards(self, frozen_too: bool = False) -> None:
+    def _exchange_shards(self) -> None:
         """Give every rank the weights that the others' shards of the optimizer have changed."""
         if self._setup and self.is_sharded:
             for owner, share in enumerate(self._setup.shares):
                 # A frozen parameter with a gradient of zeros is still moved by its momentum.
                 moved = [p for p in share if p.requires_grad or get_grad(p) is not None]
-                broadcast_tensors(self._collectives, share if frozen_too else moved, owner)
+                broadcast_tensors(self._collectives, moved, owner)
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"steps": self._steps, "skipped": self.skipped}
