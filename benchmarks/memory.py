@@ -1,4 +1,4 @@
-"""What checkpoints, resumes and exports take, in units of the state's size.
+"""What accumulation, checkpoints, resumes and exports take, in units of the state's size.
 
 python -m benchmarks.memory [TOPIC ...] [--layers 32] [--backend torch]
 
@@ -13,6 +13,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,14 +21,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import harness
 from harness.runs.checkpoints import export_weights, open_checkpoint
 from harness.torch_internals import TorchDispatchMode
-from tests.jobs import run_jobs
+from tests.jobs import on_ranks, run_jobs
 
 WIDTH = 1024
 ADAMW = {"recipe": "torch.AdamW"}
+SGD = {"recipe": "torch.SGD", "args": {"lr": 1e-3, "momentum": 0}}
+WINDOW, WINDOWS = 4, 4  # DDP reaches its peak in the third
 EMA = {"wrappers": [{"ema": {"decay": 0.9}}]}
 
 
@@ -72,15 +76,26 @@ class Peaks(NamedTuple):
     """In the last validation and checkpoint."""
 
 
+def make_model(layers: int, width: int, dtype: torch.dtype, frozen: bool = False) -> nn.Module:
+    linear = partial(nn.Linear, width, dtype=dtype)
+    body = nn.Sequential(*(linear(width, bias=False) for _ in range(layers)))
+    return nn.Sequential(body.requires_grad_(not frozen), linear(1))
+
+
 class Layers(harness.Trial):
     """Large weights and tiny batches. With `frozen`, only a last small layer trains."""
 
-    def __init__(self, context, layers: int, width: int = WIDTH, frozen: bool = False) -> None:
-        self.context, self.data = context, torch.ones(1, width).expand(240, -1)
+    def __init__(
+        self,
+        context,
+        layers: int,
+        width: int = WIDTH,
+        frozen: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.context, self.data = context, torch.ones(1, width, dtype=dtype).expand(240, -1)
         self._memory, self._peaks = ResidentMemory(), []
-        body = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
-        model = nn.Sequential(body.requires_grad_(not frozen), nn.Linear(width, 1))
-        self.model = context.wrap_model(model)
+        self.model = context.wrap_model(make_model(layers, width, dtype, frozen))
         self.optimizer = context.build_optimizer("main", self.model)
 
     def build_training_data_loader(self):
@@ -105,6 +120,36 @@ class Layers(harness.Trial):
 
     def found(self) -> Any:
         return Peaks(*self._peaks, self._memory.take_peak())
+
+
+class Accumulating(Layers):
+    """Notes the peak of each batch."""
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self._peaks.append(self._memory.take_peak())
+        self.model(batch).mean().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return {}
+
+    def found(self) -> list[int]:
+        return self._peaks[1:]
+
+
+def under_ddp(layers: int, dtype: torch.dtype, *_: Any) -> int:
+    """On a rank: the peak of the same loop, with `no_sync` and gradients that are bucket views."""
+    for size in (4, 8), (layers, WIDTH):  # The first is the warm-up.
+        memory = ResidentMemory()
+        model = DistributedDataParallel(make_model(*size, dtype), gradient_as_bucket_view=True)
+        optimizer = torch.optim.SGD(model.parameters(), fused=dtype is torch.float32)
+        memory.take_peak()
+        for index in range(1, WINDOW * WINDOWS + 1):
+            with model.no_sync() if index % WINDOW else nullcontext():
+                model(torch.ones(6, size[1], dtype=dtype)).mean().backward()
+            if not index % WINDOW:
+                optimizer.step()
+                optimizer.zero_grad()
+    return memory.take_peak()
 
 
 class CopiesToHost(TorchDispatchMode):
@@ -170,6 +215,25 @@ class Bench:
     def copy(self, name: str, to: str) -> str:
         shutil.copytree(self.root / name, self.root / to)
         return to
+
+
+def accumulating(bench: Bench) -> Iterator[Row]:
+    """SGD has no state, so all that is not the weights counts as gradients."""
+    windows = {"aggregation_frequency": WINDOW}
+    for name, dtype in ("float32", torch.float32), ("bfloat16", torch.bfloat16):
+        trial, weights = partial(Accumulating, dtype=dtype), bench.weights * dtype.itemsize / 4
+        ours = bench.train(
+            name, WINDOW * WINDOWS, trial=trial, optimizer=SGD, optimizations=windows
+        )
+        ddp = on_ranks(partial(under_ddp, bench.layers, dtype), 2, "torch")
+        peaks = {
+            "": [max(each.found) for each in ours],
+            ", after two windows": [max(each.found[2 * WINDOW :]) for each in ours],
+            ", under DDP": ddp,
+        }
+        for case, by_rank in peaks.items():
+            what = f"Gradients under accumulation, {name} weights{case}"
+            yield Row(what, "the weights", max(by_rank) / weights - 1)
 
 
 def resuming(bench: Bench) -> Iterator[Row]:
@@ -249,7 +313,10 @@ def freezing(bench: Bench) -> Iterator[Row]:
         yield Row(what, "the frozen weights", written / bench.weights)
 
 
-TOPICS = {each.__name__: each for each in (resuming, sharding, on_device, exporting, freezing)}
+TOPICS = {
+    each.__name__: each
+    for each in (accumulating, resuming, sharding, on_device, exporting, freezing)
+}
 
 
 def main() -> None:
