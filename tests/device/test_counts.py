@@ -26,28 +26,31 @@ class Row(NamedTuple):
     """The most host waits for each real step, on any rank."""
     memory: float
     """The most device memory beside the weights, in units of their size. A plain loop takes 1."""
+    at_first: float
+    """The same from the first batch on, while the trial is watched. That too must fit."""
 
 
 TABLE = [
-    Row(1, "torch", "float32", 1, waits=0, memory=1.05),
-    Row(1, "torch", "float32", 3, waits=0, memory=2.05),
-    Row(1, "torch", "bfloat16", 1, waits=0, memory=1.05),
-    Row(1, "torch", "bfloat16", 3, waits=0, memory=5.05),
-    Row(2, "torch", "float32", 1, waits=0, memory=1.2),
-    Row(2, "torch", "float32", 3, waits=0, memory=3.05),
-    Row(2, "torch", "bfloat16", 1, waits=0, memory=1.2),
-    Row(2, "torch", "bfloat16", 3, waits=0, memory=5.05),
-    Row(2, "torch", "bf16 autocast", 3, waits=0, memory=3.05),
-    Row(2, "torch", "cross entropy", 3, waits=0, memory=3.05),
-    Row(2, "torch", "clipped", 3, waits=0, memory=3.05),
-    Row(2, "torch", "rate on the device", 1, waits=0, memory=1.2),
-    Row(2, "torch", "fastai", 3, waits=0, memory=3.05),
+    Row(1, "torch", "float32", 1, waits=0, memory=1.05, at_first=1.05),
+    Row(1, "torch", "float32", 3, waits=0, memory=1.15, at_first=2.05),
+    Row(1, "torch", "bfloat16", 1, waits=0, memory=1.05, at_first=1.05),
+    Row(1, "torch", "bfloat16", 3, waits=0, memory=3.05, at_first=3.05),
+    Row(2, "torch", "float32", 1, waits=0, memory=1.2, at_first=1.2),
+    Row(2, "torch", "float32", 3, waits=0, memory=1.15, at_first=2.2),
+    Row(2, "torch", "bfloat16", 1, waits=0, memory=1.2, at_first=1.2),
+    Row(2, "torch", "bfloat16", 3, waits=0, memory=3.05, at_first=4.05),
+    Row(2, "torch", "bf16 autocast", 3, waits=0, memory=1.6, at_first=2.6),
+    Row(2, "torch", "cross entropy", 3, waits=0, memory=1.15, at_first=2.2),
+    Row(2, "torch", "clipped", 3, waits=0, memory=1.15, at_first=2.2),
+    Row(2, "torch", "rate on the device", 1, waits=0, memory=1.2, at_first=1.2),
+    # Its `zero_grad()` keeps `.grad`, so autograd cannot add into the sums.
+    Row(2, "torch", "fastai", 3, waits=0, memory=2.15, at_first=2.15),
     # To learn of an overflow:
-    Row(2, "torch", "fp16 autocast", 3, waits=1, memory=3.05),
-    Row(2, "torch", "skip", 3, waits=1, memory=3.05),
+    Row(2, "torch", "fp16 autocast", 3, waits=1, memory=2.1, at_first=2.6),
+    Row(2, "torch", "skip", 3, waits=1, memory=1.15, at_first=2.2),
     # Horovod makes the host wait for each of the eight buckets.
-    Row(2, "horovod", "float32", 1, waits=8, memory=1.2),
-    Row(2, "horovod", "float32", 3, waits=8, memory=3.05),
+    Row(2, "horovod", "float32", 1, waits=8, memory=1.2, at_first=1.2),
+    Row(2, "horovod", "float32", 3, waits=8, memory=1.15, at_first=2.2),
 ]
 
 WIDTH, LAYERS = 64, 16
@@ -151,3 +154,4 @@ def test_peak_memory(row):
     usages = [by_row[row] for by_row in measured(*row[:2])]
     copies = max(max(usage.peaks[SETTLED]) / usage.weights - 1 for usage in usages)
     assert 1 <= copies <= row.memory
+    assert max(max(usage.peaks) / usage.weights - 1 for usage in usages) <= row.at_first
