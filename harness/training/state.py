@@ -13,7 +13,7 @@ from harness.optim import EngineObserver, ManagedOptimizer, fingerprint
 from harness.runs.checkpoints import Checkpoint
 from harness.runs.files import differences
 from harness.runs.store.encoding import Snapshot, encode
-from harness.runs.store.transfer import SMALL_BYTES, Collection, Delivery
+from harness.runs.store.transfer import SMALL_BYTES, Collection, Delivery, placeholders_in
 from harness.torch_internals import renamed_like
 from harness.training import shards
 from harness.training.rank_states import RankStates
@@ -129,7 +129,8 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     run.first_batches = loop.get("first_batches", {})  # for optimizers that the trial builds again
     session.trial.load_state_dict(own.pop("trial"))
     receive_models(context.models, models := part("models"), location, _ADVICE)
-    load_loose_parameters(run.engine, (loose := part("parameters")).receive(to_device=False))
+    loose = part("parameters")
+    load_loose_parameters(run.engine, loose.receive(hosted=placeholders_in(loose.outline)))
     run.progress.load_state_dict(loop)
     run.training_metrics.merged = loop["unreported"]
     session.held.look()  # for the schedulers that the trial has made again

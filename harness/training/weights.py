@@ -13,13 +13,14 @@ from harness.collectives import Collectives
 from harness.errors import UsageError
 from harness.optim import Engine, ManagedOptimizer
 from harness.runs.store.encoding import Placeholder, Snapshot, encode
-from harness.runs.store.transfer import Delivery, overwrite
+from harness.runs.store.transfer import Delivery, overwrite, placeholders_in
 from harness.torch_internals import renamed_like
 from harness.torch_internals.loading import has_own_loading
 
 # A file of frozen weights is written again whole if one of them changes. Less than the smallest is
 # not worth a file that checkpoints share.
 _SMALLEST_FROZEN_FILE, _FULL_FROZEN_FILE = 1 << 20, 64 << 20
+_EXTRA_STATE = "_extra_state"  # how the key ends under which torch puts `get_extra_state()`
 
 
 def model_states(models: Sequence[nn.Module]) -> list[dict[str, Any]]:
@@ -44,19 +45,23 @@ def receive_models(
     models: Sequence[nn.Module], delivery: Delivery, source: str, advice: str = ""
 ) -> None:
     """As `load_models`, but each tensor goes straight to its place as it arrives."""
-    into, taken = {}, set()
+    into, taken, weights = {}, set(), []
     for model, stored in zip(models, delivery.outline, strict=False):
         modules = model.named_modules(remove_duplicate=False)
         # Such a module may convert or ignore what it is given, so it is given the real thing.
         excepted = tuple(name and f"{name}." for name, each in modules if has_own_loading(each))
         own = model.state_dict()
         for name, value in renamed_like(stored, model).items():
+            if name.endswith(_EXTRA_STATE):
+                continue  # The module's own code takes it, and expects it where it was.
+            weights.append(value)
             target = None if name.startswith(excepted) else own.get(name)
             is_awaited = isinstance(value, Placeholder) and value.is_dense and value not in into
             if is_awaited and _is_dense(target) and target.data_ptr() not in taken:
                 taken.add(target.data_ptr())
                 into[value] = partial(overwrite, target)
-    load_models(models, delivery.receive(into=into, to_device=False), source, advice)
+    states = delivery.receive(into=into, hosted=placeholders_in(weights))
+    load_models(models, states, source, advice)
 
 
 def load_models(

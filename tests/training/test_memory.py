@@ -152,8 +152,22 @@ class Keeper(harness.Callback):
         self.tensors = state["tensors"]
 
 
+class WithExtraState(nn.Identity):
+    """Notes where the tensors that it is given are."""
+
+    def __init__(self, keeper):
+        super().__init__()
+        self.get_keepers = keeper.state_dict
+
+    def get_extra_state(self):
+        return self.get_keepers()
+
+    def set_extra_state(self, state):
+        self.given = [each.device for each in state["tensors"]]
+
+
 class Keeping(Wide):
-    """Has such tensors in its `state_dict`, in a callback's, in an attribute and in a reducer."""
+    """Has such tensors in its `state_dict`, a callback's, a module's, an attribute, a reducer."""
 
     def __init__(self, context):
         super().__init__(context)
@@ -161,6 +175,7 @@ class Keeping(Wide):
         self.state_dict, self.load_state_dict = self.own.state_dict, self.own.load_state_dict
         self.reducer = context.wrap_reducer(len, "count", for_validation=False)
         self.held = None
+        self.model.append(WithExtraState(self.own))
 
     def build_callbacks(self):
         return {"keeper": self.callback}
@@ -180,6 +195,7 @@ class Keeping(Wide):
 
     def found(self):
         assert self.places == [list(map(torch.device, self.own.devices))] * 4
+        assert not self.context.get_initial_batch() or self.model[-1].given == self.places[0]
         return self.own.tensors, self.callback.tensors, self.held
 
 

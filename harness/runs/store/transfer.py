@@ -42,7 +42,7 @@ class Delivery:
     """State that rank 0 has, in memory or in a checkpoint. Each rank takes what it needs of it.
 
     All ranks make it together, and receive together. Tensors that were on an accelerator go to
-    the rank's device.
+    the rank's device, but for those that are to be `hosted`.
     """
 
     def __init__(self, collectives: Collectives, source: Snapshot | StoredPart | None) -> None:
@@ -61,25 +61,29 @@ class Delivery:
         return sum(self._specs[name].nbytes for name in placeholder.names) > SMALL_BYTES
 
     def receive(
-        self, without: Iterable[Placeholder] = (), into: Sinks = _NO_SINKS, to_device: bool = True
+        self,
+        without: Iterable[Placeholder] = (),
+        into: Sinks = _NO_SINKS,
+        hosted: Iterable[Placeholder] = (),
     ) -> Any:
         """The state. What this rank does `without` stays a placeholder."""
         unwanted = {name for each in without for name in each.names}
-        tensors = self.receive_tensors(self._nodes.keys() - unwanted, into, to_device)
+        tensors = self.receive_tensors(self._nodes.keys() - unwanted, into, hosted)
         return decode(self._tree, tensors)
 
     def receive_tensors(
-        self, names: Iterable[str], into: Sinks = _NO_SINKS, to_device: bool = True
+        self, names: Iterable[str], into: Sinks = _NO_SINKS, hosted: Iterable[Placeholder] = ()
     ) -> dict[str, Tensor]:
         """Those of the tensors with these names that are in this state."""
         wanted = self._nodes.keys() & names
-        device = self._collectives.device if to_device else None
+        staying = {name for each in hosted for name in each.names}
         sinks = {each.names[0]: sink for each, sink in into.items()}
         received = {}
         for name, stored in self._broadcast(wanted):
             if name in wanted:
                 sink, node = sinks.get(name), self._nodes[name]
                 taken = sink(unpacked(node, stored)) if sink else None
+                device = None if name in staying else self._collectives.device
                 received[name] = unpacked(node, stored, device) if taken is None else taken
             del stored  # before the next one is made
         return received
