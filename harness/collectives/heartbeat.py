@@ -11,7 +11,7 @@ _DTYPE_CODES = {f"torch.{name}": code for code, name in enumerate(_DTYPES)}
 
 # The memory holds these 64-bit words, a ring of the latest operations, and the activity's name.
 # Each word is stored whole, so a reader needs no lock.
-_MARKS, _BATCH, _STOP, _ISSUED, _RING = range(5)
+_MARKS, _BATCH, _STOP, _STORING, _ISSUED, _RING = range(6)
 _RING_LENGTH = 128
 _ACTIVITY = (_RING + _RING_LENGTH) * 8
 _ACTIVITY_LENGTH = 96
@@ -42,6 +42,8 @@ class HeartbeatSnapshot:
     """How many collective operations the rank has started."""
     recent: tuple[int, ...] = ()
     """The last few of them, packed, oldest first."""
+    is_storing: bool = False
+    """Whether a checkpoint is on its way, which would be lost if the rank were ended now."""
 
     @property
     def place(self) -> str:
@@ -89,6 +91,9 @@ class Heartbeat:
     def request_stop(self) -> None:
         self._words[_STOP] = 1
 
+    def note_storing(self, is_storing: bool) -> None:
+        self._words[_STORING] = is_storing
+
     def read(self) -> HeartbeatSnapshot:
         issued = self._words[_ISSUED]
         ring = self._words[_RING : _RING + _RING_LENGTH].tolist()
@@ -100,4 +105,5 @@ class Heartbeat:
             activity=self._memory[_ACTIVITY:].decode(errors="ignore").strip("\0 "),
             issued=issued,
             recent=tuple(ring[index % _RING_LENGTH] for index in range(oldest, issued)),
+            is_storing=bool(self._words[_STORING]),
         )

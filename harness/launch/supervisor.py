@@ -5,7 +5,7 @@ import pickle
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -20,7 +20,7 @@ from harness.launch.failure import (
     StoppedAtRendezvous,
     died,
 )
-from harness.launch.judge import Judge, RankStatus
+from harness.launch.judge import STORING_TIMEOUT, Judge, RankStatus
 from harness.launch.messages import Exited, Finished, Joined, Order, RankEvent, Shared, StackDump
 from harness.launch.output import RankOutput
 from harness.launch.processes import ConnectedProcess
@@ -95,7 +95,21 @@ class Supervisor:
         if isinstance(verdict, Disagreement | Hang):
             self._fetch_stacks()
             verdict = judge.verdict(self._statuses) or verdict
+        if not isinstance(verdict, Hang):  # It may be the storage that hangs.
+            self._await_checkpoint()
         raise verdict
+
+    def _await_checkpoint(self) -> None:
+        """A rank 0 that has failed or finished has waited for it already, or is dead."""
+        first, stop = self._statuses[0], active_request()
+        first.snapshot = replace(first.snapshot, is_storing=first.joined)  # until fresh news comes
+        self._listen_until(
+            lambda: (
+                bool(first.failure or first.finished or stop.forced)
+                or not first.snapshot.is_storing
+            ),
+            STORING_TIMEOUT,
+        )
 
     def _fetch_stacks(self) -> None:
         running = [rank for rank in self._alive if not self._statuses[rank].finished]

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from harness.collectives.heartbeat import Heartbeat
 from harness.launch.children import exit_at_once
 from harness.launch.failure import RankFailure, StoppedAtRendezvous, qualified_name
-from harness.launch.judge import CAUSE_TIMEOUT, Judge, RankStatus
+from harness.launch.judge import CAUSE_TIMEOUT, STORING_TIMEOUT, Judge, RankStatus
 from harness.launch.store import POLL_INTERVAL, RendezvousStore
 from harness.launch.streams import flush_output
 from harness.launch.tracebacks import thread_stack
@@ -78,7 +78,13 @@ class Watchdog:
                 os.write(self._stderr, f"{self._verdict}\n".encode(errors="replace"))
             if reporter == self._rank:
                 self._sign_off()
+            self._await_checkpoint()
             exit_at_once(self._verdict.exit_code)
+
+    def _await_checkpoint(self) -> None:
+        deadline = time.monotonic() + STORING_TIMEOUT
+        while self._heartbeat.read().is_storing and time.monotonic() < deadline:
+            time.sleep(POLL_INTERVAL)
 
     def _await_verdict(self) -> tuple[int | None, RankFailure | None]:
         """The rank that reports, and what this one is to say. Both are None if all went well."""

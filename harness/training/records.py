@@ -63,12 +63,10 @@ class Records:
             parts = state.capture(session)
             if parts and self._store and self._log:
                 self._log.sync()
+                self._store.wait()  # or the end of the last write would pass for this one's
+                session.run.collectives.heartbeat.note_storing(True)
                 self.checkpoint = self._store.save(
-                    batches,
-                    parts,
-                    metric=metric,
-                    info=self._info(),
-                    on_stored=lambda location: self._folder.update(checkpoint=location),
+                    batches, parts, metric=metric, info=self._info(), on_stored=self._note_stored
                 )
             self._tell_callbacks_once_stored()
 
@@ -86,6 +84,10 @@ class Records:
                 self._store.wait()
             except HarnessError as error:
                 self._session.run.notify(str(error))
+
+    def _note_stored(self, location: str) -> None:
+        self._folder.update(checkpoint=location)
+        self._session.run.collectives.heartbeat.note_storing(False)
 
     def _tell_callbacks_once_stored(self) -> None:
         callbacks, collectives = self._session.callbacks, self._session.run.collectives

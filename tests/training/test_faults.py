@@ -11,8 +11,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks.faults import Project
+from harness.launch.failure import RankFailure
 from harness.runs import RunFolder
 from harness.runs.checkpoints import open_checkpoint
+from harness.runs.storage import Storage
+from tests.jobs import run_jobs
+from tests.training.trials import Simple, settings
 
 PATIENT_TRIAL = """
 import pathlib, time
@@ -26,6 +30,18 @@ class Patient(Noisy):
             time.sleep(0.02)
         return super().train_batch(batch, epoch_idx, batch_idx)
 """
+
+
+class FailsDuringWrite(Simple):
+    """Rank 1 fails in the batch after a checkpoint, which the storage takes a second to commit."""
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        if batch_idx == 0:
+            publish = Storage.publish
+            Storage.publish = lambda *arguments: time.sleep(1) or publish(*arguments)
+        if batch_idx == 2 and self.context.distributed.rank == 1:
+            raise KeyError("bad label")
+        return super().train_batch(batch, epoch_idx, batch_idx)
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +65,13 @@ def test_a_trial_restarts_after_a_rank_is_killed(project):
     assert project.run("restarted", "max_restarts=1").state == "completed"
     assert RunFolder(project.path / "restarted").record()["restarts"] == 1
     assert project.ending("restarted") == project.ending("unbroken")
+
+
+def test_another_ranks_failure_does_not_cost_the_checkpoint_that_is_being_written(tmp_path):
+    config = settings(4, min_checkpoint_period={"batches": 2})
+    with pytest.raises(RankFailure, match="bad label"):
+        run_jobs({"job": (FailsDuringWrite, config, tmp_path)}, 2, "torch")
+    assert open_checkpoint(tmp_path).batches == 2
 
 
 def test_sigterm_checkpoints_and_the_printed_command_finishes_the_run(project):
