@@ -10,6 +10,7 @@ from harness.launch.failure import Disagreement, Hang, RankDied, RankFailure
 from harness.launch.placement import Placement
 
 CAUSE_TIMEOUT = 3.0  # Seconds for a cause to become known, after only its effect has.
+STORING_TIMEOUT = 60.0  # Seconds for rank 0 to finish a checkpoint, after another has failed.
 _LONGEST_STEP = 2.0  # After a longer gap it is the judge that was suspended, and saw nothing.
 
 
@@ -88,8 +89,10 @@ def _disagreement(ranks: Sequence[RankStatus], index: int) -> Disagreement:
         else:
             calls[rank] = "has finished" if each.finished else "has not reached it"
     tally = list(calls.values())
+    # News of the others may only be late, so they are not to blame.
+    known = [r for r, each in enumerate(ranks) if each.finished or each.snapshot.operation(index)]
     odd_one = min(
-        reversed(calls), key=lambda rank: (not ranks[rank].finished, tally.count(calls[rank]))
+        reversed(known), key=lambda rank: (not ranks[rank].finished, tally.count(calls[rank]))
     )
     return Disagreement(
         f"The ranks disagree about collective operation {index + 1:,}. Every rank must make the "

@@ -53,6 +53,11 @@ def test_a_disagreement_explains_an_abort_but_not_an_exception(first_verdict):
     assert first_verdict([[rank(4, 8), rank(4, 9, failure=CAUSE)]]) == (0, CAUSE)
 
 
+def test_a_rank_whose_news_is_late_is_not_blamed_for_a_disagreement(first_verdict):
+    _, verdict = first_verdict([[rank(4, 8), rank(4, 9), rank(4, 8), rank(4)]])
+    assert verdict.rank == 1
+
+
 def test_a_hang_is_a_timeout_without_progress_on_any_rank(first_verdict):
     when, verdict = first_verdict([[rank(4), rank()]] * 9)
     assert (when, type(verdict).__name__, verdict.rank) == (6, "Hang", 1)
