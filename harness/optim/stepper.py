@@ -283,6 +283,7 @@ class Stepper:
         """The window's, to contribute to."""
         sums = self.window.sums
         if not (sums.weight or sums.slots) and self._sums_in_buckets():
+            self._sync.reducer.release(only_narrow=True)  # They are idle until the window's end.
             sums.slots = self._sync.reducer.slots_for_sums(self.indices)
         return sums
 

@@ -89,7 +89,8 @@ class GradSum:
         """Add to a batch that has been counted. `may_keep` says that `grads` have left `.grad`."""
         if not weight:
             return
-        factor, sums, terms, first_terms = weight / self.unit, [], [], {}
+        factor, sums, terms = weight / self.unit, [], []
+        first_terms: dict[int, Tensor] = {}
         with torch.no_grad():
             for index, grad in zip(indices, grads, strict=True):
                 if grad is None:
@@ -121,7 +122,7 @@ class GradSum:
             if self.sums:
                 torch._foreach_mul_(list(self.sums.values()), self.unit / weight)
             self.unit = weight
-        lent = {}
+        lent: dict[int, Tensor] = {}
         for index, total in (self.slots | self.sums).items():
             if (p := parameters.get(index)) is None or total.is_sparse:
                 continue

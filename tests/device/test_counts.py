@@ -38,7 +38,7 @@ TABLE = [
     Row(2, "torch", "float32", 1, waits=0, memory=1.2, at_first=1.2),
     Row(2, "torch", "float32", 3, waits=0, memory=1.15, at_first=2.2),
     Row(2, "torch", "bfloat16", 1, waits=0, memory=1.2, at_first=1.2),
-    Row(2, "torch", "bfloat16", 3, waits=0, memory=3.05, at_first=4.05),
+    Row(2, "torch", "bfloat16", 3, waits=0, memory=3.05, at_first=3.2),
     Row(2, "torch", "bf16 autocast", 3, waits=0, memory=1.6, at_first=2.6),
     Row(2, "torch", "cross entropy", 3, waits=0, memory=1.15, at_first=2.2),
     Row(2, "torch", "clipped", 3, waits=0, memory=1.15, at_first=2.2),
