@@ -69,7 +69,8 @@ class GradReducer:
 
     def slots_for_sums(self, indices: Collection[int]) -> dict[int, Tensor]:
         """Zeros in which these parameters' gradients can be added up, and sent without a copy."""
-        slots, wanted = {}, set(indices)
+        slots: dict[int, Tensor] = {}
+        wanted = set(indices)
         for bucket in self.layout.buckets:
             if not bucket.is_narrow and wanted.issuperset(bucket.indices):
                 slots |= bucket.cleared()

@@ -60,7 +60,8 @@ class Baseline:
         entries: Entries = {}
         lost: dict[str, str] = {}
         made, ignored = set(), set()  # new objects that bear on training, and all others
-        incomplete, caching = set(), set()  # owners of what is left out
+        incomplete: set[str] = set()  # owners of what is left out
+        caching: set[str] = set()
         for name, slot in walk.slots.items():
             if slot.owner in ignored:
                 ignored.add(name)

@@ -81,6 +81,9 @@ class Walk:
     had in an `earlier` walk, so that a second name for one may move on to another.
     """
 
+    slots: dict[str, Slot]
+    objects: MutableMapping[str, Any]
+
     def __init__(
         self, roots: Mapping[str, Any], managed: Mapping[str, Any], earlier: "Walk | None" = None
     ) -> None:
@@ -108,8 +111,7 @@ class Walk:
 
     def _walk(self) -> set[int]:
         """Returns the objects whose names others have taken."""
-        self.slots: dict[str, Slot] = {}
-        self.objects: MutableMapping[str, Any] = dict(self._named)
+        self.slots, self.objects = {}, dict(self._named)
         homes = dict(self._homes)
         seen = self.managed | set(map(id, self.roots.values()))
         holders, displaced = {name: key for key, name in homes.items()}, set()
