@@ -89,8 +89,8 @@ class GradSum:
         """Add to a batch that has been counted. `may_keep` says that `grads` have left `.grad`."""
         if not weight:
             return
-        factor, sums, terms = weight / self.unit, [], []
-        first_terms: dict[int, Tensor] = {}
+        self._change_unit(weight)
+        sums, terms = [], []
         with torch.no_grad():
             for index, grad in zip(indices, grads, strict=True):
                 if grad is None:
@@ -99,29 +99,21 @@ class GradSum:
                 if total is None and (slot := self.slots.pop(index, None)) is not None:
                     total = self.sums[index] = slot
                 if grad.is_sparse or (total is not None and total.is_sparse):
-                    self.sums[index] = add(total, _widen(grad) * factor)
-                elif total is None and grad.itemsize < 4:
-                    self.sums[index] = _widen(grad).mul_(factor)
+                    self.sums[index] = add(total, _wide_copy(grad))
                 elif total is None:
-                    keeps = may_keep and factor == 1 and _can_be_added_to(grad)
-                    (self.sums if keeps else first_terms)[index] = grad
+                    keeps = may_keep and _can_be_added_to(grad)
+                    self.sums[index] = grad if keeps else _wide_copy(grad)
                 elif total.shape != grad.shape:
                     raise HarnessError(_RESIZED.format(list(total.shape), list(grad.shape)))
                 else:
                     sums.append(total)
                     terms.append(grad)
             if sums:
-                torch._foreach_add_(sums, terms, alpha=factor)
-            if first_terms:
-                weighted = torch._foreach_mul(list(first_terms.values()), _scalar(factor))
-                self.sums.update(zip(first_terms, weighted, strict=True))
+                torch._foreach_add_(sums, terms)
 
     def lend(self, parameters: dict[int, Tensor], weight: float) -> dict[int, Tensor]:
         """Make the sums `.grad`, for autograd to add a batch of this weight. Returns those lent."""
-        if weight != self.unit:
-            if self.sums:
-                torch._foreach_mul_(list(self.sums.values()), self.unit / weight)
-            self.unit = weight
+        self._change_unit(weight)
         lent: dict[int, Tensor] = {}
         for index, total in (self.slots | self.sums).items():
             if (p := parameters.get(index)) is None or total.is_sparse:
@@ -170,6 +162,12 @@ class GradSum:
         self.samples += state.get("samples", state["weight"])
         for number, later in state.get("later", {}).items():
             self.later.setdefault(number, GradSum()).absorb(later, parameters)
+
+    def _change_unit(self, weight: float) -> None:
+        """The sums are scaled, never the term, so the bits are the same if autograd adds it."""
+        if weight != self.unit and self.sums:
+            torch._foreach_mul_(list(self.sums.values()), self.unit / weight)
+        self.unit = weight
 
 
 class Window:
@@ -233,14 +231,10 @@ _STORED_AS = {
 def _can_be_added_to(grad: Tensor) -> bool:
     """Autograd may give two parameters views of one tensor, and a hook may have kept another."""
     is_alone = storage_references(grad.untyped_storage()) <= 2  # itself, and that storage object
-    return is_alone and not (grad.is_conj() or grad.is_neg())  # which `_foreach` cannot write to
+    is_lazy_view = grad.is_conj() or grad.is_neg()  # which `_foreach` cannot write to
+    return is_alone and grad.itemsize >= 4 and not is_lazy_view
 
 
-def _scalar(value: float) -> Tensor:
-    """A Python number would be made into a tensor again for each gradient."""
-    return torch.tensor(value, dtype=torch.float64, device="cpu")
-
-
-def _widen(grad: Tensor) -> Tensor:
+def _wide_copy(grad: Tensor) -> Tensor:
     """Sixteen bits would lose small terms, and overflow on weights such as token counts."""
-    return grad.float() if grad.itemsize < 4 else grad
+    return grad.float() if grad.itemsize < 4 else grad.clone()
