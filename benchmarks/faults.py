@@ -248,6 +248,7 @@ class Project:
         for part in parts.values():
             if isinstance(part, dict):
                 part.pop("callbacks", None)  # The tracker's name for the run.
+                part.get("engine", {}).pop("calls", None)  # Digests of the trial's code.
         return {"rows": rows} | parts
 
 

@@ -36,8 +36,8 @@ def self_test() -> None:
     checks: dict[str, Callable[[Tensor], bool]] = {
         "torch.autograd._engine_run_backward": _backward_is_intercepted,
         "the callers of Tensor.grad": _accesses_are_recognised,
-        "how autograd accumulates into Tensor.grad": _autograd_adds_in_place,
         "Tensor._version": _changes_are_counted,
+        "how autograd accumulates into Tensor.grad": _autograd_adds_in_place,
         "Tensor._use_count and torch._C._storage_Use_Count": _holders_are_counted,
         "what a cross entropy's graph saves": _denominators_are_found,
         "the kernels that a cross entropy calls": _cross_entropies_are_seen,

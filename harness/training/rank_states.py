@@ -14,14 +14,14 @@ State = dict[str, Any]
 _INHERITED = "engine", "reducers"
 
 
-class _Sum(NamedTuple):
+class _WindowSum(NamedTuple):
     """One parameter's dense sum of gradients, in multiples of `unit`."""
 
     values: Any
     unit: float
 
 
-_Sums = dict[tuple[Any, ...], _Sum]
+_Sums = dict[tuple[Any, ...], _WindowSum]
 
 
 class RankStates:
@@ -101,13 +101,13 @@ def _receive_sums(part: Delivery, totals: _Sums) -> State:
     return state
 
 
-def _add_to(total: _Sum, unit: float, term: Tensor) -> Any:
+def _add_to(total: _WindowSum, unit: float, term: Tensor) -> Any:
     return total.values.add_(term.to(total.values.device), alpha=unit / total.unit)
 
 
 def _dense_sums(state: State) -> _Sums:
     return {
-        (place, index): _Sum(each, window.get("unit", 1.0))
+        (place, index): _WindowSum(each, window.get("unit", 1.0))
         for place, window in _windows(state)
         for index, each in window["sums"].items()
         if (each.is_dense if isinstance(each, Placeholder) else not each.is_sparse)

@@ -1,6 +1,6 @@
 """The back ends' contract holds for tensors on a device."""
 
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from unittest.mock import patch
 
 import pytest
@@ -9,19 +9,16 @@ import torch
 from harness.launch.ranks import Placement
 from tests import stand_in
 from tests.collectives import test_contract
+from tests.group import Group
 
 globals().update({name: test for name, test in vars(test_contract).items() if name[:5] == "test_"})
 
 
 @pytest.fixture(scope="module", params=["torch", "horovod"])
 def group(request):
-    with ThreadPoolExecutor(1) as pool:
-        with stand_in.plugged_in():
-            group = test_contract.Group(pool, request.param, Placement(2, request.param, "cuda"))
-            group.run(lambda c: None)
+    with stand_in.plugged_in(), closing(Group(Placement(2, request.param, "cuda"))) as group:
         group.device = stand_in.DEVICE_TYPE
         yield group
-        group.close()
 
 
 @pytest.mark.parametrize("group", ["horovod"], indirect=True)

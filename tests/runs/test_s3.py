@@ -106,7 +106,7 @@ def test_frozen_weights_are_copied_within_the_store_unless_they_were_harmed(s3, 
         location = save(store, batches, frozen=frozen)
     assert calls == ["PUT", "copy", "copy"]
     [file] = s3.glob(f"{location}/frozen-*")
-    s3.pipe_file(file, s3.cat_file(file)[:-1] + b"?")
+    s3.pipe_file(file, s3.cat_file(file)[:-1] + b"\xff")
     assert value_of(CheckpointStore(store.location).latest(lambda message: None)) == 2
     save(store, 4, frozen=frozen)
     assert calls.count("PUT") == 2  # with the harm
