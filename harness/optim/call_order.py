@@ -56,6 +56,10 @@ class CallOrder:
     def is_learning(self) -> bool:
         return self._learning is not None
 
+    @property
+    def owes_zero_grad(self) -> bool:
+        return self._owed == [Follows.ZERO_GRAD]
+
     def expected(self) -> Follows | None:
         """After the backward call that is starting. None if it comes from a new place."""
         self._latest = user_stack()

@@ -58,7 +58,8 @@ class EarlyContribution:
         if self.reduction:  # so that all ranks have sent alike, should a collective come next
             self.reduction.send_while(lambda _: True)
         # Re-entrant checkpointing can add to a shared weight's gradient after it has been sent.
-        self._collect(sorted(self._parameters.keys() - self._waiting), self._late)
+        if len(self._waiting) < len(self._parameters):
+            self._collect(sorted(self._parameters.keys() - self._waiting), self._late)
         self._collect(sorted(self._waiting), self._sums)
         while self._batch_grads:
             index, grad = self._batch_grads.popitem()

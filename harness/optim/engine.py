@@ -92,7 +92,7 @@ class Engine:
     # Setting up
 
     def add_observer(self, observer: EngineObserver) -> None:
-        self._phases.observers.append(observer)
+        self._phases.add_observer(observer)
 
     def add_model(self, model: nn.Module) -> None:
         self.models.append(model)
@@ -199,7 +199,7 @@ class Engine:
         for stepper in self._steppers:
             stepper.abort_batch()
         self._sync.abort_batch()
-        self._phases.forget_failure()
+        self._phases.failure = None
 
     def backward(
         self, loss: Tensor, weight: float | None, *, keep_local: bool = False, **options: Any
@@ -395,13 +395,14 @@ class Engine:
         is_special = self._abortable or self.scaler or steppers[0].tasks or not call.is_plain
         return run() if is_special or caller is not Phase.BATCH else steppers[0].backward(call, run)
 
-    @contextmanager
-    def _scaled(self, call: BackwardCall) -> Iterator[None]:
+    def _scaled(self, call: BackwardCall) -> AbstractContextManager[None]:
         """Under fp16, scale for this call alone, so that the trial only sees true gradients."""
-        if not (scaler := self._precision.own_scaler):
-            yield
-            return
-        index, scale = self._sync.index, scaler.get_scale()
+        scaler = self._precision.own_scaler
+        return self._scaled_by(scaler.get_scale(), call) if scaler else _NOTHING
+
+    @contextmanager
+    def _scaled_by(self, scale: float, call: BackwardCall) -> Iterator[None]:
+        index = self._sync.index
         others = (leaf for leaf in call.leaves() if id(leaf) not in index.numbers)
         parameters = [*index.parameters, *others]
         gradients.scale(parameters, scale)

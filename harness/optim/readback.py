@@ -8,9 +8,10 @@ class Readback:
     """A tensor on its way to the host. One that is there already is not copied."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._copy = tensor.detach().to("cpu", non_blocking=True)
+        self._copy = tensor.detach()
         self._copied = None if tensor.is_cpu else torch.Event(tensor.device)
         if self._copied:
+            self._copy = self._copy.to("cpu", non_blocking=True)
             self._copied.record()
 
     def is_ready(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from harness.callers import user_line
 from harness.errors import HarnessError
@@ -210,7 +211,7 @@ class Stepper:
         with self._phases.enter(Phase.STEP):
             if self.update.is_sharded:
                 self._zero_all_shards(partial(self.optimizer.zero_grad, *args, **options))
-            else:
+            elif not self._has_nothing_to_zero():
                 self.optimizer.zero_grad(*args, **options)
             # Adding in place leaves None, which an optimizer tells from zeros.
             leaves_none = all((*args, *options.values()))
@@ -294,6 +295,12 @@ class Stepper:
     def _may_add_in_place(self) -> bool:
         layout = self._sync.reducer.layout
         return bool(self._sync.weight) and self._has_no_grads() and not layout.has_foreign_hooks()
+
+    def _has_nothing_to_zero(self) -> bool:
+        """After a batch that was added in place. Any `zero_grad` but torch's may do more."""
+        if not self.calls.owes_zero_grad or self.closes_now:
+            return False
+        return getattr(self.optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
 
     def _has_no_grads(self) -> bool:
         return all(grad is None for grad in get_grads(self.parameters))

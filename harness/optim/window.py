@@ -90,6 +90,8 @@ class GradSum:
         if not weight:
             return
         self._change_unit(weight)
+        if not grads:
+            return
         sums, terms = [], []
         with torch.no_grad():
             for index, grad in zip(indices, grads, strict=True):
