@@ -5,6 +5,7 @@ call orders memory on any processor, and a pipe ends when its writer dies. The f
 since containers cap /dev/shm, and so it has no name that could be left behind.
 """
 
+import ctypes
 import mmap
 import os
 import struct
@@ -25,6 +26,7 @@ from harness.collectives.base import CollectiveError, Collectives, Pending
 _ROW_BYTES = 1 << 20  # A larger tensor goes in pieces, which stay in the cache.
 _WORTH_SHARING_OUT = 1 << 18  # bytes of other ranks' terms; less is not worth a second meeting
 _TAG = struct.Struct("I")
+_MFD_CLOEXEC = 1
 
 
 class SharedSums:
@@ -171,10 +173,14 @@ class _Offer(NamedTuple):
 def _offer(writers: list[int], size: int, stack: ExitStack) -> list[_Offer]:
     """The pipes into this rank, and last some memory, of which only rank 0's is used."""
     try:
-        stack.callback(os.close, memory := os.memfd_create("harness-sums"))
+        # conda's Pythons are built for an old glibc, and so have no `os.memfd_create`.
+        memory = ctypes.CDLL(None).memfd_create(b"harness-sums", _MFD_CLOEXEC)
+        if memory < 0:
+            return []
+        stack.callback(os.close, memory)
         os.ftruncate(memory, size)
         return [_Offer.of(descriptor) for descriptor in (*writers, memory)]
-    except (OSError, AttributeError):  # A Python built for an old glibc has no `memfd_create`.
+    except OSError:
         return []
 
 

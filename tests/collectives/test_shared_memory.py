@@ -80,10 +80,13 @@ def is_given_up_by_all_if_one_cannot_have_it(c):
     return sums is None and os.listdir("/proc/self/fd") == before
 
 
-def is_given_up_by_a_python_without_memfd(c):
+def works_on_a_python_without_memfd(c):
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(os, "memfd_create")
-        return SharedSums.connect(c) is None
+        patch.delattr(os, "memfd_create", raising=False)
+        sums = SharedSums.connect(c)
+    sums.allreduce(total := torch.ones(1)).wait()
+    sums.close()
+    return total.item() == c.size
 
 
 def leaves_no_file_open(c):
@@ -96,7 +99,7 @@ CHECKS = [
     sums_in_the_order_of_the_ranks,
     rounds_bfloat16_once,
     leaves_no_file_open,
-    is_given_up_by_a_python_without_memfd,
+    works_on_a_python_without_memfd,
     waits_on_either_side_of_another_operation,
     refuses_tensors_that_differ,
     notices_a_rank_that_has_gone_but_left_a_child,
