@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -100,5 +101,7 @@ def _start_trace(device: torch.device) -> torch.profiler.profile:
     trace = torch.profiler.profile(
         activities=[kinds.CPU, kinds.CUDA] if device.type == "cuda" else [kinds.CPU]
     )
-    trace.start()
+    with warnings.catch_warnings():  # torch 2.11 warns of cycles, of which this trace has one.
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        trace.start()
     return trace
