@@ -450,7 +450,8 @@ def test_a_compiled_model_is_exact_and_comes_in_pieces_that_overlap():
 
         def weights(self):
             pieces = sum(m._compiled_call_impl is not None for m in self.model.modules())
-            assert self.graphs > 0 and pieces > 1
+            assert pieces > 1
+            assert self.graphs > 0 or torch.__version__ < "2.12"  # which skips its own modules
             return super().weights()
 
     class Reference(Plain):

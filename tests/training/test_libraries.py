@@ -47,7 +47,9 @@ def contrast(model, x, y, index):
 def contrast_functionally(model, x, y, index):
     z = model(x)
     if dist.is_initialized():
-        z, y = (functional.all_gather_single(each, 0, dist.group.WORLD) for each in (z, y))
+        # Older torch has it by another name.
+        gather = getattr(functional, "all_gather_single", functional.all_gather_tensor_autograd)
+        z, y = (gather(each, 0, dist.group.WORLD) for each in (z, y))
     return F.cross_entropy(z @ y.T, torch.arange(len(z)))
 
 
