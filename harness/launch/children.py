@@ -23,6 +23,7 @@ def prepare_children() -> None:
     # At exit, multiprocessing terminates the workers that are left, and waits for them.
     atexit.register(_rank_is_exiting().write, b"\1")
     in_every_loader_worker(_guard_worker)
+    _fork_by_default()
 
 
 def exit_at_once(code: int) -> NoReturn:
@@ -34,6 +35,15 @@ def exit_at_once(code: int) -> NoReturn:
         _remove_temporary_folder()
     finally:
         os._exit(code)
+
+
+def _fork_by_default() -> None:
+    """From Python 3.14 on, each epoch's workers would import torch anew, and be unguarded.
+
+    `set_start_method` would make a trial's own call of it fail.
+    """
+    default = multiprocessing.context._default_context  # noqa: SLF001
+    vars(default)["_default_context"] = multiprocessing.get_context("fork")
 
 
 @functools.cache

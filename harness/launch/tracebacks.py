@@ -34,7 +34,8 @@ def user_traceback(error: BaseException) -> str:
 
 def dumped_stack(dump: str) -> str:
     """The main thread's frames from faulthandler's dump, which lists them last, innermost first."""
-    last_thread = dump.rpartition("(most recent call first):")[2]
+    in_python = dump.partition("C stack trace")[0]  # which follows from Python 3.14 on
+    last_thread = in_python.rpartition("(most recent call first):")[2]
     frames = [
         FrameSummary(file, int(line), function)
         for file, line, function in reversed(_DUMPED_FRAME.findall(last_thread))

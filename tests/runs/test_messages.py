@@ -49,7 +49,7 @@ def test_a_warning_of_ours_comes_without_its_source_line(tmp_path):
         ["run", "experiment.yaml", "--output", LONG, "--resume"],
         ["run", LONG],
         ["show", LONG],
-        ["export", "a", f"{LONG}.pt"],
+        ["export", str(Path(__file__).parents[1] / "stored/format-1"), f"{LONG}.pt"],
     ],
 )
 def test_a_name_that_is_too_long(words):
