@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
+# A file's tests share launches of ranks, so each file stays with one of the two workers.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
 # Asked each time rather than stamped, so that an upgrade of torch is noticed.
 HOROVOD_IS_USABLE := $(BIN)/python -c "from harness.collectives.horovod_status import horovod_status; \
 	raise SystemExit(not horovod_status().usable)"
@@ -27,10 +30,10 @@ demo: $(VENV)/.installed-demo ## Train a small network on two ranks
 	$(BIN)/harness run experiment.yaml
 
 test: system-packages $(VENV)/.installed-dev horovod ## Run the tests; ARGS go to pytest
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-quick: $(VENV)/.installed-dev horovod ## Run a broad share of the tests in under two minutes
-	$(BIN)/python -m pytest -m "not slow and not gpu" $(QUICK) $(ARGS)
+	$(PYTEST) -m "not slow and not gpu" $(QUICK) $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
