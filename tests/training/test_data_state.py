@@ -222,7 +222,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(name):
     assert [name in notice for notice in resumed[0].notices] == [True] * (name in REPLAYED)
 
 
-@pytest.mark.parametrize("name", STREAMS.keys() - {"workers"})
+@pytest.mark.parametrize("name", sorted(STREAMS.keys() - {"workers"}))
 def test_a_stream_with_a_state_is_not_replayed(name):
     assert all(result.found[1] <= 14 for result in trained()[name, "resumed"])
 
