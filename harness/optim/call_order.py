@@ -16,7 +16,7 @@ from typing import Any
 from harness.callers import Stack, user_line, user_stack
 from harness.errors import HarnessError
 
-# What Python 3.10 to 3.14 run to put a call together. Any other instruction may do anything.
+# What Python 3.10 to 3.15 run to put a call together. Any other instruction may do anything.
 _PREPARING = (
     *("LOAD_", "BUILD_", "BINARY_", "MAKE_", "SET_FUNCTION_ATTRIBUTE", "PUSH_NULL", "POP_TOP"),
     *("PRECALL", "KW_NAMES", "RESUME", "NOP", "COPY_FREE_VARS", "EXTENDED_ARG"),
