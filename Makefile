@@ -11,7 +11,7 @@ HOROVOD_IS_USABLE := $(BIN)/python -c "from harness.collectives.horovod_status i
 
 # What `make test-quick` takes its tests from. A folder's new tests join by themselves; mark one
 # `slow` to leave it out. Listing what runs also spares the imports of what does not.
-QUICK := tests/config tests/collectives tests/optim tests/exactness tests/stored \
+QUICK := tests/config tests/optim tests/exactness \
 	$(patsubst %,tests/determined/test_%.py,config names) \
 	$(patsubst %,tests/docs/test_%.py,commands links) \
 	$(patsubst %,tests/registry/test_%.py,errors families fastai fusing groups schedules wrappers) \
