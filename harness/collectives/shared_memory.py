@@ -180,7 +180,7 @@ def _offer(writers: list[int], size: int, stack: ExitStack) -> list[_Offer]:
         stack.callback(os.close, memory)
         os.ftruncate(memory, size)
         return [_Offer.of(descriptor) for descriptor in (*writers, memory)]
-    except OSError:
+    except (OSError, AttributeError):  # glibc has it from 2.27 on.
         return []
 
 
