@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, model_validator
@@ -24,6 +25,14 @@ def without_nulls(value: Any, model: type[BaseModel]) -> Any:
         return value
     known = model.model_fields
     return {key: item for key, item in value.items() if item is not None or key not in known}
+
+
+def is_command(entrypoint: Any) -> bool:
+    """Whether an entrypoint is a script to run, as against the name of a class."""
+    if isinstance(entrypoint, list):
+        return bool(entrypoint) and all(isinstance(word, str) for word in entrypoint)
+    # `trial: MyTrial` is a slip, which has a better message waiting for it.
+    return isinstance(entrypoint, str) and bool(re.match(r"\s*(\./|\S*[^\s:]\s+\S)", entrypoint))
 
 
 def _whole(value: Any) -> Any:
