@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import (
@@ -20,6 +21,7 @@ from harness.config.fields import (
     PositiveCount,
     Section,
     Text,
+    is_command,
     without_nulls,
 )
 from harness.config.problems import Problem, shown
@@ -42,7 +44,7 @@ class _Amount(Section):
 
     @model_validator(mode="after")
     def _has_one_unit(self) -> _Amount:
-        if len(self._given()) != 1:
+        if len(self._given()) != 1 and not isinstance(self, _OpenLength):
             raise ValueError(f"give exactly one of {', '.join(type(self).model_fields)}")
         return self
 
@@ -68,6 +70,23 @@ class Length(_Amount):
     )
     records: PositiveCount | None = Field(default=None, description="Samples, over all ranks.")
     epochs: PositiveCount | None = Field(default=None, description="Passes over the training data.")
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the file leaves the length to its script. That is written as `{}`."""
+        return not self._given()
+
+
+class _OpenLength(Length):
+    """More epochs than any script asks for."""
+
+    @property
+    def unit(self) -> str:
+        return "epochs"
+
+    @property
+    def value(self) -> int:
+        return sys.maxsize
 
 
 class Period(_Amount):
@@ -210,7 +229,9 @@ class Searcher(Section):
     smaller_is_better: Flag = Field(
         default=True, description="False for a metric such as accuracy."
     )
-    max_length: Length = Field(description="How long a trial trains, as in `{epochs: 10}`.")
+    max_length: Length = Field(
+        description="How long a trial trains, as in `{epochs: 10}`. A script may set its own."
+    )
     max_trials: PositiveCount | None = Field(
         default=None,
         description="How many trials to run. `random`, `adaptive_asha` and `tpe` need it.",
@@ -239,6 +260,8 @@ class Searcher(Section):
     def _has_an_end(self) -> Searcher:
         if self.name not in ("single", "grid") and self.max_trials is None:
             raise Problem(("max_trials",), f"required by the {self.name} searcher")
+        if self.name == "adaptive_asha" and self.max_length.is_open:
+            raise Problem(("max_length",), "required by the adaptive_asha searcher, for its rungs")
         return self
 
 
@@ -320,8 +343,8 @@ class Config(Section):
     labels: list[str] = Field(default=[], description="Tags, recorded with the run.")
     entrypoint: Text | Annotated[list[str], Field(min_length=1)] | None = Field(
         default=None,
-        description="The trial, as `module:Class`, imported from the file's folder. "
-        "A Determined project may give a command instead.",
+        description="The trial, as `module:Class`, imported from the file's folder; "
+        "or a script, as `python train.py`.",
     )
     data: dict[str, Any] = Field(
         default={}, description="Anything; read by `context.get_data_config()`."
@@ -376,3 +399,13 @@ class Config(Section):
     environment: Environment = Field(
         default_factory=Environment, description="Environment variables."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_script_may_set_its_length(cls, value: Any) -> Any:
+        if not (isinstance(value, dict) and is_command(value.get("entrypoint"))):
+            return value
+        searcher = {} if value.get("searcher") is None else value["searcher"]
+        if not isinstance(searcher, dict) or searcher.get("max_length") not in (None, {}):
+            return value
+        return value | {"searcher": searcher | {"max_length": _OpenLength()}}
