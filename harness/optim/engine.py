@@ -169,12 +169,21 @@ class Engine:
             checking = self._checks.around(batch) if self._sync.is_averaging else _NOTHING
             with checking, self._precision.autocast():
                 yield
-            self._phases.raise_swallowed()
-            for stepper in steppers:
-                stepper.end_batch(steppers)
+            self._end_steppers()
         self._carries_gradients = bool(self._sync.backward_calls) and not any(
             stepper.has_stepped for stepper in steppers
         )
+        self._after_steps()
+
+    @property
+    def has_worked(self) -> bool:
+        """Whether the latest batch has had a backward call or a step."""
+        return bool(self._sync.backward_calls) or any(each.has_stepped for each in self._steppers)
+
+    def end_batch(self) -> None:
+        """For a batch whose block was left early, as by `break`."""
+        with self._phases.enter(Phase.BATCH):
+            self._end_steppers()
         self._after_steps()
 
     def flush(self, last: BatchInfo) -> None:
@@ -413,6 +422,11 @@ class Engine:
     def _concerns_parameters(self, call: BackwardCall) -> bool:
         tracked = self._sync.index.numbers
         return any(not isinstance(leaf, Tensor) or id(leaf) in tracked for leaf in call.inputs)
+
+    def _end_steppers(self) -> None:
+        self._phases.raise_swallowed()
+        for stepper in self._steppers:
+            stepper.end_batch(self._steppers)
 
     def _after_steps(self) -> None:
         steppers = self._steppers
