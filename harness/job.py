@@ -64,6 +64,8 @@ class Validated:
     batches: int
     epoch: int
     metrics: dict[str, Any]
+    length: float | None = None
+    """How far the trial has got, in `max_length`'s unit, where a script counts that itself."""
 
 
 @dataclass(frozen=True)

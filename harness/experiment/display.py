@@ -57,7 +57,7 @@ class _RunningTrial:
 
     def figures(self, *, all_of_them: bool) -> str:
         parts = []
-        if self.progress and all_of_them:
+        if self.progress and self.progress.samples_per_second and all_of_them:
             parts += [f"epoch {self.progress.epoch}"]
             speed = self.progress.samples_per_second
             parts += [f"{speed:{',.0f' if speed >= 10 else '.2g'}} samples/s"]

@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from harness.runs.events import EventLog
 from harness.runs.files import NON_FINITE, from_strict_json, to_strict_json, writing
@@ -42,7 +42,7 @@ class MetricsLog:
 
     def append(
         self,
-        kind: Literal["training", "validation"],
+        kind: str,
         batches: int,
         epoch: int,
         metrics: Mapping[str, Any],

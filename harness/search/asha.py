@@ -54,8 +54,10 @@ def brackets(searcher: Searcher) -> list[Bracket]:
     return [Bracket(searcher, *bracket) for bracket in zip(depths, quotas, strict=True)]
 
 
-def length_trained(config: Config, started: Started, event: Validated) -> int:
+def length_trained(config: Config, started: Started, event: Validated) -> float:
     """How far a trial has got at a validation, in `max_length`'s unit."""
+    if event.length is not None:
+        return event.length
     length, period = config.searcher.max_length, config.min_validation_period
     if length.unit == "batches" or not event.batches:
         return event.batches

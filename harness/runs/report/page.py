@@ -103,6 +103,8 @@ def _charts(runs: Sequence[RunSummary]) -> list[dict[str, Any]]:
         curves = read_curves(RunFolder(run.path).metrics_file)
         optimizers = {name.partition("/")[0] for _, name in curves if name.endswith("/lr")}
         for (kind, name), curve in curves.items():
+            if kind not in ("training", "validation"):  # a group of a script's own
+                name = f"{kind}/{name}"
             group = _group(kind, name, optimizers)
             # A lone run's training and validation share a chart.
             if len(runs) == 1 and group == "training" and ("validation", name) in curves:

@@ -81,6 +81,11 @@ class Checkpoint:
             return decode(stored.tree, tensors)
 
     def open_part(self, part: str) -> StoredPart:
+        if not self.parts:
+            raise UsageError(
+                f"Checkpoint {self.location} holds a script's own files, which only that script "
+                "knows how to load. Take them from that folder."
+            )
         if part not in self.parts:
             raise HarnessError(
                 f"Checkpoint {self.location} has no {part!r}, only {', '.join(self.parts)}."
@@ -107,7 +112,7 @@ class Checkpoint:
             manifest = self.storage.read(MANIFEST)
         for path in {*self.files, *self.storage.files()} - {MANIFEST}:
             folder, _, name = path.rpartition("/")
-            _write(target / folder if folder else target, name, self._chunks(path))
+            write_chunks(target / folder if folder else target, name, self._chunks(path))
         target.publish(MANIFEST, manifest)
 
     def superseded(self, names: Iterable[str]) -> list[str]:
@@ -233,27 +238,29 @@ def write_checkpoint(
     parts: Mapping[str, Snapshot],
     header: Mapping[str, Any],
     reuse: Callable[[str, Fingerprint], bool],
+    written: Mapping[str, Fingerprint] = {},
 ) -> None:
     """Write `parts`, then the manifest with `header`'s batches, metric and info.
 
     `reuse` is asked for each file of frozen weights, and says whether it has put that in place.
+    `written` are files that are in the folder already, and belong to the checkpoint too.
     """
     # A checkpoint that is being replaced stays whole until its manifest is.
     suffix = f".{secrets.token_hex(4)}" if MANIFEST in storage.names() else ""
-    files: dict[str, Fingerprint] = {}
+    files = dict(written)
     manifest: dict[str, Any] = {"format": FORMAT, **to_strict_json(header)}
     manifest |= {"parts": {}, "files": files}
     for part, snapshot in parts.items():
         tree, tensors = f"{part}{suffix}.state.json", f"{part}{suffix}.safetensors"
         entry: dict[str, Any] = {"tree": tree, "tensors": tensors}
-        files[tree] = _write(storage, tree, [json.dumps(snapshot.tree).encode()])
-        files[tensors] = _write(storage, tensors, stream_tensors(snapshot.tensors))
+        files[tree] = write_chunks(storage, tree, [json.dumps(snapshot.tree).encode()])
+        files[tensors] = write_chunks(storage, tensors, stream_tensors(snapshot.tensors))
         for group in snapshot.frozen:
             # Every byte is hashed every time: a write through `.data` leaves no other trace.
             fingerprint = _fingerprint(stream_tensors(group))
             name = f"frozen-{fingerprint['sha256'][:16]}.safetensors"
             if name not in files and not reuse(name, fingerprint):
-                _write(storage, name, stream_tensors(group))
+                write_chunks(storage, name, stream_tensors(group))
             files[name] = fingerprint
             entry.setdefault("frozen", []).append(name)
         manifest["parts"][part] = entry
@@ -261,7 +268,7 @@ def write_checkpoint(
     storage.publish(MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
 
 
-def _write(storage: Storage, name: str, chunks: Iterable[bytes | memoryview]) -> Fingerprint:
+def write_chunks(storage: Storage, name: str, chunks: Iterable[bytes | memoryview]) -> Fingerprint:
     def written() -> Iterator[bytes | memoryview]:
         for chunk in chunks:
             file.write(chunk)
