@@ -106,6 +106,13 @@ class RunFolder:
         self._write_record(record | {"config": config.model_dump(mode="json")})
         return start
 
+    def start_anew(self) -> str:
+        """Shut out the ranks of this start, which may live on. Returns the next one's token."""
+        start = secrets.token_hex(4)
+        self.update(starts=[*self.record().get("starts", []), start])
+        self._start = start
+        return start
+
     def claim_checkpoints(self, config: Config, project: Path) -> list[str]:
         """What `create` does about a run's checkpoints, ahead of it. Returns what to tell the user.
 

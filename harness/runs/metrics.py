@@ -30,8 +30,9 @@ class MetricsLog:
         keep_rows: int,
         guard: Callable[[], None] = lambda: None,
     ) -> None:
-        """`guard` is called before a file is opened, and raises to forbid that."""
+        """`guard` is called before a file is opened or a row is added, and raises to forbid it."""
         guard()
+        self._guard = guard
         self.path = path
         self.tensorboard = True
         with writing(path):
@@ -47,6 +48,7 @@ class MetricsLog:
         epoch: int,
         metrics: Mapping[str, Any],
     ) -> None:
+        self._guard()
         # Times rise strictly, whatever the clock does: they match events to their rows.
         self._last_time = max(time.time(), math.nextafter(self._last_time, math.inf))
         values = to_strict_json(metrics)
