@@ -8,6 +8,7 @@ from torch.utils import data
 
 from harness.errors import HarnessError
 from harness.training.data.base import Feed, FeedContext
+from harness.training.data.from_fastai import FastaiFeed, is_fastai, with_global_batches
 from harness.training.data.indexed import IndexedFeed
 from harness.training.data.loader import DataLoader, from_torch
 from harness.training.data.streamed import OwnStreamFeed, SharedStreamFeed
@@ -21,7 +22,9 @@ class AsGiven:
 
 
 def described(loader: Any) -> Any:
-    """A plain torch loader as one of ours. Anything else stays as it is."""
+    """A plain torch loader as one of ours, and fastai's with global batches."""
+    if is_fastai(loader):
+        return with_global_batches(loader)
     is_torch = isinstance(loader, data.DataLoader)
     return (
         from_torch(loader)
@@ -32,8 +35,16 @@ def described(loader: Any) -> Any:
 
 def make_feed(loader: Any, context: FeedContext) -> Feed:
     loader = described(loader)
+    if isinstance(loader, Feed):
+        return loader
     if isinstance(loader, AsGiven):
         return OwnStreamFeed(loader.loader, context, allows_copies=True)
+    if is_fastai(loader):
+        return FastaiFeed(loader, context)
+    if is_fastai(loader, "fastai.data.core", "DataLoaders"):
+        raise HarnessError("expected one loader, not `DataLoaders`: `dls.train` or `dls.valid`.")
+    if isinstance(loader, DataLoader) and _is_only_iterable(loader.dataset):
+        return OwnStreamFeed(_own_batches(loader), context)
     if isinstance(loader, data.Dataset) or not isinstance(loader, Iterable):
         raise HarnessError(
             f"expected a data loader from the trial, but got {type(loader).__name__}. Return "
@@ -51,3 +62,19 @@ def make_feed(loader: Any, context: FeedContext) -> Feed:
             "`harness.DataLoader(batches, batch_size=None, sharded=True)`."
         )
     return OwnStreamFeed(loader, context)
+
+
+def _is_only_iterable(dataset: Any) -> bool:
+    """Such as a generator or another loader, which torch would try to index."""
+    is_data_set = isinstance(dataset, data.IterableDataset) or hasattr(type(dataset), "__getitem__")
+    return isinstance(dataset, Iterable) and not is_data_set
+
+
+def _own_batches(loader: DataLoader) -> Iterable[Any]:
+    if loader.sharded and loader.batch_size is None and loader.collate_fn is None:
+        return loader.dataset
+    raise HarnessError(
+        f"`harness.DataLoader` was given a {type(loader.dataset).__name__}, which cannot be "
+        "indexed. Give it a `Dataset` or an `IterableDataset`; or, for this rank's own finished "
+        "batches, no other arguments than `batch_size=None, sharded=True`."
+    )

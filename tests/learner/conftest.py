@@ -1,0 +1,22 @@
+import pytest
+
+from harness.launch.ranks import Placement
+from tests.group import Group
+
+_PRELOADED = "harness.training.loop", "tests.learner.data"
+
+
+@pytest.fixture(scope="package")
+def groups():
+    """`groups(ranks, backend)` stays up for all of these files."""
+    started = {}
+
+    def group(ranks, backend):
+        if (ranks, backend) not in started:
+            placement = Placement(ranks, backend, device="cpu", timeout=120)
+            started[ranks, backend] = Group(placement, _PRELOADED)
+        return started[ranks, backend]
+
+    yield group
+    for each in started.values():
+        each.close()
