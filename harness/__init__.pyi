@@ -6,6 +6,8 @@ from .errors import InvalidHP as InvalidHP
 from .errors import UsageError as UsageError
 from .experiment.result import Result as Result
 from .experiment.result import TrialResult as TrialResult
+from .script.context import ScriptContext as ScriptContext
+from .script.context import init as init
 from .training.callbacks import Callback as Callback
 from .training.context import TrialContext as TrialContext
 from .training.data.loader import DataLoader as DataLoader

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -94,3 +95,10 @@ class Outcome:
     best_checkpoint: str | None = None
     profile: dict[str, float] | None = None
     """Mean seconds per batch in each part of a step, if the job asked for them."""
+
+
+class Interrupted(SystemExit):
+    """Ends a script whose ranks have all agreed to stop, though only one may have had a signal."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGINT)

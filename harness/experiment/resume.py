@@ -13,9 +13,10 @@ from typing import Any
 
 from harness.config import Config
 from harness.errors import UsageError
+from harness.experiment.display import Display
 from harness.formatting import brief, nearby, slug
 from harness.runs.files import differences
-from harness.runs.folder import RECORD_FILE
+from harness.runs.folder import RECORD_FILE, RunFolder
 from harness.runs.lock import LOCK_FILE
 from harness.runs.summary import SEARCH_FILE
 from optimizer_registry.spec import OptimizerSpec
@@ -59,6 +60,17 @@ def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any])
             + "".join(f"{change}\n" for change in found)
             + "Change that back, or start a new run; `initial_weights` keeps these weights."
         )
+
+
+def review_changes(folder: RunFolder, config: Config, display: Display) -> None:
+    """List the changes to a run's config, and refuse those that cannot be."""
+    record, earlier = folder.record(), folder.config()
+    if record.get("test"):
+        raise UsageError(f"{nearby(folder.path)} holds a --test run. Choose another --output.")
+    if record.get("checkpoint") or folder.checkpoints().committed():
+        refuse_changes(folder.path, fixed_settings(earlier), fixed_settings(config))
+    if changed := changes(earlier.model_dump(mode="json"), config.model_dump(mode="json")):
+        display.say("\n".join(["Changed since the run last started:", *map(str, changed)]))
 
 
 def new_folder(name: str) -> Path:

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Config
-from harness.errors import HarnessError, InvalidHP, UsageError
+from harness.errors import HarnessError, InvalidHP
 from harness.experiment import recap
 from harness.experiment.result import Result, TrialResult
-from harness.experiment.resume import changes, fixed_settings, refuse_changes
+from harness.experiment.resume import review_changes
 from harness.experiment.runner import Runner, has_more_to_do, recorded
-from harness.formatting import nearby
 from harness.job import Outcome
 from harness.launch.ranks import Placement
 from harness.launch.trial import dismiss_external_ranks, run_external_rank
@@ -62,13 +61,7 @@ def follow_single(runner: Runner, config: Config, output: Path | None) -> Result
 def _prepare_to_resume(runner: Runner, folder: RunFolder, config: Config) -> bool:
     """List the changes to the config, refuse those that cannot be, and say if there is work."""
     record, display = folder.record(), runner.display
-    if record.get("test"):
-        raise UsageError(f"{nearby(folder.path)} holds a --test run. Choose another --output.")
-    has_state = record.get("checkpoint") or folder.checkpoints().committed()
-    if has_state:
-        refuse_changes(folder.path, fixed_settings(folder.config()), fixed_settings(config))
-    if changed := changes(folder.config().model_dump(mode="json"), config.model_dump(mode="json")):
-        display.say("\n".join(["Changed since the run last started:", *map(str, changed)]))
+    review_changes(folder, config, display)
     is_finished = record["state"] in ("completed", "stopped") and not has_more_to_do(folder, config)
     runner.claim_checkpoints(folder, config, is_finished=is_finished)
     if is_finished:

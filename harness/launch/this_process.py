@@ -1,6 +1,5 @@
 """Makes the running process a rank, where the harness has not launched it."""
 
-import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from harness.collectives import Collectives
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
+from harness.job import Interrupted as Interrupted
 from harness.launch.external import external_launch
 from harness.launch.failure import StoppedAtRendezvous, raised
 from harness.launch.joining import join
@@ -21,13 +21,6 @@ from harness.launch.signals import StopRequest, graceful_stop
 from harness.launch.store import store_of_group, store_of_launch
 from harness.launch.streams import lossy_streams
 from harness.launch.watchdog import Watchdog
-
-
-class Interrupted(SystemExit):
-    """Ends a script whose ranks have all agreed to stop, though only one may have had a signal."""
-
-    def __init__(self) -> None:
-        super().__init__(128 + signal.SIGINT)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import optimizer_registry
 from harness.collectives.agreement import Request
-from harness.config import Problem
+from harness.config import Length, Problem
 from harness.errors import HarnessError, UsageError
 from harness.optim import AccumulationSchedule, LossScaler, ManagedOptimizer
 from harness.training.compiling import compile_in_place
@@ -204,9 +204,12 @@ class TrialContext:
         Name the `optimizer` if they accumulate differently. All ranks call this for a `sharded`
         loader.
         """
+        return self._count_steps(loader, optimizer, self._run.config.searcher.max_length)
+
+    def _count_steps(self, loader: Any, optimizer: Any, length: Length) -> int:
         run, frequency = self._run, self._frequency_of(optimizer)
         extent = foresee(loader, run.collectives)
-        length, whole = run.config.searcher.max_length, self.get_hparams().get("global_batch_size")
+        whole = self.get_hparams().get("global_batch_size")
         batches = extent.batches_in(length.unit, length.value, whole)
         by_epoch = isinstance(frequency, dict) and len(frequency) > 1
         if batches is None or (by_epoch and extent.batches_per_epoch is None):

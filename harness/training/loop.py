@@ -1,7 +1,8 @@
 """The training loop. Every rank runs it, and all take each decision alike."""
 
 import math
-from contextlib import closing, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -15,6 +16,7 @@ from harness.job import Ending, Job, Observer, Outcome, Started, Validated
 from harness.optim import BatchInfo
 from harness.training.data.batches import Share
 from harness.training.data.replay import ReplayInterrupted
+from harness.training.label_means import LabelMeans
 from harness.training.periods import Recurring
 from harness.training.profiling import Profiler
 from harness.training.records import Records
@@ -33,7 +35,10 @@ def train(job: Job, collectives: Collectives, observer: Observer) -> Outcome:
 
 
 class Loop:
-    """Trains a session to its end. A subclass may override the methods without an underscore."""
+    """Trains a session to its end. A subclass may override the methods without an underscore.
+
+    A script that has a loop of its own calls those in place of `run`.
+    """
 
     def __init__(self, session: Session) -> None:
         self.session, self.state, self.config = session, session.run, session.run.config
@@ -45,36 +50,58 @@ class Loop:
         searcher = self.config.searcher
         each_epoch = Period(epochs=1) if searcher.early_stopping else None
         validation_period = self.config.min_validation_period or each_epoch
+        checkpoint_period = self.config.min_checkpoint_period
+        if session.is_script:  # It validates when it likes.
+            validation_period, checkpoint_period = None, checkpoint_period or Period(epochs=1)
         self.validations = Recurring(session, validation_period, Request.VALIDATE)
-        self.checkpoints = Recurring(session, self.config.min_checkpoint_period, Request.CHECKPOINT)
-        # An epoch ends when its data does, which an estimate of its length may not foresee.
-        in_epochs = searcher.max_length.unit == "epochs" and not self.state.job.test
-        self.max_epochs = searcher.max_length.value if in_epochs else math.inf
-        self.total_batches = 1 if self.state.job.test else session.total_batches
-        self.max_batches = math.inf if in_epochs else self.total_batches or 0
+        self.checkpoints = Recurring(session, checkpoint_period, Request.CHECKPOINT)
         self.owes_validation = self.owes_checkpoint = self._owes_stop = False
+        self.take_length()
+
+    def take_length(self) -> None:
+        """Again whenever a script changes its data."""
+        length, is_test = self.config.searcher.max_length, self.state.job.test
+        # An epoch ends when its data does, which an estimate of its length may not foresee.
+        in_epochs = length.unit == "epochs" and not is_test
+        self.max_epochs = length.value if in_epochs else math.inf
+        self.total_batches = 1 if is_test else self.session.total_batches
+        self.max_batches = math.inf if in_epochs else self.total_batches or math.inf
 
     def run(self) -> Outcome:
-        session = self.session
+        with self.opened():
+            try:
+                self.resume()
+                self.announce()
+                return self.outcome(self.earlier_ending() or self._train())
+            except ReplayInterrupted:
+                return self.outcome("interrupted")
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
         try:
             with closing(self.records):
-                self.records.resume()
-                self._announce()
-                ending = self._earlier_ending() or self._train()
-                return self._outcome(ending)
-        except ReplayInterrupted:
-            return self._outcome("interrupted")
+                yield
         finally:
-            session.callbacks.call("on_trial_shutdown")
+            self.session.callbacks.call("on_trial_shutdown")
 
-    def _train(self) -> Ending:
+    def resume(self) -> None:
+        self.records.resume()
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around all batches."""
         session, is_resumed = self.session, bool(self.records.checkpoint)
         with session.training(), self.profiler.running(self.total_batches):
             # What the hook draws was drawn before the checkpoint, and must not count twice.
             with randomness.preserved(session.context.device) if is_resumed else nullcontext():
                 start_training(session)
+            yield
+
+    def _train(self) -> Ending:
+        session, is_resumed = self.session, bool(self.records.checkpoint)
+        with self.training():
             self.owes_validation = self.config.perform_initial_validation and not is_resumed
-            ending = "completed" if self.has_run_its_length() else self._do_what_is_due()
+            ending = "completed" if self.has_run_its_length() else self.do_what_is_due()
             self.reporter.restart_clock()
             while not ending:
                 ending = self.train_epoch()
@@ -84,47 +111,63 @@ class Loop:
         return ending
 
     def train_epoch(self) -> Ending | None:
-        session, progress = self.session, self.progress
-        if not progress.batches_in_epoch:
-            session.begin_epoch()
-        shares = session.held.epoch(session.training_feed)
-        for share in self.profiler.timing_batches(shares):
+        for share in self.shares():
             self.train_batch(share)
             if ending := self.after_batch(share.ends_epoch):
                 return ending
             if share.ends_epoch:
                 return None
-        raise HarnessError(
+        raise self.lack_of_data()
+
+    def shares(self) -> Iterator[Share]:
+        """Of the rest of the epoch."""
+        session = self.session
+        if not self.progress.batches_in_epoch:
+            session.begin_epoch()
+        return self.profiler.timing_batches(session.held.epoch(session.training_feed))
+
+    def lack_of_data(self) -> HarnessError:
+        progress = self.progress
+        return HarnessError(
             f"the training data has no batch {progress.batches_in_epoch} in epoch "
             f"{progress.epoch}. Is it empty, smaller than a batch with `drop_last`, or a "
             "generator that can be read only once?"
         )
 
     def train_batch(self, share: Share) -> None:
-        session, state, progress = self.session, self.state, self.progress
+        state, info = self.state, self.begin_batch(share)
+        batch = self.session.to_device(share.data)
+        run_trial = partial(self.call_trial, batch, info.epoch, info.index)
+        info = info._replace(replay=run_trial)
+        with state.on_share(share.samples, share.total_samples) as means, state.engine.batch(info):
+            metrics = run_trial()
+        self.end_batch(share, metrics, means)
+
+    def begin_batch(self, share: Share) -> BatchInfo:
+        state, progress = self.state, self.progress
         progress.begin_batch(share.ends_epoch)
         index, epoch = progress.batches, progress.epoch
         state.collectives.heartbeat.mark(index, "train_batch")
         self._vote_on_signal()
-
-        run_trial = partial(self.call_trial, session.to_device(share.data), epoch, index)
         is_last = self.has_run_its_length(1, share.ends_epoch)
-        info = BatchInfo(
-            index, share.samples, share.total_samples, epoch, is_last, state.job.seed, run_trial
-        )
-        with state.on_share(share.samples, share.total_samples) as means, state.engine.batch(info):
-            metrics = run_trial()
+        return BatchInfo(index, share.samples, share.total_samples, epoch, is_last, state.job.seed)
 
+    def end_batch(self, share: Share, metrics: Any, means: LabelMeans) -> None:
+        session, state, progress = self.session, self.state, self.progress
         progress.end_batch()
         for scheduler in state.schedulers:
             scheduler.catch_up(progress, session.training_feed.batches_per_epoch)
         state.training_metrics.add(metrics, state.engine.weight, state.engine.loss_weight, means)
         self.reporter.count(share.total_samples)
         if share.ends_epoch:
-            session.callbacks.call("on_training_epoch_end", epoch)
+            session.callbacks.call("on_training_epoch_end", progress.position.epoch)
 
     def call_trial(self, batch: Any, epoch: int, index: int) -> Any:
         return self.session.trial.train_batch(batch, epoch, index)
+
+    def around_script(self) -> AbstractContextManager[None]:
+        """What stands for `call_trial` where a script's own code trains on the batch."""
+        return nullcontext()
 
     def after_batch(self, ended_epoch: bool) -> Ending | None:
         if self.has_run_its_length():
@@ -135,31 +178,34 @@ class Loop:
         self.owes_checkpoint |= self.checkpoints.is_due(ended_epoch)
         if self.progress.batches % self.config.scheduling_unit == 0:
             self.reporter.report()
-        return self._do_what_is_due()
+        # A script has code between its epochs, so it says itself when a checkpoint can be taken.
+        return None if self.session.is_script else self.do_what_is_due()
 
-    def _do_what_is_due(self) -> Ending | None:
+    def do_what_is_due(self) -> Ending | None:
         must_end = self.agreement.decided(_ENDING)
         if not (self.owes_validation or self.owes_checkpoint or must_end):
             return None
         # Closures cannot be stored. Validation waits too, or the best weights might go unsaved.
         if any(optimizer.holds_closures for optimizer in self.state.engine.optimizers):
             return None
-        self.agreement.withdraw(Request.STOP)  # The trial may have changed its mind since.
         if self.owes_validation:
-            self.reporter.report()
-            self._validate()
-        if self._owes_stop or self.state.stop_requested:
-            self.agreement.vote(Request.STOP)
-        self._vote_on_signal()
-        self.agreement.poll()  # so that no request is left out of the checkpoint, and lost
-        if self.agreement.take(Request.STOP):
+            self.validate()
+        if self.agrees_to_stop():
             return "stopped"
         if self.agreement.take(Request.INTERRUPT):
             return "interrupted"
         if self.owes_checkpoint:
-            self._checkpoint()
+            self.checkpoint()
         self.reporter.restart_clock()
         return None
+
+    def agrees_to_stop(self) -> bool:
+        self.agreement.withdraw(Request.STOP)  # The trial may have changed its mind since.
+        if self._owes_stop or self.state.stop_requested:
+            self.agreement.vote(Request.STOP)
+        self._vote_on_signal()
+        self.agreement.poll()  # so that no request is left out of a checkpoint, and lost
+        return bool(self.agreement.take(Request.STOP))
 
     def _vote_on_signal(self) -> None:
         if self.state.collectives.heartbeat.stop_requested:
@@ -171,17 +217,34 @@ class Loop:
         if ending != "interrupted":
             self.reporter.report()
             if progress.validated_at != progress.batches:
-                self._validate()
-        progress.stopped_under = self._length_in_words() if ending == "stopped" else None
-        self._checkpoint()
+                self.validate()
+        self.note_ending(ending)
+        self.checkpoint()
 
-    def _validate(self) -> None:
+    def note_ending(self, ending: Ending | None) -> None:
+        """For the checkpoint that follows."""
+        self.progress.stopped_under = self._length_in_words() if ending == "stopped" else None
+
+    def validate(self) -> None:
+        self.reporter.report()
+        self.judge(self.evaluate())
+
+    def evaluate(self) -> dict[str, Any]:
+        self.session.tell_of_untrained()
+        return self.validation.run()
+
+    def judge(self, metrics: dict[str, Any]) -> None:
+        """Record a validation, and show it to the schedules and the searcher."""
         session, progress, searcher = self.session, self.progress, self.config.searcher
-        session.tell_of_untrained()
-        progress.metrics, progress.validated_at = self.validation.run(), progress.batches
-        metrics, value = progress.metrics, self.searcher_metric()
+        # A script may validate on several sets, of which one has the searcher's metric.
+        is_further = session.is_script and progress.validated_at == progress.batches
+        progress.metrics = progress.metrics | metrics if is_further else metrics
+        progress.validated_at = progress.batches
+        value = self.searcher_metric()
         self.records.log("validation", metrics)
         self.validation.end(metrics)
+        if session.is_script and searcher.metric not in metrics:
+            return
         session.show_schedules(metrics)
 
         is_best = self._improves(value, progress.best_metric)
@@ -191,10 +254,10 @@ class Loop:
         self.owes_checkpoint |= policy == "all" or (policy == "best" and is_best)
         event = Validated(progress.batches, session.context.current_train_epoch(), metrics)
         if self.state.emit(event) or (searcher.early_stopping and self._is_on_plateau(value)):
-            self.agreement.vote(Request.STOP)
+            self._owes_stop = True
         self.owes_validation = False
 
-    def _checkpoint(self) -> None:
+    def checkpoint(self) -> None:
         progress = self.progress
         is_validated = progress.validated_at == progress.batches
         self.records.save(self.searcher_metric() if is_validated else None)
@@ -202,6 +265,8 @@ class Loop:
 
     def searcher_metric(self) -> float:
         name, metrics = self.config.searcher.metric, self.progress.metrics
+        if self.session.is_script and name not in metrics:
+            return math.nan  # Whether it never comes is known at the script's end.
         if not isinstance(value := metrics.get(name), Real):
             raise HarnessError(
                 f"searcher.metric is {name!r}, but validation gave no such number. "
@@ -233,14 +298,14 @@ class Loop:
         length = self.config.searcher.max_length
         return f"{length.value} {length.unit}"
 
-    def _earlier_ending(self) -> Ending | None:
+    def earlier_ending(self) -> Ending | None:
         progress = self.progress
         if progress.stopped_under == self._length_in_words():
             return "stopped"
-        is_done = self.has_run_its_length() and progress.validated_at == progress.batches
-        return "completed" if is_done else None
+        is_validated = self.session.is_script or progress.validated_at == progress.batches
+        return "completed" if self.has_run_its_length() and is_validated else None
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         session, collectives = self.session, self.state.collectives
         self.state.emit(
             Started(
@@ -254,7 +319,7 @@ class Loop:
             )
         )
 
-    def _outcome(self, ending: Ending) -> Outcome:
+    def outcome(self, ending: Ending) -> Outcome:
         progress = self.progress
         outcome = Outcome(
             state=ending,

@@ -1,6 +1,7 @@
 """When validations and checkpoints are due."""
 
 import time
+from functools import cached_property
 
 from harness.collectives.agreement import Request
 from harness.config import Period
@@ -12,15 +13,21 @@ class Recurring:
 
     def __init__(self, session: Session, period: Period | None, request: Request) -> None:
         self._run, self._request = session.run, request
-        self._batches = self._epochs = 0
+        self._session, self._period = session, period
+        self._epochs = 0
         self._seconds = 0.0
         if period and period.unit == "minutes":
             self._seconds = period.value * 60
         elif period and period.unit == "epochs":
             self._epochs = period.value
-        elif period:
-            self._batches = session.batches_in(period.unit, period.value) or 0
         self._deadline: float | None = None
+
+    @cached_property
+    def _batches(self) -> int:
+        """Not at once, since a script gives its data later."""
+        if (period := self._period) and period.unit in ("batches", "records"):
+            return self._session.batches_in(period.unit, period.value) or 0
+        return 0
 
     def is_due(self, ended_epoch: bool) -> bool:
         """Asked once after each batch."""

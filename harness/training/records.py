@@ -4,11 +4,13 @@ None of it moves the random generators: they stay equal on all ranks, and traini
 on when it was checkpointed.
 """
 
+from functools import cached_property
 from typing import Any, Literal
 
 from harness import randomness
 from harness.errors import HarnessError
 from harness.runs import RunFolder
+from harness.runs.checkpoints import Checkpoint
 from harness.runs.metrics import MetricsLog
 from harness.training import state
 from harness.training.session import Session
@@ -26,11 +28,15 @@ class Records:
         self._log: MetricsLog | None = None
         self.checkpoint: str | None = None
 
+    @cached_property
+    def resumed_from(self) -> Checkpoint | None:
+        """On rank 0, the latest whole checkpoint from before this start."""
+        with randomness.preserved():
+            return self._store.latest(self._session.run.notify) if self._store else None
+
     def resume(self) -> None:
         """Continue from the latest whole checkpoint, or start afresh if there is none."""
-        session = self._session
-        with randomness.preserved():
-            latest = self._store.latest(session.run.notify) if self._store else None
+        session, latest = self._session, self.resumed_from
         self.checkpoint, batches = session.run.collectives.broadcast_object(
             (latest.location, latest.batches) if latest else (None, 0)
         )

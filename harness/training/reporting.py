@@ -57,9 +57,10 @@ class Reporter:
         run = self._run
         self._next_update = time.perf_counter() + _SECONDS_BETWEEN_UPDATES
         if run.collectives.rank == 0:
+            rates = (_settings(optimizer).get("lr") for optimizer in run.engine.optimizers)
             values = {
                 "loss": self._loss.update(run.training_metrics.latest_loss),
-                "lr": self._rate.update(_settings(run.engine.optimizers[0]).get("lr")),
+                "lr": self._rate.update(next(rates, None)),
             }
             numbers = {name: value for name, value in values.items() if isinstance(value, float)}
             epoch = run.progress.position.epoch

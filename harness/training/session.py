@@ -12,6 +12,7 @@ from torch import Tensor
 from harness import randomness
 from harness.collectives import Collectives
 from harness.config import Problem
+from harness.config.fields import is_command
 from harness.errors import HarnessError, UsageError
 from harness.job import Job, Observer
 from harness.optim import Engine, EngineObserver, ManagedOptimizer
@@ -28,6 +29,7 @@ from harness.training.data.loader import DataLoader, DealingLoader, set_batch_si
 from harness.training.held import HeldState
 from harness.training.own_split import whole_loader
 from harness.training.run_state import RunState
+from harness.training.script_trial import AwaitedFeed, ScriptTrial
 from harness.training.trial import Trial
 from harness.training.weights import receive_models
 
@@ -40,39 +42,45 @@ class Session:
     """A trial that is ready to train: with its callbacks, its data, and equal replicas."""
 
     def __init__(self, run: RunState, context: TrialContext, trial: Any) -> None:
-        _check(trial, context)
+        self.is_script = isinstance(trial, ScriptTrial)
+        """A script gives its data as it goes, and starts its schedules once it has."""
+        if not self.is_script:
+            _check(trial, context)
         self.run, self.context = run, context
         self.trial: Trial = trial
         self.cleanup = ExitStack()
         self.cleanup.callback(set_batch_sizes, {})
         self.callbacks = Callbacks(context, trial.build_callbacks(), run)
-        loader = whole_loader(self.build_training_loader, run)
-        stated_length = loader.stated_length if isinstance(loader, DataLoader) else None
-        self.training_feed = self.feed(loader, "training")
-        self._check_batch_size(loader)
-        self._check_length(stated_length)
-        self.validation_loader = whole_loader(trial.build_validation_data_loader, run)
+        self._feeds: dict[str, Feed] = {}
+        self.cleanup.callback(self._close_feeds)
+        self.training_feed: Feed = AwaitedFeed()
+        loader = self.validation_loader = None
+        if not self.is_script:
+            loader = self._feed_from(whole_loader(self.build_training_loader, run))
+            self.validation_loader = whole_loader(trial.build_validation_data_loader, run)
 
         run.engine.prepare()
         run.libraries.holders = [trial, *self.callbacks.by_name.values(), *context.models]
-        for optimizer in run.engine.optimizers:
-            self._start_schedules(optimizer)
-        run.on_late_optimizer = self._start_late
+        if not self.is_script:
+            for optimizer in run.engine.optimizers:
+                self.start_schedules(optimizer, self.extent, 0, self.total_batches)
+            run.on_late_optimizer = self._start_late
+            self._enter_training_mode()
         if self.callbacks.any_defines("on_optimizer_step_end"):
             run.engine.add_observer(_StepHook(run.engine, self.callbacks))
-
-        held = self._held_parameters()
-        for model in context.models:
-            # Pretrained models come in eval mode. A teacher, which is not trained, stays as it is.
-            is_trained = any(p.requires_grad and id(p) in held for p in model.parameters())
-            if is_trained and not model.training:
-                model.train()
 
         shared = randomness.PrivateStream(randomness.get_state(context.device), context.device)
         for model in context.models:
             randomness.initialise_lazily_from(shared, model)
         self.reseed_rank()
         self.held = HeldState(run, trial, self.callbacks.by_name, loader, self.validation_loader)
+
+    def change_data(self) -> None:
+        """Train from now on with the loader that a script has just given."""
+        earlier, loader = self.training_feed, self._feed_from(self.build_training_loader())
+        if isinstance(earlier, AwaitedFeed):
+            self.training_feed.load_state_dict(earlier.state_dict())
+        self.held.change_loader(loader, self.training_feed)
 
     def build_training_loader(self) -> Any:
         return self.trial.build_training_data_loader()
@@ -118,8 +126,10 @@ class Session:
             torch.manual_seed(randomness.derive(self.run.job.seed, rank, self.run.progress.batches))
 
     def feed(self, loader: Any, purpose: str) -> Feed:
-        feed = make_feed(loader, self.feed_context(purpose))
-        self.cleanup.callback(feed.close)
+        """It replaces an earlier one for that purpose."""
+        if earlier := self._feeds.pop(purpose, None):
+            earlier.close()
+        feed = self._feeds[purpose] = make_feed(loader, self.feed_context(purpose))
         return feed
 
     def feed_context(self, purpose: str) -> FeedContext:
@@ -129,22 +139,25 @@ class Session:
             run.collectives, seed, is_training, self.batch_length, run.agreement.tell
         )
 
-    def batches_in(self, unit: str, amount: float) -> int | None:
+    @property
+    def extent(self) -> Extent:
+        return Extent(self.training_feed.batch_size, self.training_feed.batches_per_epoch)
+
+    def batches_in(self, unit: str, amount: float, extent: Extent | None = None) -> int | None:
         """None for epochs of data that has no length."""
-        extent = Extent(self.training_feed.batch_size, self.training_feed.batches_per_epoch)
         asked = self.run.config.hyperparameters.get("global_batch_size")
-        return extent.batches_in(unit, amount, asked)
+        return (extent or self.extent).batches_in(unit, amount, asked)
 
     @property
     def total_batches(self) -> int | None:
         length = self.run.config.searcher.max_length
+        if length.is_open or (length.unit == "records" and not self._feeds):
+            return None
         return self.batches_in(length.unit, length.value)
 
-    def steps_in(
-        self, optimizer: ManagedOptimizer, batches: int | None, start: int = 0
-    ) -> int | None:
+    def steps_in(self, optimizer: ManagedOptimizer, batches: int | None) -> int | None:
         per_epoch = self.training_feed.batches_per_epoch
-        return batches and optimizer.accumulation.windows_in(batches, per_epoch, start)
+        return batches and optimizer.accumulation.windows_in(batches, per_epoch)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -169,25 +182,50 @@ class Session:
     def _start_late(self, optimizer: ManagedOptimizer) -> None:
         """Its schedules span what is left of the run."""
         progress = self.run.progress
-        self._start_schedules(
-            optimizer, self.run.first_batches.setdefault(optimizer.name, progress.batches)
-        )
+        start = self.run.first_batches.setdefault(optimizer.name, progress.batches)
+        self.start_schedules(optimizer, self.extent, start, self.total_batches)
         if optimizer.setup:
             optimizer.setup.on_epoch(progress.epoch)
 
-    def _start_schedules(self, optimizer: ManagedOptimizer, start: int = 0) -> None:
+    def start_schedules(
+        self, optimizer: ManagedOptimizer, extent: Extent, start: int, end: int | None
+    ) -> None:
+        """They span the batches from `start` to `end`."""
+
+        def steps_until(batch: int) -> int:
+            return optimizer.accumulation.windows_in(batch, extent.batches_per_epoch, start)
+
         def steps_at(unit: str, amount: int) -> int:
-            if (batches := self.batches_in(unit, amount)) is None:
+            if (batches := self.batches_in(unit, amount, extent)) is None:
                 raise Problem(
                     ("optimizers", optimizer.name, "schedule"),
                     "the training data has no length, so an epoch's steps are unknown. Give the "
                     "length in batches or records.",
                 )
-            return self.steps_in(optimizer, start + batches, start) or 0
+            return steps_until(start + batches)
 
         if optimizer.setup:
             with naming_recipe_errors(optimizer.name):
-                optimizer.setup.start(self.steps_in(optimizer, self.total_batches, start), steps_at)
+                optimizer.setup.start(end and steps_until(end), steps_at)
+
+    def _feed_from(self, loader: Any) -> Any:
+        stated_length = loader.stated_length if isinstance(loader, DataLoader) else None
+        self.training_feed = self.feed(loader, "training")
+        self._check_batch_size(loader)
+        self._check_length(stated_length)
+        return loader
+
+    def _close_feeds(self) -> None:
+        for feed in self._feeds.values():
+            feed.close()
+
+    def _enter_training_mode(self) -> None:
+        """Pretrained models come in eval mode. A teacher, which is not trained, stays as it is."""
+        held = self._held_parameters()
+        for model in self.context.models:
+            is_trained = any(p.requires_grad and id(p) in held for p in model.parameters())
+            if is_trained and not model.training:
+                model.train()
 
     def _check_batch_size(self, loader: Any) -> None:
         asked, size = (
@@ -195,7 +233,7 @@ class Session:
             self.run.collectives.size,
         )
         found = self.training_feed.batch_size
-        if asked and found and found != asked:
+        if asked and found and found != asked and not self.is_script:
             self.run.notify(
                 f"the training loader's global batch is {found}, but global_batch_size is {asked}. "
                 "A loader's `batch_size` is per rank: use `context.get_per_slot_batch_size()`."
@@ -254,6 +292,11 @@ def open_session(job: Job, collectives: Collectives, observer: Observer) -> Iter
 def make_trial(job: Job, context: TrialContext) -> Any:
     if job.trial:
         return job.trial(context)
+    if is_command(job.config.entrypoint):
+        raise UsageError(
+            "entrypoint: a script has no trial that could be built by itself. To validate its "
+            "weights, run it with `initial_weights`, and call `context.validate` before its loop."
+        )
     if not isinstance(job.config.entrypoint, str):
         raise UsageError("entrypoint: name the trial's class, as in `trial:MyTrial`.")
     return import_object(job.config.entrypoint)(context)

@@ -41,6 +41,9 @@ class TrainState:
         self.epoch += self.position.ends_epoch
         self.batches_in_epoch = 0 if self.position.ends_epoch else self.batches_in_epoch + 1
 
+    def cut_epoch_short(self) -> None:
+        self.epoch, self.batches_in_epoch = self.epoch + 1, 0
+
     def seek(self, batches: int, batches_per_epoch: int | None) -> None:
         self.batches = batches
         self.epoch, self.batches_in_epoch = divmod(batches, batches_per_epoch or batches + 1)

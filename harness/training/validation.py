@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from harness import randomness
 from harness.training.buffers import OwnBuffers
 from harness.training.callbacks import overrides
+from harness.training.data.batches import Share
 from harness.training.data.feed import AsGiven, Feed
 from harness.training.data.loader import DataLoader, to_torch
 from harness.training.metrics import ValidationMetrics, held, plain
@@ -26,25 +26,41 @@ class Validation:
         self._session, self._run = session, session.run
         self._uses_collectives: bool | None = None
         self.buffers = OwnBuffers([])
+        self._feed: Feed | None = None
 
-    @cached_property
-    def _feed(self) -> Feed:
-        return self._session.feed(self._session.validation_loader, "validation")
+    def change_data(self, loader: Any) -> None:
+        self._session.validation_loader, self._feed, self._uses_collectives = loader, None, None
 
     def run(self, switch_weights: bool = True) -> dict[str, Any]:
+        with self.evaluating(switch_weights):
+            by_batch = overrides(self._session.trial, Trial, "evaluate_batch")
+            metrics = self._by_batch() if by_batch else self._all_at_once()
+            metrics |= self._run.reducers.reduce(for_training=False)
+        return {name: plain(value) for name, value in metrics.items()}
+
+    def shares(self) -> Iterator[Share]:
+        """This rank's share of each batch. One without samples has a stand-in."""
+        session, run = self._session, self._run
+        self._feed = self._feed or session.feed(session.validation_loader, "validation")
+        for share in session.held.watching(self._feed.epoch(0), "validation"):
+            run.collectives.heartbeat.mark(run.progress.batches, "validation")
+            yield share
+            if run.job.test:
+                return
+
+    @contextmanager
+    def evaluating(self, switch_weights: bool = True) -> Iterator[None]:
+        """Around the pass. `end` follows."""
         session, run, reducers = self._session, self._run, self._run.reducers
         run.collectives.heartbeat.mark(run.progress.batches, "validation")
         run.engine.check(run.progress.batches)
         self.buffers = OwnBuffers(session.context.models)
         run.engine.equalize_buffers()  # All evaluate rank 0's model, which checkpoints hold.
-        with self._evaluating(switch_weights):
+        with self._in_evaluation_mode(switch_weights):
             reducers.reset()
             self._call("on_validation_start")
-            by_batch = overrides(session.trial, Trial, "evaluate_batch")
-            metrics = self._by_batch() if by_batch else self._all_at_once()
-            metrics |= reducers.reduce(for_training=False)
+            yield
             reducers.reset()
-        return {name: plain(value) for name, value in metrics.items()}
 
     def end(self, metrics: dict[str, Any]) -> None:
         """Go back to training. Until then, callbacks may read what was added up in buffers."""
@@ -57,7 +73,7 @@ class Validation:
                 self._session.callbacks.call(hook, *args)
 
     @contextmanager
-    def _evaluating(self, switch_weights: bool) -> Iterator[None]:
+    def _in_evaluation_mode(self, switch_weights: bool) -> Iterator[None]:
         context, run = self._session.context, self._run
         # Each module's own mode, so that a BatchNorm that the trial froze stays frozen.
         modes = [(m, m.training) for model in context.models for m in model.modules()]
@@ -86,8 +102,7 @@ class Validation:
         takes_index = len(inspect.signature(evaluate).parameters) > 1
         metrics = ValidationMetrics(run.collectives, session.trial.evaluation_reducer())
         self._call("on_validation_epoch_start")
-        for index, share in enumerate(session.held.watching(self._feed.epoch(0), "validation")):
-            run.collectives.heartbeat.mark(run.progress.batches, "validation")
+        for index, share in enumerate(self.shares()):
             with run.on_share(share.samples, share.total_samples) as means:
                 if share.samples or self._might_be_awaited():
                     calls, batch = self._collectives_so_far(), session.to_device(share.data)
@@ -96,8 +111,6 @@ class Validation:
                     self._uses_collectives = self._uses_collectives or has_called
             if share.samples:
                 metrics.add(index, returned, means)
-            if run.job.test:
-                break
         self._call("on_validation_epoch_end", metrics.outputs)
         return metrics.reduce(run.agreement.tell)
 

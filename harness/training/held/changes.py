@@ -55,6 +55,23 @@ class Baseline:
         self.walk.slots[name] = slot
         self.walk.objects.update({slot.home: slot.value} if slot.home else {})
 
+    def rebase(self, walk: Walk, root: str) -> None:
+        """Count what `root` now names as built, but for the objects that were there before."""
+        old, new = self.walk, walk.summarised()
+
+        def is_under(name: str) -> bool:
+            return name == root or name.startswith((f"{root}.", f"{root}["))
+
+        def is_new(name: str, slot: Slot) -> bool:
+            is_same_owner = old.objects.get(slot.owner) is new.objects.get(slot.owner)
+            return name == root or (is_under(name) and not is_same_owner)
+
+        slots = {name: slot for name, slot in old.slots.items() if not is_new(name, slot)}
+        slots |= {name: slot for name, slot in new.slots.items() if is_new(name, slot)}
+        self.kept -= {name for name, slot in old.slots.items() if is_new(name, slot)}
+        new.keep_objects(lambda name: is_under(name) or name in old.objects)
+        new.slots, self.walk = slots, new
+
     def changes(self, walk: Walk) -> tuple[Entries, dict[str, str]]:
         """What is to be stored, and the digests of what would be lost."""
         entries: Entries = {}

@@ -32,12 +32,14 @@ from harness.training.held.walk import (
     is_scheduler,
 )
 from harness.training.run_state import RunState
+from harness.training.script_trial import ScriptTrial
 
 State = dict[str, Any]
 Fetch = Callable[[list[Placeholder], Sinks], list[Tensor]]
 """Brings the values that were left in the checkpoint. All ranks call it together."""
 
 _DATA_SET = f"{LOADER}.dataset"
+_TRACKED = "tracked"
 _REMEDY = (
     "Return what it takes to make it again from the `state_dict` of the trial or of a callback, "
     "and make it again in `load_state_dict`."
@@ -90,6 +92,8 @@ class HeldState:
                 self._users[name] = each
             elif hasattr(each, "original"):  # Determined's
                 self._users[f"{name}.original"] = each.original
+        self._tracked = {_TRACKED: trial.tracked} if isinstance(trial, ScriptTrial) else {}
+        self._awaiting_loader: Entries = {}
         self._modules: list[tuple[str, nn.Module]] = []
         self._schedulers: dict[str, Any] = {}
         self._baseline = Baseline(self._look(None))
@@ -108,13 +112,27 @@ class HeldState:
         """Find what is held now."""
         return self._look(self._baseline.walk)
 
+    def take_tracked(self, name: str) -> None:
+        """A script has handed this over since the run began."""
+        self._baseline.rebase(self.look(), f"{_TRACKED}.{name}")
+
+    def change_loader(self, loader: Any, feed: Feed) -> None:
+        """A script has given its first loader, or another."""
+        self._loader = self._loaders[LOADER] = loader
+        self._baseline.rebase(self.look(), LOADER)
+        self._passes["training"] = 0
+        if isinstance(feed, IndexedFeed):
+            feed.draw_until(self._run.progress.epoch)
+        entries, self._awaiting_loader = self._awaiting_loader, {}
+        self._tell(self._restore(entries) if entries else (), _LOST)
+
     def state_dict(self) -> State:
         """All ranks call this."""
         entries, lost = self._baseline.changes(self.look())
         # A `state_dict` may well cover them under other names. Resuming will show whether it did.
         if lost and not self._has_state_dict():
             self._tell(lost, _UNSTORED)
-        entries |= self._after_replay
+        entries |= self._after_replay | self._awaiting_loader
         unequal = self._store_once(entries) if self._run.collectives.size > 1 else []
         is_in_epoch = self._run.progress.batches_in_epoch
         return {
@@ -235,6 +253,8 @@ class HeldState:
             can_seek = not isinstance(feed, IndexedFeed) and feed.state_dict()
             if not (can_seek and all(name.startswith(_DATA_SET) for name in latest)):
                 self._after_replay = latest
+        elif self._loader is None:
+            self._awaiting_loader = {n: entries.pop(n) for n in list(entries) if _is_of_loader(n)}
         missing, walk = self._restore(entries), self.look()
         for name, digest in state["lost"].items():
             slot = walk.slots.get(name)
@@ -277,10 +297,13 @@ class HeldState:
         models = {f"model_{n}": uncompiled(each) for n, each in enumerate(run.engine.models)}
         wrapped = {f"scheduler_{n}": each.scheduler for n, each in enumerate(run.schedulers)}
         with randomness.preserved(run.collectives.device):
-            walk = Walk(models | self._loaders | self._users | wrapped, self._managed(), earlier)
+            roots = models | self._loaders | self._users | self._tracked | wrapped
+            walk = Walk(roots, self._managed(), earlier)
         inside = {name: each for name, each in walk.objects.items() if name not in walk.roots}
         unwrapped = {
-            n.removeprefix("self."): each for n, each in inside.items() if is_scheduler(each)
+            name.removeprefix("self.").removeprefix(f"{_TRACKED}."): each
+            for name, each in inside.items()
+            if is_scheduler(each)
         }
         self._schedulers = wrapped | unwrapped
         self._modules = list(_untrained_modules(walk))
@@ -353,4 +376,5 @@ def _length_of(loader: Any) -> int | None:
 
 
 def _shown(name: str) -> str:
+    name = name.removeprefix(f"{_TRACKED}.")
     return name.replace(".original.", ".", 1).replace(".state_dict()", "")

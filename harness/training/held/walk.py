@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import threading
 from collections import ChainMap, deque
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import PurePath
@@ -108,6 +108,9 @@ class Walk:
                 slot.value = None
         self._named, self.objects = _weakly(self._named), _weakly(self.objects)
         return self
+
+    def keep_objects(self, is_wanted: Callable[[str], bool]) -> None:
+        self.objects = _weakly({n: each for n, each in self.objects.items() if is_wanted(n)})
 
     def _walk(self) -> set[int]:
         """Returns the objects whose names others have taken."""

@@ -1,0 +1,5 @@
+"""Scripts that have a loop of their own: `harness.init()`, and what it shares with other layers.
+
+`host.py` gives a script its ranks and its run, whoever started it. `loop.py` lets the script take
+the steps of the one training loop, and `context.py` is what the script sees of that.
+"""

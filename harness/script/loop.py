@@ -1,0 +1,532 @@
+"""Lets a script take the steps of the one training loop, each by a call of its own.
+
+A resumed script runs from its first line, and its loops skip to the checkpoint's place. That is
+exact because a checkpoint is only ever taken just before a batch is handed out, or after a loop,
+and is loaded at that same place: whatever ran again on the way there is overwritten.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NoReturn
+
+from harness.callers import user_line
+from harness.errors import HarnessError, UsageError
+from harness.job import Ending, Interrupted
+from harness.optim import BatchInfo, EngineObserver, ManagedOptimizer
+from harness.script.host import ScriptHost
+from harness.script.loaders import for_this_rank
+from harness.script.memo import KEY, Memo, ScriptPlace, ScheduleSpan
+from harness.training.callbacks import Callback
+from harness.training.context import TrialContext
+from harness.training.data.batches import Share
+from harness.training.data.lengths import Extent
+from harness.training.data.replay import ReplayInterrupted
+from harness.training.label_means import LabelMeans
+from harness.training.loop import Loop
+from harness.training.metrics import held, plain
+from harness.training.reducers import Reducer
+from harness.training.script_trial import ScriptTrial
+
+_FOR_GOOD = sys.maxsize  # The epoch of a loop that the script has left by `break`.
+
+
+@dataclass
+class _OpenBatch:
+    """A batch that the script has been handed."""
+
+    share: Share
+    info: BatchInfo
+    means: LabelMeans
+    surroundings: ExitStack
+    metrics: dict[str, Any] = field(default_factory=dict)
+    is_left: bool = False
+
+
+@dataclass
+class _Pass:
+    """One call of `batches`."""
+
+    shares: Iterator[Share] | None
+    epoch: int
+    """As the run counts them: one for each pass."""
+    first_batch: int
+    is_over: bool = False
+    is_between_batches: bool = False
+    """Whether a validation has ended the batch that the script is still in."""
+
+
+class _RunIsOver(BaseException):
+    """Leaves the `with` block of a script that would go on asking for batches."""
+
+
+class ScriptLoop(EngineObserver):
+    """One rank's place in a script's loops. All ranks make the same calls.
+
+        for epoch in script.begin_loop(10):      # `script.epochs(10)` makes these calls
+            if not script.begin_epoch(epoch):
+                break
+            script.begin_pass(loader)            # and `context.batches(loader)` these
+            while share := script.next_batch():
+                ...
+            script.end_pass()
+        script.end_loop()
+
+    Each call first ends whatever the script has left open inside it.
+    """
+
+    def __init__(self, host: ScriptHost, context: TrialContext) -> None:
+        self.run, self.trial, self._host, self._context = host.run, ScriptTrial(), host, context
+        self.memo = Memo()
+        self.pending: Memo | None = None
+        """Of the checkpoint that a resumed script has yet to reach."""
+        self.ending: Ending | None = None
+        """Set once the experiment file, the searcher or a request has ended the run."""
+        self.holds_checkpoints = False
+        """While this is set, checkpoints and signals wait."""
+        self.before_saving: list[Callable[[], None]] = []
+        """Called on rank 0 at each checkpoint, for a layer to bring `memo.notes` up to date."""
+        self.is_over = False
+        """Whether the `with` block has been left."""
+        self.per_slot_batch_size: int | None = None
+        self._stack = ExitStack()
+        self._place = ScriptPlace()
+        self._lengths: list[int | None] = []
+        """The epochs that each loop has asked for."""
+        self._is_in_loop = self._is_in_epoch = self._is_training = self._is_announced = False
+        self._pass: _Pass | None = None
+        self._batch: _OpenBatch | None = None
+        self._last_batch: BatchInfo | None = None
+        self._given: dict[str, Any] = {}
+        """The loaders that are in use, as the script gave them."""
+        self._scheduled: set[str] = set()
+        self._early_rows: list[dict[str, Any]] = []
+        self._has_left_loop, self._is_saved = False, True
+        self.trial.callbacks[KEY] = _MemoKeeper(self._remember)
+
+    @cached_property
+    def loop(self) -> Loop:
+        """Made at the first call that needs it, by when the script has wrapped its models."""
+        run, host = self.run, self._host
+        session = host.make_session(run, self._context, self.trial)
+        self._stack.enter_context(session.cleanup)
+        self._stack.enter_context((loop := host.make_loop(session)).opened())
+        run.on_late_optimizer = self._on_late_optimizer
+        run.engine.add_observer(self)
+        checkpoint = loop.records.resumed_from
+        self.pending = run.collectives.broadcast_object(Memo.of(checkpoint) if checkpoint else None)
+        if self.pending:
+            self.memo.spans, self.memo.notes = self.pending.spans, self.pending.notes
+        else:
+            loop.resume()
+            for row in self._early_rows:
+                loop.records.log("training", row)
+        return loop
+
+    @property
+    def has_begun(self) -> bool:
+        return "loop" in vars(self)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the script. After a failure nothing is stored: a batch may be half done."""
+        with self._stack:
+            try:
+                with suppress(_RunIsOver):
+                    yield
+            except ReplayInterrupted:
+                self._leave_interrupted()
+            except SystemExit as exit:
+                if not exit.code:
+                    self._finish()
+                raise
+            else:
+                self._finish()
+            finally:
+                self.is_over = True
+                self.leave_batch()
+
+    def leave(self) -> NoReturn:
+        """End the `with` block now, as if the script had come to its end."""
+        raise _RunIsOver
+
+    # Loops and epochs
+
+    def epochs(self, count: int | None) -> Iterator[int]:
+        epochs, number = self.begin_loop(count), self._place.loop
+        for epoch in epochs:
+            if not self.begin_epoch(epoch):
+                break
+            try:
+                yield epoch
+            except GeneratorExit:
+                self._has_left_loop = self._is_in_loop and self._place.loop == number
+                raise
+            if self._place.loop != number or not self._is_in_loop:
+                raise HarnessError(
+                    f"{user_line()}: another loop of `context.epochs` began inside this one. Put "
+                    "it after this one, or call `context.batches` again within the epoch."
+                )
+        self.end_loop(is_complete=True)
+
+    def begin_loop(self, count: int | None) -> range:
+        """Returns the epochs that are left to run. Without a `count`, the run's length ends it."""
+        loop = self.loop
+        self.end_loop()
+        self.run.engine.track_parameters()
+        self._place, self._is_in_loop = ScriptPlace(self._place.loop + 1), True
+        self._lengths.append(count)
+        first, end = 0, _FOR_GOOD if count is None else count
+        if stored := self.pending:
+            first = stored.place.epoch if stored.place.loop == self._place.loop else _FOR_GOOD
+            if stored.place.loop == self._place.loop and stored.is_after_loop:
+                self._restore()
+                self.ending = loop.earlier_ending()
+        self._place = self._place._replace(epoch=first)
+        return range(first, end)
+
+    def begin_epoch(self, epoch: int) -> bool:
+        """False if the run has ended."""
+        self._end_epoch()
+        if self.ending:
+            return False
+        self._place, self._is_in_epoch = ScriptPlace(self._place.loop, epoch), True
+        return True
+
+    def end_loop(self, is_complete: bool = False) -> None:
+        """Steps on what is left in the windows. A loop that is not complete was left by `break`."""
+        if not self._is_in_loop:
+            return
+        self._end_epoch()
+        self._is_in_loop = self._has_left_loop = False
+        if self.pending:
+            if self.pending.place.loop <= self._place.loop:
+                self._refuse_place()
+            return
+        self._flush()
+        self.loop.reporter.report()
+        self.memo.place = self._place if is_complete else ScriptPlace(self._place.loop, _FOR_GOOD)
+        self.memo.is_after_loop = True
+        if is_complete:
+            self.save()
+        else:  # The script has gone on since, so this is no place to resume from.
+            self.loop.owes_checkpoint |= not self._is_saved
+
+    def _end_epoch(self) -> None:
+        self.end_pass()
+        if self._is_in_epoch:
+            if self.pending and self.pending.place.loop == self._place.loop:
+                self._refuse_place()
+            self._place = ScriptPlace(self._place.loop, self._place.epoch + 1)
+            self._is_in_epoch, self.memo.epoch_validations = False, []
+
+    # Passes over the training data
+
+    def shares(self, loader: Any) -> Generator[Share, None, None]:
+        """Outside `epochs`, this is a loop of one epoch."""
+        if self._pass and self._batch and not self._batch.is_left:
+            raise HarnessError(
+                f"{user_line()}: `context.batches` was called inside another loop over it. Draw "
+                "from one loader at a time, whose samples hold both parts."
+            )
+        if self._is_in_epoch and not self._has_left_loop:
+            return (yield from self._shares_of_pass(loader))
+        if self.ending:
+            self.leave()
+        for _ in self.epochs(1):
+            yield from self._shares_of_pass(loader)
+
+    def _shares_of_pass(self, loader: Any) -> Iterator[Share]:
+        self.begin_pass(loader)
+        own = self._pass
+        try:
+            while self._pass is own and (share := self.next_batch()):
+                yield share
+        except GeneratorExit:  # A `break` or an exception: which, the script's next call shows.
+            if self._pass is own:
+                self.leave_batch()
+            raise
+        if self._pass is own:
+            self.end_pass()
+
+    def begin_pass(self, loader: Any) -> None:
+        loop, progress = self.loop, self.run.progress
+        self.end_pass()
+        place, self._place = self._place, self._place._replace(call=self._place.call + 1)
+        if self.ending or (self.pending and place < self.pending.place):
+            return
+        if not self.run.engine.optimizers:
+            raise HarnessError(
+                f"{user_line()}: no optimizer is wrapped. Call `context.wrap_optimizer` or "
+                "`context.build_optimizer` first, and step what it returns."
+            )
+        self.memo.place, self.memo.is_after_loop = place, False
+        if self._given.get("training") is not loader:
+            self._given["training"] = loader
+            self.trial.loader = for_this_rank(loader, self.run, self.per_slot_batch_size)
+            loop.session.change_data()
+            loop.take_length()
+        if self.pending:
+            self._restore()
+        self._start_schedules()
+        if not self.run.job.test and self.run.config.searcher.max_length.is_open:
+            loop.total_batches = self._end_of(self._span_from_here())
+        if not self._is_announced:
+            self._is_announced = True
+            loop.announce()
+        self._start_training()
+        self.ending = "completed" if loop.has_run_its_length() else None
+        self._pass = _Pass(None, progress.epoch, progress.batches)
+        loop.reporter.restart_clock()
+
+    def next_batch(self) -> Share | None:
+        """End the batch that is open, and begin the next. Its `data` is on the device."""
+        self.end_batch()
+        loop, state, current = self.loop, self.run, self._pass
+        if not current or current.is_over or self.ending:
+            return None
+        current.is_between_batches = False
+        if not self.holds_checkpoints:
+            self.ending = loop.do_what_is_due()
+        if self.ending == "interrupted":
+            loop.checkpoint()
+            self._leave_interrupted()
+        if self.ending:
+            return None
+        current.shares = current.shares or loop.shares()
+        if (share := next(current.shares, None)) is None:
+            if state.progress.epoch == current.epoch:
+                raise loop.lack_of_data()
+            return None
+        info = loop.begin_batch(share)
+        if share.ends_epoch and self._place.epoch + 1 == self._lengths[-1]:
+            info = info._replace(is_last=True)
+        share = share._replace(data=loop.session.to_device(share.data))
+        with ExitStack() as stack:
+            means = stack.enter_context(state.on_share(share.samples, share.total_samples))
+            stack.enter_context(state.engine.batch(info))
+            stack.enter_context(loop.around_script())
+            self._batch = _OpenBatch(share, info, means, stack.pop_all())
+        return share
+
+    def leave_batch(self) -> None:
+        """Give torch back as it was, without a word to the other ranks: this may be a failure."""
+        if (batch := self._batch) and not batch.is_left:
+            batch.is_left = True
+            batch.surroundings.__exit__(GeneratorExit, GeneratorExit(), None)
+
+    def end_batch(self) -> None:
+        batch, self._batch, engine = self._batch, None, self.run.engine
+        if not (batch and self._pass):
+            return
+        if not batch.is_left:
+            batch.surroundings.close()
+        elif engine.has_worked:
+            engine.end_batch()
+        else:
+            return  # as after `if step == limit: break`
+        self._last_batch, self._is_saved = batch.info, False
+        self._pass.is_over = batch.share.ends_epoch
+        self.loop.end_batch(batch.share, batch.metrics, batch.means)
+        self.ending = self.ending or self.loop.after_batch(batch.share.ends_epoch)
+
+    def end_pass(self) -> None:
+        """One that is cut short still counts as an epoch."""
+        self.end_batch()
+        current, self._pass, progress = self._pass, None, self.run.progress
+        if not (current and current.shares) or progress.epoch != current.epoch:
+            return
+        loop = self.loop
+        progress.cut_epoch_short()
+        loop.session.callbacks.call("on_training_epoch_end", current.epoch)
+        loop.owes_checkpoint |= loop.checkpoints.is_due(ended_epoch=True)
+        if self._place.epoch + 1 == self._lengths[-1] or loop.has_run_its_length():
+            self._flush()
+        self._step_schedulers()
+        if loop.has_run_its_length():
+            self.ending = self.ending or "completed"
+
+    def on_step(self, optimizer: ManagedOptimizer) -> None:
+        if self._pass and self._pass.is_between_batches:
+            raise HarnessError(
+                f"{user_line()} steps optimizer {optimizer.name!r} after `context.validate`, which "
+                "has ended the batch. Validate at the end of the loop's body."
+            )
+
+    def _flush(self) -> None:
+        engine, batches = self.run.engine, self.run.progress.batches
+        is_open = any(
+            each.position.start < batches < each.position.end for each in engine.optimizers
+        )
+        if is_open and self._last_batch:
+            engine.flush(self._last_batch)
+            self._step_schedulers()
+
+    def _step_schedulers(self) -> None:
+        for scheduler in self.run.schedulers:
+            scheduler.catch_up(self.run.progress, self.loop.session.extent.batches_per_epoch)
+
+    # Metrics
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """In a batch they are averaged. Outside one, rank 0's make a row of their own."""
+        if self._batch and not self._batch.is_left:
+            self._batch.metrics |= held(metrics, "log")
+            return
+        row = {name: plain(value) for name, value in metrics.items()}
+        if not self.has_begun:
+            self._early_rows.append(row)
+        elif not self.pending:  # Otherwise it was written before the checkpoint.
+            self.loop.records.log("training", row)
+
+    def validate(
+        self,
+        loader: Any,
+        evaluate_batch: Callable[..., Any],
+        reducer: Reducer | Mapping[str, Reducer],
+    ) -> dict[str, Any]:
+        if (earlier := self.begin_validation(loader)) is not None:
+            return earlier
+        vars(self.trial)["evaluate_batch"], self.trial.reducer = evaluate_batch, reducer
+        return self.end_validation(self.loop.evaluate())
+
+    def begin_validation(self, loader: Any = None) -> dict[str, Any] | None:
+        """On the way to a checkpoint there is nothing to do, and the earlier result is returned.
+
+        Otherwise go through `loop.validation.shares()` inside `loop.validation.evaluating()`, or
+        find the metrics in any other way, and call `end_validation`.
+        """
+        loop, is_in_batch = self.loop, bool(self._batch and not self._batch.is_left)
+        if self._has_left_loop:
+            self.end_loop()
+        elif self._batch and not is_in_batch:
+            self.end_pass()
+        self.end_batch()
+        if self._pass:
+            self._pass.is_between_batches = is_in_batch
+        if stored := self.pending:
+            if not (earlier := stored.validations or stored.epoch_validations):
+                self._refuse_place()
+            return self._kept(earlier.pop(0))
+        if loader is not None and self._given.get("validation") is not loader:
+            self._given["validation"] = loader
+            loop.validation.change_data(for_this_rank(loader, self.run, self.per_slot_batch_size))
+        loop.reporter.report()
+        return None
+
+    def end_validation(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """Record the metrics, which are the same on all ranks, and let the searcher judge them."""
+        loop, found = self.loop, {name: plain(value) for name, value in metrics.items()}
+        loop.judge(dict(found))
+        self._is_saved = False
+        if loop.agrees_to_stop():
+            self.ending = self.ending or "stopped"
+        loop.reporter.restart_clock()
+        return self._kept(found)
+
+    def _kept(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        memo = self.memo
+        (memo.epoch_validations if self._is_in_epoch else memo.validations).append(metrics)
+        return dict(metrics)
+
+    # Schedules
+
+    def _start_schedules(self) -> None:
+        """Each spans the experiment file's length, or else the loop that it first trains in."""
+        for optimizer in self.run.engine.optimizers:
+            name, spans = optimizer.name, self.memo.spans
+            if name in self._scheduled or (self.pending and name not in spans):
+                continue
+            self._scheduled.add(name)
+            span = spans[name] = spans.get(name) or self._span_from_here()
+            extent = Extent(span.batch_size, span.batches_per_epoch)
+            self.loop.session.start_schedules(optimizer, extent, span.start, self._end_of(span))
+
+    def _on_late_optimizer(self, optimizer: ManagedOptimizer) -> None:
+        if self._pass:
+            self._start_schedules()
+            if optimizer.setup:
+                optimizer.setup.on_epoch(self.run.progress.epoch)
+
+    def _span_from_here(self) -> ScheduleSpan:
+        progress, extent = self.run.progress, self.loop.session.extent
+        before = progress.batches_in_epoch + self._place.epoch * (extent.batches_per_epoch or 0)
+        sizes = extent.batch_size, extent.batches_per_epoch
+        return ScheduleSpan(self._place.loop, progress.batches, progress.batches - before, *sizes)
+
+    def _end_of(self, span: ScheduleSpan) -> int | None:
+        length, epochs = self.run.config.searcher.max_length, self._lengths[span.loop]
+        extent = Extent(span.batch_size, span.batches_per_epoch)
+        if not length.is_open:
+            return self.loop.session.batches_in(length.unit, length.value, extent)
+        batches = epochs and self.loop.session.batches_in("epochs", epochs, extent)
+        return span.origin + batches if batches else None
+
+    # Checkpoints
+
+    def _start_training(self) -> None:
+        if not self._is_training:
+            self._is_training = True
+            self._stack.enter_context(self.loop.training())
+
+    def _restore(self) -> None:
+        stored, engine = self.pending, self.run.engine
+        assert stored
+        self._start_schedules()
+        self.loop.resume()
+        self._start_training()
+        for name, parameter in engine.named_parameters().items():
+            if parameter.is_floating_point() and parameter.is_leaf:
+                parameter.requires_grad = name not in stored.frozen
+        self.pending = None
+
+    def _remember(self) -> dict[str, Any]:
+        for refresh in self.before_saving:
+            refresh()
+        parameters = self.run.engine.named_parameters().items()
+        self.memo.frozen = [name for name, each in parameters if not each.requires_grad]
+        return self.memo.state_dict()
+
+    def save(self) -> None:
+        """After a loop, unless nothing has been trained or validated since the last time."""
+        if self._is_training and not (self._is_saved or self.holds_checkpoints):
+            self.loop.note_ending(self.ending)
+            self.loop.checkpoint()
+            self._is_saved = True
+
+    def _refuse_place(self) -> NoReturn:
+        assert self.pending
+        loop, epoch, _ = self.pending.place
+        where = "after" if self.pending.is_after_loop else f"in epoch {epoch} of"
+        raise UsageError(
+            f"the checkpoint was taken {where} the script's loop number {loop + 1}, but the script "
+            "no longer gets there by the same calls of `epochs`, `batches` and `validate`. Change "
+            "it back, or start a new run; `initial_weights` keeps these weights."
+        )
+
+    def _leave_interrupted(self) -> NoReturn:
+        self._host.outcome = self.loop.outcome("interrupted")
+        raise Interrupted
+
+    def _finish(self) -> None:
+        if not self.has_begun:
+            return
+        self.end_loop()
+        if self.pending:
+            self._refuse_place()
+        self.save()
+        self._host.outcome = self.loop.outcome(self.ending or "completed")
+
+
+class _MemoKeeper(Callback):
+    """Puts the memo into each checkpoint."""
+
+    def __init__(self, remember: Callable[[], dict[str, Any]]) -> None:
+        self._remember = remember
+
+    def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[KEY] = self._remember()
