@@ -20,7 +20,7 @@ from harness.job import Ending, Interrupted
 from harness.optim import BatchInfo, EngineObserver, ManagedOptimizer
 from harness.script.host import ScriptHost
 from harness.script.loaders import for_this_rank
-from harness.script.memo import KEY, Memo, ScriptPlace, ScheduleSpan
+from harness.script.memo import KEY, Memo, ScheduleSpan, ScriptPlace
 from harness.training.callbacks import Callback
 from harness.training.context import TrialContext
 from harness.training.data.batches import Share
