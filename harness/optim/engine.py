@@ -1,6 +1,6 @@
 """Runs batches under the gradient rules, for all of a trial's optimizers together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -139,13 +139,19 @@ class Engine:
         self._checks.audit.other_modules = modules
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Listen to torch. Batches run inside this block."""
+    def installed(
+        self, on_backward: Callable[[BackwardCall], None] | None = None
+    ) -> Iterator[None]:
+        """Listen to torch. Batches run inside this block.
+
+        `on_backward` is for a loop that chooses by itself when to reduce. It gets each backward
+        call, to hand to `run_pass`; and `step()` then takes `.grad` as it finds it.
+        """
         torch_internals.self_test()
+        self._sync.reduces_at_step = on_backward is None
+        handle = on_backward or self._on_backward
         with ExitStack() as stack:
-            stack.enter_context(
-                torch_internals.intercept_backward(self._on_backward, self._checks.on_grad)
-            )
+            stack.enter_context(torch_internals.intercept_backward(handle, self._checks.on_grad))
             stack.enter_context(self._checks.optimizers.watching())
             stack.callback(lambda: self._sync.reducer.layout.close())
             if self._collectives.size > 1 or any(stepper.tasks for stepper in self._steppers):
@@ -258,6 +264,22 @@ class Engine:
         stepper = self._stepper_of(optimizer, "`step_optimizer`")
         setattr(optimizer, STEPPED_FLAG, True)  # or schedulers warn that they were stepped first
         return stepper.step(closure, clip_grads, (), {})
+
+    def run_pass(self, call: BackwardCall, *, reduces: bool) -> None:
+        """Run a backward call, and perhaps reduce `.grad`, with the ranks weighed by samples.
+
+        Ranks need agree only on the passes that reduce.
+        """
+        sync = self._sync
+        with self._phases.enter(Phase.BACKWARD):
+            if not reduces:
+                return sync.backward_locally(call)
+            with sync.backward_call(None, may_split=False):
+                sync.backward(call)
+
+    def inspect_gradients(self) -> tuple[bool, str]:
+        """Whether any `.grad` may be this rank's own, and the line that has just used one."""
+        return self._sync.inspect_gradients()
 
     def all_gather(self, tensor: Tensor, of_samples: bool = True) -> Tensor:
         """Every rank's rows. Gradients flow back to their owners."""

@@ -73,6 +73,7 @@ class GradientSync:
         """Whether, in this batch, any optimizer accumulates; and `.grad` is left as the rank's."""
         self.batch = self.weighed = BatchInfo(index=-1, samples=1, total_samples=1)
         """The current batch, and the one whose loss is computed: a closure may be an earlier's."""
+        self.reduces_at_step = True
         self.backward_calls = 0
         self.weight = self.total_weight = self._call_total = 1.0
         """The last backward call's, on this rank and on all."""
@@ -249,7 +250,8 @@ class GradientSync:
         if self._ledger.carried and not self._ledger.carried.isdisjoint(indices):
             self.agreement.vote(GradUsage.READS)
         # A use on one rank alone, to log say, must not start a reduction that the others skip.
-        if not self.deferring and (self._updated_policy().expects_edits or self._ledger.was_edited):
+        may_differ = self._updated_policy().expects_edits or self._ledger.was_edited
+        if may_differ and self.reduces_at_step and not self.deferring:
             self.reduce("assigned")
         self._split.remember()
 
@@ -365,6 +367,12 @@ class GradientSync:
     def grad_was_read(self) -> bool:
         """By the trial, since the last backward call."""
         return self._ledger.was_read
+
+    def inspect_gradients(self) -> tuple[bool, str]:
+        line = self._ledger.line if self._ledger.was_read else ""
+        self.drain_accesses()
+        grads = get_grads(self.index.parameters[index] for index in self._ledger.unreduced)
+        return any(grad is not None for grad in grads), line
 
     def drain_accesses(self) -> None:
         if not (usage := self._ledger.drain()):

@@ -1,24 +1,45 @@
 """The optimizer that a trial holds. It contains the real one, and never copies or rebuilds it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from harness.optim.stepper import Stepper
 from harness.torch_internals import SCALER_QUERY, STEPPED_FLAG
+from optimizer_registry import Family
 
 # torch's schedulers write these on the object that they are given. Passed on, the first would
 # make the inner `step` call ours for ever.
 _KEPT_HERE = frozenset({"step", STEPPED_FLAG})
 
 
+class Stepping(Protocol):
+    """What stands behind the wrapper: a `Stepper`, or a layer's own that leads to one."""
+
+    optimizer: Any
+    family: Family
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None,
+        clip_grads: None,
+        args: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> Any: ...
+
+    def zero_grad(self, *args: Any, **options: Any) -> None: ...
+
+    def refresh(self) -> None: ...
+
+    def note_foreign_scaler(self) -> None: ...
+
+
 class WrappedOptimizer(torch.optim.Optimizer):
     """Passes every attribute through. It is an `Optimizer` only because schedulers insist."""
 
-    _stepper: Stepper
+    _stepper: Stepping
 
-    def __init__(self, stepper: Stepper) -> None:
+    def __init__(self, stepper: Stepping) -> None:
         self.__dict__["_stepper"] = stepper
 
     def step(self, *args: Any, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
