@@ -155,6 +155,11 @@ class Resources(Section):
         description="Ranks that train one trial, each on a GPU if any; 0 is one CPU process. "
         f"At most {MAX_SLOTS}; on one machine, 256 or one per core.",
     )
+    min_slots: PositiveCount | None = Field(
+        default=None,
+        description="The fewest ranks with which a trial goes on when machines are lost, over "
+        "`distributed.hosts` or under torchrun. Unset, it needs all of `slots_per_trial`.",
+    )
     max_slots: PositiveCount | None = Field(
         default=None, description="The most slots that a search's trials use at once."
     )
@@ -168,6 +173,9 @@ class Resources(Section):
         if self.max_slots is not None and self.max_slots < self.slots_per_trial:
             message = f"no trial would fit: it is less than slots_per_trial, {self.slots_per_trial}"
             raise Problem(("max_slots",), message)
+        if self.min_slots is not None and self.min_slots > max(self.slots_per_trial, 1):
+            message = f"it is more than slots_per_trial, {self.slots_per_trial}, which is the most"
+            raise Problem(("min_slots",), f"{message} that a trial uses; raise that")
         if self.slots_per_trial == 0 and self.device == "cuda":
             raise Problem(("slots_per_trial",), "0 means no GPU, but device is cuda; use 1 or more")
         return self
@@ -204,6 +212,12 @@ class Distributed(Section):
         description="Seconds without progress on any rank before the trial fails as hung.",
     )
     hosts: list[Host] = Field(default=[], description="Machines to run on, each as `host:slots`.")
+    host_timeout: Number = Field(
+        default=120.0,
+        ge=4,
+        le=86400,
+        description="Seconds that another machine may be out of reach before it counts as lost.",
+    )
 
 
 class EarlyStopping(Section):

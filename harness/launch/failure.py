@@ -35,6 +35,10 @@ class RankDied(RankFailure):
     """A rank was killed, crashed, or exited with no exception."""
 
 
+class HostLost(RankDied):
+    """A rank's machine cannot be reached, so nothing is known of the rank."""
+
+
 class Disagreement(RankFailure):
     """The ranks did not call the same collective operations in the same order."""
 

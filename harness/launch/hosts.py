@@ -1,28 +1,30 @@
-"""Starts a monitor over ssh for each slot of `distributed.hosts`.
+"""Starts a monitor over ssh for each slot of `distributed.hosts` that is on another machine.
 
 The launcher talks to each through ssh's stdin and stdout, so from there on the launch is the same
 as on one machine. When either end is lost, the other finds its input closed.
 """
 
+import math
 import os
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import IPv4Interface
 from pathlib import Path
 
 from harness.collectives.network import is_this_machine, own_addresses
-from harness.errors import HarnessError
+from harness.launch.failure import HostLost
+from harness.launch.fork_server import request_monitors
 from harness.launch.monitor import monitor_rank
 from harness.launch.placement import Placement
 from harness.launch.processes import ConnectedProcess, connect_to_launcher, python_command
 from harness.launch.supervisor import WorkerGroup
-from harness.launch.waiting import named, wait_until
+from harness.launch.waiting import SILENCE, named, wait_until
 
-_SSH_OPTIONS = ("BatchMode=yes", "StrictHostKeyChecking=accept-new", "ServerAliveInterval=30")
 # Any user can read a command line, so it carries only what Python needs to start. The rest of the
 # environment reaches the ranks with their assignments.
 _NEEDED_TO_START = ("LD_", "PYTHON")
@@ -32,27 +34,66 @@ _GREETING = re.compile(rb"harness monitor at ([ ./0-9]*)\n")
 
 @contextmanager
 def remote_group(
-    placement: Placement, environment: Mapping[str, str], shared_folder: Path
+    placement: Placement,
+    environment: Mapping[str, str],
+    shared_folder: Path,
+    preload: Sequence[str],
 ) -> Iterator[WorkerGroup]:
+    hosts = placement.host_by_rank()
+    here = set(filter(is_this_machine, placement.slots_by_host()))
+    with ExitStack() as stack:
+        sessions: dict[int, ConnectedProcess] = {}
+        monitors, starters = [], []
+        for rank, host in enumerate(hosts):
+            if host in here:
+                starter, [monitor] = request_monitors(1, environment, preload)
+                stack.callback(monitor.close)
+            else:
+                starter = sessions[rank] = _log_in(host, placement, environment, shared_folder)
+                monitor = starter.connection
+                stack.callback(_end, starter)
+            monitors.append(monitor)
+            starters.append(starter)
+        greetings = _greetings(sessions, hosts, placement)
+        addresses = list({hosts[rank]: greetings[rank] for rank in sessions}.values())
+        if here:
+            addresses.append(own_addresses(first=()))
+        peer = common_address(addresses) if len(addresses) > 1 else None
+        yield WorkerGroup(monitors, starters, hosts, peer)
+
+
+def can_start_ranks(
+    host: str, placement: Placement, environment: Mapping[str, str], shared_folder: Path
+) -> bool:
+    """Starts a monitor there, and ends it before it has a rank."""
+    if is_this_machine(host):
+        return True
+    session = _log_in(host, placement, environment, shared_folder)
+    output, deadline = b"", time.monotonic() + placement.host_timeout + SILENCE
+    try:
+        while session.connection.poll(max(deadline - time.monotonic(), 0)):
+            output += (data := os.read(session.connection.fileno(), 1 << 16))
+            if not data or _GREETING.search(output):
+                return bool(data)
+        return False
+    finally:
+        _end(session)
+
+
+def _log_in(
+    host: str, placement: Placement, environment: Mapping[str, str], shared_folder: Path
+) -> ConnectedProcess:
+    options = {
+        "BatchMode": "yes",
+        "StrictHostKeyChecking": "accept-new",
+        "ConnectTimeout": math.ceil(placement.host_timeout),
+        "ServerAliveInterval": math.ceil(placement.host_timeout / 4),  # It gives up at the fourth.
+    }
+    ssh = ["ssh", "-T", *(f"-o{name}={value}" for name, value in options.items()), host]
     needed = [f"{k}={v}" for k, v in environment.items() if k.startswith(_NEEDED_TO_START)]
     command = ["env", *needed, *python_command(_serve, os.path.abspath(shared_folder))]
-    ssh = [
-        "env",
-        "ssh",
-        "-T",
-        *(f"-o{option}" for option in _SSH_OPTIONS),
-    ]  # env names it if absent.
-    hosts = [host for host, slots in placement.slots_by_host().items() for _ in range(slots)]
-    with ExitStack() as stack:
-        sessions = []
-        for host in hosts:
-            start = command if is_this_machine(host) else [*ssh, host, shlex.join(command)]
-            sessions.append(ConnectedProcess(start, environment))
-            stack.callback(_end, sessions[-1])
-        addresses = dict(zip(hosts, _greetings(sessions, hosts, placement), strict=True))
-        remote_first = [addresses[host] for host in sorted(addresses, key=is_this_machine)]
-        peer = common_address(remote_first) if len(addresses) > 1 else None
-        yield WorkerGroup([each.connection for each in sessions], sessions, hosts, peer)
+    # If there is no ssh, env says so.
+    return ConnectedProcess(["env", *ssh, shlex.join(command)], environment)
 
 
 def common_address(machines: list[list[IPv4Interface]]) -> str:
@@ -68,20 +109,20 @@ def common_address(machines: list[list[IPv4Interface]]) -> str:
 
 
 def _greetings(
-    sessions: list[ConnectedProcess], hosts: list[str], placement: Placement
-) -> list[list[IPv4Interface]]:
-    """Waits until every monitor runs, and returns the addresses of each one's machine."""
-    output = [b""] * len(sessions)
+    sessions: Mapping[int, ConnectedProcess], hosts: list[str], placement: Placement
+) -> dict[int, list[IPv4Interface]]:
+    """Waits until every monitor runs, and returns the addresses of each rank's machine."""
+    output = dict.fromkeys(sessions, b"")
     greetings: dict[int, list[IPv4Interface]] = {}
 
     def silent() -> list[int]:
-        return [rank for rank in range(len(sessions)) if rank not in greetings]
+        return [rank for rank in sessions if rank not in greetings]
 
     def all_have_greeted() -> bool:
         for rank in silent():
             if sessions[rank].connection.poll():
                 if not (data := os.read(sessions[rank].connection.fileno(), 1 << 16)):
-                    raise _cannot_start(hosts[rank], sessions[rank])
+                    raise _cannot_start(rank, hosts[rank], sessions[rank])
                 output[rank] += data
             if found := _GREETING.search(output[rank]):
                 greetings[rank] = list(map(IPv4Interface, found[1].decode().split()))
@@ -94,18 +135,19 @@ def _greetings(
     try:
         wait_until(all_have_greeted, waiting, placement.start_timeout)
     except TimeoutError:
-        raise _cannot_start(hosts[silent()[0]], sessions[silent()[0]]) from None
-    return [greetings[rank] for rank in range(len(sessions))]
+        rank = silent()[0]
+        raise _cannot_start(rank, hosts[rank], sessions[rank]) from None
+    return greetings
 
 
-def _cannot_start(host: str, session: ConnectedProcess) -> HarnessError:
+def _cannot_start(rank: int, host: str, session: ConnectedProcess) -> HostLost:
     _end(session)  # Its last errors may still be on their way.
     advice = (
         "Could not start ranks on distributed.hosts. Each host needs ssh without a password, and "
         f"the project, the run's folder and {sys.executable} at the same paths as here. "
         f"Starting one on {host} gave:"
     )
-    return HarnessError("\n  ".join([advice, *(session.errors() or ["no answer"])]))
+    return HostLost("\n  ".join([advice, *(session.errors() or ["no answer"])]), rank)
 
 
 def _end(session: ConnectedProcess) -> None:

@@ -29,7 +29,7 @@ class Judge:
     """Is shown the ranks' statuses again and again, by the `Supervisor` or by a `Watchdog`."""
 
     def __init__(self, placement: Placement) -> None:
-        self._placement = placement
+        self.placement = placement
         self._failures: dict[int, RankFailure] = {}  # By rank, in the order they became known.
         self._progress: object = None
         self._idle = 0.0
@@ -59,7 +59,7 @@ class Judge:
             likeliest = min(failures, key=lambda each: not isinstance(each, RankDied))
             return likeliest if now >= self._cause_deadline else None
         started = all(each.joined for each in ranks)
-        limit = self._placement.timeout if started else self._placement.start_timeout
+        limit = self.placement.timeout if started else self.placement.start_timeout
         if limit and self._idle > limit and not all(each.finished for each in ranks):
             return _hang(ranks, limit)
         return None

@@ -4,7 +4,6 @@ It runs none of the user's code, so it still answers when the rank is stuck, and
 the launcher is gone, however that happened.
 """
 
-import ctypes
 import faulthandler
 import multiprocessing.util
 import os
@@ -25,13 +24,12 @@ import psutil
 
 from harness.collectives.heartbeat import Heartbeat
 from harness.launch.messages import Assignment, Exited, Order, StackDump
-from harness.launch.processes import set_title
+from harness.launch.processes import adopt_orphans, set_title, signal_at_parents_death
 from harness.launch.rank import run_rank
 from harness.system import temporary_environment
 
 _SNAPSHOT_INTERVAL = 0.25
 _DUMP_SIGNAL = signal.SIGUSR2
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def monitor_rank(orders: Connection, reports: Connection) -> None:
@@ -65,7 +63,7 @@ class _RankMonitor:
             signal.signal(number, lambda *_: self._heartbeat.request_stop())
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(_DUMP_SIGNAL, signal.SIG_IGN)
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # The rank's orphans become ours, and can be found.
+        adopt_orphans()  # so that the rank's can be found
 
         self._pid = os.fork()
         if self._pid == 0:
@@ -76,7 +74,7 @@ class _RankMonitor:
     def _become_rank(self, assignment: Assignment, monitor: Connection, output: int) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            signal_at_parents_death(signal.SIGKILL)
             for connection in self._orders, self._reports, self._rank:
                 connection.close()
             os.close(self._output)
@@ -190,10 +188,6 @@ def _multiprocessing_folder(environment: Mapping[str, str]) -> str:
     tempfile.tempdir = None
     with temporary_environment(environment):
         return multiprocessing.util.get_temp_dir()
-
-
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
 def _oom_kills() -> int:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,10 @@ class Placement:
     """Horovod's cycle in milliseconds."""
     shared_memory: bool | None = None
     """Whether to sum CPU tensors through it, where that is possible. None leaves it to `auto`."""
+    min_ranks: int | None = None
+    """The fewest that will do when machines are lost. None is all of `ranks`."""
+    host_timeout: float = 120.0
+    """Seconds that another machine may be out of reach before it counts as lost."""
 
     @classmethod
     def from_config(cls, config: Config) -> Placement:
@@ -53,6 +58,8 @@ class Placement:
             hosts=tuple(distributed.hosts),
             cycle_time=config.optimizations.tensor_fusion_cycle_time,
             shared_memory=distributed.shared_memory,
+            min_ranks=resources.min_slots,
+            host_timeout=float(distributed.host_timeout),
         )
 
     @property
@@ -62,23 +69,47 @@ class Placement:
     @property
     def start_timeout(self) -> float:
         """Seconds for the ranks to import their code and find each other."""
-        return max(self.timeout or _TIMEOUT, 600.0)
+        # Where machines come and go, a rank that is late may well be lost.
+        return max(self.timeout or _TIMEOUT, 0.0 if self.min_ranks else 600.0)
+
+    def check_size(self, launcher: str, size: int) -> None:
+        """Raises UsageError unless the trial may train on as many ranks as a launcher started."""
+        started = f"{launcher} started {count(size, 'rank')}"
+        if self.min_ranks and size < self.min_ranks:
+            raise UsageError(
+                f"{started}, but resources.min_slots is {self.min_ranks}. Lower it, or have "
+                f"{launcher} wait for more machines."
+            )
+        if self.ranks > 1 and not (self.min_ranks or self.ranks) <= size <= self.ranks:
+            may_vary = size < self.ranks
+            raise UsageError(
+                f"{started}, but resources.slots_per_trial is {self.ranks}. Start one process per "
+                f"slot, or pass --set resources.slots_per_trial={size}."
+                + " If machines come and go, set resources.min_slots."
+                * may_vary
+            )
 
     def slots_by_host(self) -> dict[str, int]:
         """How many ranks go to each host that gets any."""
         slots: dict[str, int] = {}
-        for entry in self.hosts:
-            # ssh would take a name that starts with a dash for an option.
-            if not (found := re.fullmatch(r"(\w[\w.-]*):([1-9][0-9]*)", entry, re.ASCII)):
-                raise UsageError(f"distributed.hosts: {entry!r} should look like node1:4.")
-            if taken := min(int(found[2]), self.ranks - sum(slots.values())):
-                slots[found[1]] = slots.get(found[1], 0) + taken
+        for host, offered in map(_host_and_slots, self.hosts):
+            if taken := min(offered, self.ranks - sum(slots.values())):
+                slots[host] = slots.get(host, 0) + taken
         if self.hosts and sum(slots.values()) < self.ranks:
             raise UsageError(
                 f"resources.slots_per_trial is {self.ranks}, but distributed.hosts has only "
                 f"{sum(slots.values())} slots. Add hosts, or lower it."
             )
         return slots
+
+    def host_by_rank(self) -> list[str]:
+        return [host for host, slots in self.slots_by_host().items() for _ in range(slots)]
+
+    def without(self, lost: Collection[str]) -> Placement:
+        """As many of the ranks as the other hosts have room for, which may be none."""
+        hosts = tuple(entry for entry in self.hosts if _host_and_slots(entry)[0] not in lost)
+        room = sum(slots for _, slots in map(_host_and_slots, hosts))
+        return replace(self, hosts=hosts, ranks=min(self.ranks, room)) if lost else self
 
     def threads_for(self, rank_info: RankInfo) -> int:
         if self.threads is not None:
@@ -109,6 +140,13 @@ class Placement:
                 "on fewer GPUs than ranks, set resources.share_gpus: true."
             )
         return gpus[rank_info.local_rank % len(gpus)]
+
+
+def _host_and_slots(entry: str) -> tuple[str, int]:
+    # ssh would take a name that starts with a dash for an option.
+    if not (found := re.fullmatch(r"(\w[\w.-]*):([1-9][0-9]*)", entry, re.ASCII)):
+        raise UsageError(f"distributed.hosts: {entry!r} should look like node1:4.")
+    return found[1], int(found[2])
 
 
 def usable_cores() -> int:

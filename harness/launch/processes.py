@@ -1,5 +1,6 @@
 """Starts the launcher's own Python processes, and names them for `ps`."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from setproctitle import setproctitle
 
 from harness.launch.signals import STOP_SIGNALS
 from harness.system import temporary_environment
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def python_command(function: Callable[..., None], *arguments: str | int) -> list[str]:
@@ -67,3 +70,16 @@ def connect_to_launcher() -> tuple[Connection, Connection]:
 def set_title(title: str) -> None:
     with temporary_environment({"SPT_NOENV": "1"}):  # Else it overwrites /proc/PID/environ.
         setproctitle(f"harness: {title}")
+
+
+def signal_at_parents_death(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of any descendant whose own parent has died."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)

@@ -27,6 +27,7 @@ from harness.launch.processes import absolute_path
 from harness.launch.rank import Link, RankFunction
 from harness.launch.signals import graceful_stop, heeded_signals
 from harness.launch.supervisor import Supervisor, WorkerGroup
+from harness.launch.torchrun import fit_to_torchrun
 from harness.system import temporary_environment
 
 __all__ = ["Link", "Placement", "RankFailure", "check_placement", "launch"]
@@ -41,12 +42,14 @@ def launch(
     env: Mapping[str, str] = {},
     cwd: Path | None = None,
     preload: Sequence[str] = (),
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> list[Any]:
     """Calls `work(collectives, link)` in a process per rank, and returns the results by rank.
 
     Ranks get the caller's `sys.path`, and its environment with `env` on top. `on_event` is called
     in this thread; several threads may launch at once. `preload` names installed modules to import
     once for this and all later launches. The first failure ends all ranks and raises `RankFailure`.
+    Once `should_stop` returns true, the ranks are asked to stop, as by a signal.
 
     Under an external launch this process is itself a rank, and the list holds its result alone.
     """
@@ -71,8 +74,11 @@ def launch(
         environment.update(env)
         ranks = range(placement.ranks)
         outputs = [stack.enter_context(closing(RankOutput(rank, log_dir))) for rank in ranks]
+        if placement.ranks > 1:
+            backend = choose_backend(placement.backend, on_gpu=False).backend
+            preload = [f"harness.collectives.{backend}_backend", *preload]
         group = stack.enter_context(
-            remote_group(placement, environment, log_dir or Path(directory))
+            remote_group(placement, environment, log_dir or Path(directory), preload)
             if remote
             else _local_group(placement, environment, preload)
         )
@@ -81,7 +87,7 @@ def launch(
             Assignment(pickled, info, group.peer, placement, environment, path, directory, signals)
             for info in (RankInfo.among(group.machines, rank) for rank in ranks)
         ]
-        return Supervisor(group, outputs, on_event).run(assignments, Judge(placement))
+        return Supervisor(group, outputs, on_event).run(assignments, Judge(placement), should_stop)
 
 
 def check_placement(placement: Placement) -> None:
@@ -89,22 +95,15 @@ def check_placement(placement: Placement) -> None:
     if placement.backend == "horovod":
         choose_backend("horovod", on_gpu=False)
     if (external := external_launch()) is None:
-        placement.slots_by_host()
-    elif placement.ranks not in (1, external.size):
-        raise UsageError(
-            f"{external.launcher} started {external.size} ranks, but resources.slots_per_trial is "
-            f"{placement.ranks}. Start one process per slot, or pass "
-            f"--set resources.slots_per_trial={external.size}."
-        )
+        fit_to_torchrun(placement).slots_by_host()
+    else:
+        placement.check_size(external.launcher, external.size)
 
 
 @contextmanager
 def _local_group(
     placement: Placement, environment: Mapping[str, str], preload: Sequence[str]
 ) -> Iterator[WorkerGroup]:
-    if placement.ranks > 1:
-        backend = choose_backend(placement.backend, on_gpu=False).backend
-        preload = [f"harness.collectives.{backend}_backend", *preload]
     count = placement.ranks
     server, monitors = request_monitors(count, environment, preload)
     try:

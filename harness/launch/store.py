@@ -31,8 +31,8 @@ _launches = itertools.count()
 class RendezvousStore:
     """The keys of one launch. Making it waits until all ranks have arrived."""
 
-    def __init__(self, store: dist.Store, launch: ExternalLaunch, timeout: float) -> None:
-        self._launch, self._timeout = launch, timeout
+    def __init__(self, store: dist.TCPStore, launch: ExternalLaunch, timeout: float) -> None:
+        self._launch, self._timeout, self.port = launch, timeout, store.port
         self._rank, self._ranks, self._shares = launch.rank, range(launch.size), itertools.count()
         self._store = self._attempts = dist.PrefixStore(f"harness/{next(_launches)}", store)
         self.rank_info = RankInfo.among(self._meet(), launch.rank)
@@ -124,7 +124,7 @@ def store_of_group(timeout: float) -> RendezvousStore:
 
 
 @functools.cache  # Rank 0's server lasts as long as its process, and serves later launches too.
-def _connect(launch: ExternalLaunch, timeout: float) -> dist.Store:
+def _connect(launch: ExternalLaunch, timeout: float) -> dist.TCPStore:
     if launch.launcher == "horovodrun":
         # Its own store is too simple to watch ranks through, so it only tells where rank 0's is.
         is_local = os.environ.get("HOROVOD_LOCAL_SIZE") == str(launch.size)

@@ -15,6 +15,7 @@ from harness.collectives.heartbeat import HeartbeatSnapshot
 from harness.launch.failure import (
     Disagreement,
     Hang,
+    HostLost,
     RankDied,
     RankFailure,
     StoppedAtRendezvous,
@@ -61,12 +62,14 @@ class Supervisor:
         self._alive = dict(enumerate(group.monitors))
         self._heard: set[int] = set()
 
-    def run(self, assignments: Sequence[object], judge: Judge) -> list[Any]:
+    def run(
+        self, assignments: Sequence[object], judge: Judge, should_stop: Callable[[], bool]
+    ) -> list[Any]:
         """Returns each rank's result. However it ends, no rank is left."""
         try:
             for rank, assignment in enumerate(assignments):
                 self._tell(assignment, [rank])
-            self._supervise(judge)
+            self._supervise(judge, should_stop)
             self._tell(Order.RELEASE)
             self._listen_until(lambda: not self._alive, _EXIT_TIMEOUT)
         except RankFailure as error:
@@ -79,14 +82,14 @@ class Supervisor:
             self._listen_until(lambda: self._heard.isdisjoint(self._alive), _KILL_TIMEOUT)
         return list(map(pickle.loads, self._results))
 
-    def _supervise(self, judge: Judge) -> None:
+    def _supervise(self, judge: Judge, should_stop: Callable[[], bool]) -> None:
         stop, meet_by = active_request(), math.inf
         while not (verdict := judge.verdict(self._statuses)):
             if all(each.finished for each in self._statuses):
                 return
             if stop.forced:
                 raise KeyboardInterrupt
-            if stop.requested and meet_by == math.inf:
+            if meet_by == math.inf and (stop.requested or should_stop()):
                 self._tell(Order.STOP)
                 meet_by = time.monotonic() + STOP_GRACE
             if time.monotonic() > meet_by and not all(each.joined for each in self._statuses):
@@ -172,4 +175,4 @@ class Supervisor:
         # Not even the monitor is left to say how the rank ended.
         where = f" on {self._group.machines[rank]}" if self._group.peer else ""
         message = f"The launcher lost contact with rank {rank}{where} {place}."
-        return RankDied("\n  ".join([message, *self._group.starters[rank].errors()]), rank)
+        return HostLost("\n  ".join([message, *self._group.starters[rank].errors()]), rank)

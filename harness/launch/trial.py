@@ -5,21 +5,24 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.config import Config
 from harness.errors import HarnessError, InvalidHP, UsageError
 from harness.job import Event, Job, Notice, Observer, Outcome, Started, Validated
 from harness.launch.external import external_rank
-from harness.launch.failure import RankFailure, StoppedAtRendezvous, qualified_name
+from harness.launch.failure import HostLost, RankFailure, StoppedAtRendezvous, qualified_name
 from harness.launch.fork_server import request_monitors
+from harness.launch.host_pool import HostPool
+from harness.launch.hosts import can_start_ranks
 from harness.launch.rank import Link, RankFunction
 from harness.launch.ranks import Placement, launch
 from harness.launch.signals import active_request
+from harness.launch.torchrun import fit_to_torchrun
 from harness.runs import RunFolder
 from harness.runs.files import is_storage_fault
 
@@ -44,11 +47,20 @@ def run_trial(job: Job, placement: Placement, observer: Observer, work: Work = t
     """Train in `job.folder`, which has been created. However that ends, the record says so.
 
     Raises InvalidHP if the trial rejects its hyperparameters, and RankFailure if it fails once
-    more than `max_restarts` allows.
+    more than `max_restarts` allows. Going on without a lost host does not count as a restart.
     """
     folder = RunFolder(job.folder, job.start)
-    with recording(folder) as finish:
-        outcome = _with_restarts(job, placement, partial(_record, folder, observer), work)
+    environment = {**os.environ, **job.config.environment.by_name}
+    answers = partial(
+        can_start_ranks, placement=placement, environment=environment, shared_folder=folder.log_dir
+    )
+    if external_rank() is not None:
+        placement = replace(placement, hosts=())  # The launcher has chosen the machines.
+    with (
+        recording(folder) as finish,
+        closing(HostPool(fit_to_torchrun(placement), answers)) as pool,
+    ):
+        outcome = _with_restarts(job, folder, pool, partial(_record, folder, pool, observer), work)
         finish(outcome)
     return outcome
 
@@ -95,7 +107,7 @@ def run_external_rank(
 ) -> tuple[Path, Outcome]:
     """Under an external launch, train as a rank other than 0, in the folder that rank 0 names."""
     try:
-        [(folder, outcome)] = launch_job(
+        [(folder, outcome, _)] = launch_job(
             job, placement, partial(_on_rank, job, work), log_dir=log_dir
         )
     except StoppedAtRendezvous:
@@ -113,27 +125,44 @@ def dismiss_external_ranks(job: Job, placement: Placement, reason: Outcome | Har
             launch_job(job, placement, lambda collectives, _: collectives.broadcast_object(message))
 
 
-def _with_restarts(job: Job, placement: Placement, observer: Observer, work: Work) -> Outcome:
-    folder = RunFolder(job.folder, job.start)
+def _with_restarts(
+    job: Job, folder: RunFolder, pool: HostPool, observer: Observer, work: Work
+) -> Outcome:
     # An external launcher's ranks are not ours to start again.
     allowed = job.config.max_restarts if external_rank() is None else 0
-    restarts = 0
+    restarts, stop = 0, active_request()
+    run = partial(launch_job, log_dir=folder.log_dir, on_event=observer, should_stop=pool.can_grow)
     while True:
+        placement = pool.next_launch()
         try:
-            on_rank = partial(_on_rank, job, work)
-            results = launch_job(job, placement, on_rank, log_dir=folder.log_dir, on_event=observer)
-            return results[0][1]
+            results = run(job, placement, partial(_on_rank, job, work))
         except StoppedAtRendezvous:
             return _as_before(folder)
         except RankFailure as failure:
             if failure.cause_type == qualified_name(_Rejected):
                 raise InvalidHP(str(failure)) from None
-            is_bad_input = failure.exit_code == UsageError.exit_code
-            if restarts == allowed or is_bad_input or active_request().requested:
+            if stop.requested or not folder.exists():
                 raise
-            restarts += 1
+            try:
+                remark = pool.after_failure(failure, folder.record().get("checkpoint"))
+            except HostLost as loss:
+                failure, remark = loss, None
+            if remark is None:
+                if restarts == allowed or failure.exit_code == UsageError.exit_code:
+                    raise failure
+                restarts += 1
+                remark = f"{failure}\nRestarting ({restarts} of {allowed})."
             folder.update(restarts=folder.record().get("restarts", 0) + 1)
-            observer(Notice(f"{failure}\nRestarting ({restarts} of {allowed})."))
+        else:
+            outcome = results[0].outcome
+            if outcome.state != "interrupted" or stop.requested:
+                return outcome
+            signalled = [rank for rank, each in enumerate(results) if each.was_signalled]
+            if (remark := pool.after_interruption(signalled, outcome.batches)) is None:
+                return outcome
+        observer(Notice(remark))
+        if placement.hosts:  # Behind a dead link, the last launch's rank 0 may still be writing.
+            job = replace(job, start=folder.start_anew())
 
 
 def _as_before(folder: RunFolder) -> Outcome:
@@ -148,13 +177,19 @@ class _Rejected(HarnessError):
     """Carries InvalidHP, or any subclass of it, out of a rank without a traceback."""
 
 
-def _on_rank(
-    job: Job, work: Work, collectives: Collectives, link: Link
-) -> tuple[Path, Outcome | HarnessError]:
+class _RankResult(NamedTuple):
+    """How a job ended on one rank, and in which folder."""
+
+    folder: Path
+    outcome: Outcome | HarnessError
+    was_signalled: bool = False
+
+
+def _on_rank(job: Job, work: Work, collectives: Collectives, link: Link) -> _RankResult:
     # Under an external launch, only rank 0 knows the folder, and whether there is work to do.
     folder, dismissal = collectives.broadcast_object((job.folder, None))
     if dismissal is not None:
-        return folder, dismissal
+        return _RankResult(folder, dismissal)
 
     def observer(event: Event) -> bool | None:
         if isinstance(event, Validated):
@@ -163,9 +198,10 @@ def _on_rank(
         return None
 
     try:
-        return folder, work(replace(job, folder=folder), collectives, observer)
+        outcome = work(replace(job, folder=folder), collectives, observer)
     except InvalidHP as error:
         raise _Rejected(str(error) or "it gave no reason") from None
+    return _RankResult(folder, outcome, collectives.heartbeat.stop_requested)
 
 
 def _evaluate(job: Job, location: str, collectives: Collectives, link: Link) -> dict[str, Any]:
@@ -175,8 +211,9 @@ def _evaluate(job: Job, location: str, collectives: Collectives, link: Link) -> 
     return evaluate(job, open_checkpoint(location), collectives)
 
 
-def _record(folder: RunFolder, observer: Observer, event: Event) -> bool | None:
+def _record(folder: RunFolder, pool: HostPool, observer: Observer, event: Event) -> bool | None:
     if isinstance(event, Started):
+        pool.note_training()
         folder.update(backend=event.backend, ranks=event.ranks, device=event.device)
     elif isinstance(event, Validated):
         folder.update(batches=event.batches, metrics=event.metrics)

@@ -86,6 +86,20 @@ def is_locked(folder: Path) -> bool:
     return False
 
 
+def holder_of(folder: Path) -> str | None:
+    """Names the other process that is known to hold `folder`, if there is one."""
+    path = os.path.realpath(folder / LOCK_FILE)
+    with _held_guard:
+        if path in _held:
+            return None
+        with suppress(OSError), open(path, "rb") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except OSError as error:
+                return _holder(file.fileno()) if error.errno in _TAKEN else None
+    return None
+
+
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Wait until no other thread or process is in this block. `path` is the file to lock."""
@@ -107,9 +121,9 @@ def _acquire(folder: Path) -> int:
         os.lockf(descriptor, os.F_TLOCK, 0)
     except OSError as error:
         if error.errno in _TAKEN:
-            holder = os.read(descriptor, 200).decode(errors="replace").strip()
+            holder = _holder(descriptor)
             os.close(descriptor)
-            raise _in_use(folder, holder or "another process") from None
+            raise _in_use(folder, holder) from None
         warnings.warn(
             f"{folder} cannot be locked ({reason(error)}), so nothing keeps a second command out.",
             stacklevel=1,
@@ -118,6 +132,10 @@ def _acquire(folder: Path) -> int:
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
     return descriptor
+
+
+def _holder(descriptor: int) -> str:
+    return os.read(descriptor, 200).decode(errors="replace").strip() or "another process"
 
 
 def _in_use(folder: Path, holder: str) -> UsageError:

@@ -36,6 +36,7 @@ from harness.config import Problem
         ("searcher: {max_length: {epochs: 0}}", "searcher.max_length.epochs: must be at least 1, not 0"),
         ("searcher: {max_length: {epochs: 1, batches: 1}}", "searcher.max_length: give exactly one of batches, records, epochs"),
         ("searcher: {name: tpe, max_length: {epochs: 1}}", "searcher.max_trials: required by the tpe searcher"),
+        ("resources: {slots_per_trial: 2, min_slots: 3}", "resources.min_slots: it is more than slots_per_trial, 2, which is the most that a trial uses; raise that"),
         ("resources: {slots_per_trial: 4, max_slots: 2}", "resources.max_slots: no trial would fit: it is less than slots_per_trial, 4"),
         ("hyperparameters: {global_batch_size: 0}", "hyperparameters.global_batch_size: must be at least 1, not 0"),
         ("hyperparameters: [a]", "hyperparameters: expected a mapping, not a list"),

@@ -1,4 +1,4 @@
-"""Two machines: network namespaces joined by a cable, and cut off from everything else.
+"""Machines: network namespaces joined by a switch, and cut off from everything else.
 
 Each one's first interface leads nowhere, and has the same address on both, as Docker's bridge does.
 """
@@ -7,16 +7,17 @@ import getpass
 import os
 import shutil
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+
+import psutil
 
 ROOT = os.getuid() == 0
 TOOLS = {**os.environ, "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
 
 
 @dataclass(frozen=True)
-class Machine:
-    address: str
+class Namespace:
     holder: int
 
     def command(self, *words):
@@ -27,8 +28,41 @@ class Machine:
         subprocess.run(self.command("sh", "-ec", script), check=True, env=TOOLS)
 
 
-@contextmanager
+@dataclass(frozen=True)
+class Machine(Namespace):
+    address: str
+    switch: Namespace
+
+    def cut_link(self):
+        """The switch drops its packets, and tells neither end."""
+        self.switch.shell(f"ip link set port{self.holder} nomaster")
+
+    def mend_link(self):
+        self.switch.shell(f"ip link set port{self.holder} master switch")
+
+    def processes(self):
+        """All that were started on it, and their descendants."""
+        network, found = os.readlink(f"/proc/{self.holder}/ns/net"), []
+        assert network != os.readlink("/proc/self/ns/net")
+        for process in psutil.process_iter():
+            with suppress(OSError):
+                if os.readlink(f"/proc/{process.pid}/ns/net") == network:
+                    found.append(process)
+        return [each for each in found if each.pid != self.holder]
+
+    def kill(self):
+        while processes := self.processes():
+            for each in processes:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+
+
 def two_machines():
+    return network_of(2)
+
+
+@contextmanager
+def network_of(size):
     with ExitStack() as stack:
 
         def hold(*unshare):
@@ -40,30 +74,36 @@ def two_machines():
             assert holder.stdout.readline(), "this test needs to make network namespaces"
             return holder.pid
 
-        first = Machine("10.77.0.1", hold("unshare", *([] if ROOT else ["--map-root-user"])))
-        second = Machine("10.77.0.2", hold(*first.command("unshare")))
-        for each in first, second:
+        switch = Namespace(hold("unshare", *([] if ROOT else ["--map-root-user"])))
+        switch.shell("ip link add switch up type bridge")
+        machines = [
+            Machine(hold(*switch.command("unshare")), f"10.77.0.{number + 1}", switch)
+            for number in range(size)
+        ]
+        for each in machines:
             each.shell("ip link add bridge0 type veth peer name bridge1")
             each.shell("ip addr add 172.17.0.1/16 dev bridge0; ip link set bridge0 up")
-        first.shell(f"ip link add cable type veth peer name cable netns {second.holder}")
-        for each in first, second:
+            port = f"port{each.holder}"
+            switch.shell(f"ip link add {port} up type veth peer name cable netns {each.holder}")
+            each.mend_link()
             each.shell(f"ip addr add {each.address}/24 dev cable")
             each.shell("ip link set lo up; ip link set cable up")
             each.shell(f"hostname {each.address}")  # As on a cluster, its name resolves to it.
-        yield first, second
+        yield machines
 
 
 @contextmanager
 def ssh_server(machine, folder):
     """Yields an environment whose `ssh` can log in to `machine`, with keys made for the purpose."""
-    key = folder / "key"
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
-    (folder / "ssh").write_text(
-        f"#!/bin/sh\nexec {shutil.which('ssh')} -F /dev/null -i {key} -p 2222 "
-        f'-l {getpass.getuser()} -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR "$@"\n'
-    )
-    (folder / "ssh").chmod(0o755)
-    (folder / "sshd_config").write_text(
+    key, config = folder / "key", folder / f"sshd_config-{machine.address}"
+    if not key.exists():
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+        (folder / "ssh").write_text(
+            f"#!/bin/sh\nexec {shutil.which('ssh')} -F /dev/null -i {key} -p 2222 "
+            f'-l {getpass.getuser()} -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR "$@"\n'
+        )
+        (folder / "ssh").chmod(0o755)
+    config.write_text(
         f"ListenAddress {machine.address}:2222\nHostKey {key}\nAuthorizedKeysFile {key}.pub\n"
         "PasswordAuthentication no\nStrictModes no\nPidFile none\n"
         'ForceCommand echo Welcome; printf "no newline"; eval "$SSH_ORIGINAL_COMMAND"\n'
@@ -75,7 +115,7 @@ def ssh_server(machine, folder):
         wrapper = ["unshare", "--mount", "sh", "-c", script, "sh"]
     else:
         wrapper = ["unshare", f"--map-user={os.getuid()}", f"--map-group={os.getgid()}"]
-    command = machine.command(*wrapper, sshd, "-D", "-e", "-f", folder / "sshd_config")
+    command = machine.command(*wrapper, sshd, "-D", "-e", "-f", config)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert any("Server listening" in line for line in server.stderr)
