@@ -35,7 +35,10 @@ _MOST_WIDENED_BYTES = 1 << 20
 
 
 class HorovodCollectives(Collectives):
-    """Starts Horovod without its launcher, and names each operation as Horovod requires."""
+    """Starts Horovod without its launcher, and names each operation as Horovod requires.
+
+    Without a `rendezvous` it uses the Horovod that is running, and leaves torch.distributed alone.
+    """
 
     name = "horovod"
 
@@ -44,7 +47,7 @@ class HorovodCollectives(Collectives):
         rank_info: RankInfo,
         device: torch.device,
         heartbeat: Heartbeat,
-        rendezvous: Rendezvous,
+        rendezvous: Rendezvous | None,
         cycle_time: float | None = None,
     ) -> None:
         super().__init__(rank_info, device, heartbeat)
@@ -53,9 +56,10 @@ class HorovodCollectives(Collectives):
                 _CPU_CYCLE_MILLISECONDS if device.type == "cpu" else _GPU_CYCLE_MILLISECONDS
             )
             os.environ["HOROVOD_IDLE_TIME"] = str(_IDLE_MILLISECONDS)
-        if not hvd.is_initialized():
-            _join(rank_info, rendezvous, cycle_time)
-        self.group = start_default_group(rank_info, device, heartbeat, rendezvous)
+        if rendezvous:
+            if not hvd.is_initialized():
+                _join(rank_info, rendezvous, cycle_time)
+            self.group = start_default_group(rank_info, device, heartbeat, rendezvous)
         self._issued: Counter[str] = Counter()
         self._in_flight: dict[str, _HorovodPending] = {}
         self._bfloat16 = Bfloat16Sums(self.size, _exchange_slices, _gather_slices)
