@@ -1,37 +1,77 @@
 """Opens an experiment file as the kind of project that it describes."""
 
 import os
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.config import load
-from harness.determined.detection import needs_translation
+from harness.config import Problem, load
+from harness.config.fields import is_command
+from harness.determined.detection import has_code, is_pytorch_trial, needs_translation, start_of
+from harness.errors import UsageError
 from harness.experiment.project import Project
+from harness.formatting import nearby
+from harness.runs.paths import existing_or_expanded
 from harness.runs.summary import project_of
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
+Folder = str | os.PathLike[str] | None
 
 
-def open_project(source: Source, overrides: Sequence[str] = (), *, native: bool = False) -> Project:
-    """`native` is for a trial that is given in Python, whatever the entrypoint says."""
+def open_project(
+    source: Source,
+    overrides: Sequence[str] = (),
+    *,
+    project: Folder = None,
+    trial: Callable[..., Any] | None = None,
+) -> Project:
+    """`project` is the code's folder. A `trial` that is given in Python replaces the entrypoint."""
+    folder = project_folder(project)
     if isinstance(source, Mapping):
-        folder, home = None, Path.cwd()
+        home = folder or Path.cwd()
     else:
-        folder = project_of(Path(source))
+        folder = folder or project_of(Path(source))
         home = (folder or Path(source).parent).resolve()
     translations = []
 
     def adapt(raw: dict[str, Any]) -> dict[str, Any]:
-        if not native and needs_translation(raw, home):
+        if not (trial or folder):
+            _check_code_is_in(home, raw.get("entrypoint"))
+        if is_pytorch_trial(trial) if trial else needs_translation(raw, home):
             from harness.determined.translation import translate
 
-            translations.append(translate(raw, home, overrides))
+            translations.append(translate(raw, home, overrides, has_trial=trial is not None))
         return raw
 
     experiment = load(source, overrides, project=folder, adapt=adapt)
-    if not translations:
+    if not translations and (trial or not is_command(experiment.config.entrypoint)):
         return Project(experiment)
+    if not translations:
+        from harness.script.project import ScriptProject
+
+        return ScriptProject(experiment)
     from harness.determined.project import DeterminedProject
 
     return DeterminedProject(experiment, translations[0])
+
+
+def project_folder(project: Folder) -> Path | None:
+    if project is None:
+        return None
+    if not (folder := Path(existing_or_expanded(project))).is_dir():
+        raise UsageError(f"The project {project} is not a folder. Name the one that has its code.")
+    return folder.resolve()
+
+
+def _check_code_is_in(home: Path, entrypoint: Any) -> None:
+    """Without the code, not even the kind of project is known, so this comes before all else."""
+    if not (start := start_of(entrypoint)) or has_code(start, home):
+        return
+    for folder in Path.cwd(), *home.parents[:3]:
+        if has_code(start, folder):
+            raise Problem(
+                ("entrypoint",),
+                f"{start} is not in {nearby(home)}, but in {folder}. If that is the project, add "
+                f"--project {shlex.quote(nearby(folder))}",
+            )

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness.api.projects import Source, open_project
+from harness.api.projects import Folder, Source, open_project
 from harness.config import Config, Experiment
 from harness.config.amend import amend, as_single
 from harness.errors import HarnessError, UsageError
@@ -35,6 +35,7 @@ from harness.search.slots import check_gpus, check_ranks_fit
 def run(
     source: Source,
     *,
+    project: Folder = None,
     trial: Callable[..., Any] | None = None,
     overrides: Sequence[str] = (),
     output: str | os.PathLike[str] | None = None,
@@ -47,6 +48,7 @@ def run(
 
     Args:
         source: A YAML file, or the mapping that one would hold.
+        project: The folder of the code. By default the file's, or the working directory.
         trial: Makes the trial from its context, in place of `entrypoint`: usually its class.
         overrides: Each as `key.path=value`, as for `--set`.
         output: The run's folder. By default, a new one under `runs/`.
@@ -59,10 +61,10 @@ def run(
         UsageError: The experiment or the folder cannot be used as given.
         HarnessError: The trial failed, or every trial of the search did.
     """
-    project = open_project(source, overrides, native=trial is not None)
+    opened = open_project(source, overrides, project=project, trial=trial)
     folder = None if output is None else Path(output)
     return run_project(
-        project, trial=trial, output=folder, resume=resume, test=test, profile=profile, quiet=quiet
+        opened, trial=trial, output=folder, resume=resume, test=test, profile=profile, quiet=quiet
     )
 
 

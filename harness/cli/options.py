@@ -12,6 +12,10 @@ Overrides = Annotated[
         "--set", metavar="KEY=VALUE", help="Change one key, as in hyperparameters.lr=0.1."
     ),
 ]
+ProjectFolder = Annotated[
+    Path | None,
+    typer.Option("--project", metavar="DIR", help="The code's folder, if it is not the file's."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Best = Annotated[
     bool, typer.Option("--best", help="Take the run's best checkpoint, not its latest.")

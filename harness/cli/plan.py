@@ -32,7 +32,7 @@ def _overview(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
     yield "trial", f"{brief(config.name)} ({brief(config.entrypoint)})"
     yield "batch", f"{count(size, 'sample')} on {ranks}" if size else f"on {ranks}"
     length = config.searcher.max_length
-    parts = [count(length.value, _SINGULAR[length.unit])]
+    parts = ["the script's" if length.is_open else count(length.value, _SINGULAR[length.unit])]
     if plan.total_batches is not None and length.unit != "batches":
         parts.append(count(plan.total_batches, "batch"))
     epoch = f" ({plan.batches_per_epoch:,} per epoch)" if plan.batches_per_epoch else ""

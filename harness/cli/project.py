@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.options import ExperimentFile, Overrides
+from harness.cli.options import ExperimentFile, Overrides, ProjectFolder
 from harness.errors import UsageError
 
 _TEMPLATE = Path(__file__).with_name("template")
@@ -41,11 +41,12 @@ def init(
 def check(
     file: ExperimentFile,
     overrides: Overrides = None,
+    folder: ProjectFolder = None,
 ) -> None:
     """Validate an experiment and print its plan. Nothing is trained."""
     from harness.api.projects import open_project
 
-    project = open_project(file, overrides or ())
+    project = open_project(file, overrides or (), project=folder)
 
     from harness.cli.plan import plan_lines  # Slow, so after the file's errors.
     from harness.experiment.preflight import check_storage, preflight

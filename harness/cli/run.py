@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.options import AsJson, Best, ExperimentFile, Overrides
+from harness.cli.options import AsJson, Best, ExperimentFile, Overrides, ProjectFolder
 from harness.errors import HarnessError
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -34,6 +34,7 @@ def run(
     profile: Annotated[
         bool, typer.Option("--profile", help="Time the parts of a batch, and write a trace.")
     ] = False,
+    folder: ProjectFolder = None,
 ) -> None:
     """Train an experiment's trial, or run its search."""
     from harness.api.projects import open_project
@@ -46,7 +47,7 @@ def run(
     make_streams_lossy()
     overrides = overrides or []
     try:
-        project = open_project(file, overrides)
+        project = open_project(file, overrides, project=folder)
         from harness.api.running import run_project  # Slow, so after the file's errors.
 
         result = run_project(project, output=output, resume=resume, test=test, profile=profile)
@@ -61,6 +62,7 @@ def run(
     if result.state == "interrupted":
         if result.folder and not test and not external_rank():
             flags = [word for override in overrides for word in ("--set", override)]
+            flags += ["--project", str(folder)] if folder else []
             words = ["harness", "run", str(file), *flags, "--output", nearby(result.folder)]
             print(f"\nTo resume:\n  {shlex.join([*words, '--resume'])}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED)
@@ -71,6 +73,10 @@ def evaluate(
     overrides: Overrides = None,
     best: Best = False,
     as_json: AsJson = False,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--project", metavar="DIR", help="The code's folder, if it has moved."),
+    ] = None,
 ) -> None:
     """Validate a checkpoint again. This imports the project's code."""
     from harness.api import evaluating
@@ -78,7 +84,8 @@ def evaluate(
     from harness.runs.files import flatten, to_strict_json
 
     with redirect_stdout(sys.stderr):  # What the trial prints is no part of the answer.
-        metrics = to_strict_json(evaluating.evaluate(run, overrides=overrides or [], best=best))
+        found = evaluating.evaluate(run, project=folder, overrides=overrides or [], best=best)
+    metrics = to_strict_json(found)
     if as_json:
         print(json.dumps(metrics, indent=2))
         return

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from harness.cli.options import ExperimentFile, Overrides
+from harness.cli.options import ExperimentFile, Overrides, ProjectFolder
 
 if TYPE_CHECKING:
     from harness.config import Experiment
@@ -29,6 +29,7 @@ def verify(
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Neither validate nor try a checkpoint.")
     ] = False,
+    folder: ProjectFolder = None,
 ) -> None:
     """Check that ranks, accumulation and resuming leave the result unchanged.
 
@@ -38,7 +39,7 @@ def verify(
     """
     from harness.api.projects import open_project
 
-    project = open_project(file, overrides or ())
+    project = open_project(file, overrides or (), project=folder)
     options = {"ranks": ranks, "steps": steps, "float64": not own_precision}
     options["weights_only"] = weights_only
     with project.entered():

@@ -1,4 +1,4 @@
-"""Runs Determined's PyTorchTrial projects.
+"""Runs Determined's projects: those of PyTorchTrial, of the Core API, and plain scripts.
 
 The names here are those of `import determined as det`, which leads here while a trial runs.
 """
@@ -12,6 +12,7 @@ __all__ = [
     "ClusterInfo",
     "InvalidHP",
     "TrialInfo",
+    "core",
     "get_cluster_info",
     "import_from_path",
 ]

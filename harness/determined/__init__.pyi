@@ -1,6 +1,7 @@
 from . import core as core
 from . import errors as errors
 from . import pytorch as pytorch
+from . import transformers as transformers
 from .cluster import ClusterInfo as ClusterInfo
 from .cluster import TrialInfo as TrialInfo
 from .cluster import get_cluster_info as get_cluster_info

@@ -25,6 +25,8 @@ from harness.training.session import Session
 
 State = dict[str, Any]
 
+PROGRESS_KEYS = ("steps_completed", "batches_trained", "latest_batch")
+"""What Determined's releases have called the number of batches so far."""
 _OLD_KEYS = {
     "model_state_dict": "models_state_dict",
     "optimizer_state_dict": "optimizers_state_dict",
@@ -70,11 +72,10 @@ def read_on_all_ranks(context: PyTorchTrialContext) -> State:
 
 def batches_in(file: Path) -> int:
     """How far the trial had got when Determined wrote this state."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return int(json.loads(file.with_name("metadata.json").read_bytes())["steps_completed"])
-    for name, key in _PROGRESS_FILES.items():
+    for name in ("metadata.json", "trial_state.pkl", "workload_sequencer.pkl"):
         with suppress(Exception), file.with_name(name).open("rb") as stream:
-            return int(_PlainUnpickler(stream).load()[key])
+            known = json.load(stream) if name.endswith(".json") else _PlainUnpickler(stream).load()
+            return int(next(known[key] for key in PROGRESS_KEYS if key in known))
     raise UsageError(
         f"{file.parent} has no readable metadata.json or trial_state.pkl to say how far training "
         "had got. Start from it with searcher.source_checkpoint_uuid instead."
@@ -124,10 +125,6 @@ def restore(session: Session, origin: Origin) -> None:
         session.reseed_rank()
 
 
-_PROGRESS_FILES = {
-    "trial_state.pkl": "batches_trained",
-    "workload_sequencer.pkl": "steps_completed",
-}
 _GENERATORS = {
     "random_rng_state": "python",
     "np_rng_state": "numpy",

@@ -6,21 +6,31 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from harness.determined import workers
 from harness.errors import HarnessError
 
 if TYPE_CHECKING:
+    from harness.collectives import Collectives
     from harness.determined.context import PyTorchTrialContext
+    from harness.determined.master import Master
     from harness.determined.units import Fit
 
 
 @dataclass(frozen=True)
 class Host:
-    """What a script's `pytorch.init()` and `Trainer.fit()` lead to."""
+    """What a script's `pytorch.init()`, `Trainer.fit()` and `core.init()` lead to."""
 
     context: PyTorchTrialContext
     fit: Callable[[Any, Fit], None]
-    is_managed: bool = True
-    """Whether an experiment file drives the run, which is Determined's "on the cluster"."""
+    master: Master
+
+    @property
+    def is_managed(self) -> bool:
+        return self.context.state.translation.is_managed
+
+    @property
+    def collectives(self) -> Collectives:
+        return self.context.state.run.collectives_for_trial()
 
 
 host: Host | None = None
@@ -60,25 +70,29 @@ class ClusterInfo:
     allocation_id: str
     task_type: str = "TRIAL"
     master_url: str = ""
+    cluster_id: str = "local"
+    agent_id: str = "local"
 
 
 def get_cluster_info() -> ClusterInfo | None:
-    """None unless `harness run` drives this process."""
+    """None unless `harness run` drives this process, or the one that has started it."""
+    if host is None and (master := workers.remote_master()):
+        return master.cluster_info()
     if host is None or not host.is_managed:
         return None
-    context = host.context
+    context, origin = host.context, host.context.state.origin
     ranks, config = context.distributed, context.state.run.config
     hosts = [entry.partition(":")[0] for entry in config.distributed.hosts]
     return ClusterInfo(
         trial=TrialInfo(
             hparams=config.hyperparameters,
-            trial_id=context.get_trial_id(),
+            trial_id=origin.trial_id or context.get_trial_id(),
             experiment_id=context.get_experiment_id(),
             trial_seed=context.get_trial_seed(),
             _config=context.get_experiment_config(),
-            _steps_completed=context.state.origin.batches,
+            _steps_completed=origin.batches,
         ),
-        latest_checkpoint=context.state.origin.location,
+        latest_checkpoint=origin.storage_id or origin.location,
         user_data=config.data,
         slot_ids=list(range(ranks.local_size)),
         gpu_uuids=_gpu_uuids(context.device, ranks.local_size),

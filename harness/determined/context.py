@@ -1,6 +1,6 @@
 """`PyTorchTrialContext`: our context, and what Determined's has besides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from harness.determined import amp
 from harness.determined.errors import Unsupported
+from harness.determined.local_collectives import LocalCollectives
 from harness.determined.origin import Origin
 from harness.determined.translation import Translation
 from harness.errors import HarnessError
@@ -20,6 +21,7 @@ from harness.training.data.feed import AsGiven
 from harness.training.data.loader import DataLoader, DealingLoader, from_torch
 from harness.training.distributed import Ranks
 from harness.training.metrics import plain
+from harness.training.reducers import FunctionReducer, MetricReducer
 from harness.training.run_state import RunState
 from harness.training.schedulers import LRScheduler
 
@@ -45,19 +47,41 @@ class DeterminedState:
     gave_initial_batch: bool = False
 
 
-class DeterminedRanks(Ranks):
-    """The `_local` collectives concern one machine, but the ranks of all must call them."""
+class DeterminedRanks(Ranks, LocalCollectives):
+    """`context.distributed`."""
 
-    def allgather_local(self, stuff: T) -> list[T]:
-        found = self.allgather((self.cross_rank, stuff))
-        return [each for machine, each in found if machine == self.cross_rank]
 
-    def gather_local(self, stuff: T) -> list[T] | None:
-        found = self.allgather_local(stuff)
-        return None if self.local_rank else found
+class SimpleReducer(MetricReducer):
+    """What `wrap_reducer` makes of a function. As in Determined, that is called with no values too.
 
-    def broadcast_local(self, stuff: Any = None) -> Any:
-        return self.allgather_local(None if self.local_rank else stuff)[0]
+    If it then fails, it was meant for the other phase, and gives no metric.
+    """
+
+    def __init__(self, function: Callable[[list[Any]], Any], name: str | None) -> None:
+        self._function, self._name = function, name
+        self._values: list[Any] = []
+
+    def update(self, value: Any) -> None:
+        self._values.append(value)
+
+    def reset(self) -> None:
+        self._values = []
+
+    def per_slot_reduce(self) -> list[Any]:
+        return self._values
+
+    def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> Any:
+        try:
+            result = FunctionReducer(self._function).cross_slot_reduce(per_slot_metrics)
+        except Exception:
+            if any(per_slot_metrics):
+                raise
+            return {}
+        if self._name is not None and isinstance(result, Mapping):
+            raise HarnessError(
+                f"the reducer named {self._name!r} must return one value, not a dict."
+            )
+        return result if self._name is None else {self._name: result}
 
 
 class PyTorchTrialContext(TrialContext):
@@ -145,6 +169,17 @@ class PyTorchTrialContext(TrialContext):
         scaler = scaler or self.state.amp_scaler
         return super().step_optimizer(optimizer, clip_grads, auto_zero_grads, scaler, **options)
 
+    def wrap_reducer(
+        self,
+        reducer: Any,
+        name: str | None = None,
+        for_training: bool = True,
+        for_validation: bool = True,
+    ) -> Any:
+        if callable(reducer) and not isinstance(reducer, MetricReducer):
+            reducer, name = SimpleReducer(reducer, name), None
+        return super().wrap_reducer(reducer, name, for_training, for_validation)
+
     def reset_reducers(self) -> None:
         self._run.reducers.reset()
 
@@ -161,6 +196,12 @@ class PyTorchTrialContext(TrialContext):
             return self.state.exp_conf
         config = self._run.config.model_dump(mode="json")
         config.update(bind_mounts=[], debug=False, records_per_epoch=0)
+        searcher, length = config["searcher"], self._run.config.searcher.max_length
+        if length.is_open:
+            del searcher["max_length"]
+        elif searcher["name"] == "adaptive_asha" or self.state.translation.time_metric:
+            time_metric = self.state.translation.time_metric or length.unit
+            searcher.update(time_metric=time_metric, max_time=length.value)
         for key, value in self.state.translation.ignored.items():
             section, _, name = key.rpartition(".")
             (config[section] if section else config)[name] = value

@@ -1,66 +1,45 @@
-"""Reads an entrypoint that is a command, and runs its script in this process."""
+"""Reads an entrypoint that may have Determined's launchers before its script or trial."""
 
 from __future__ import annotations
 
-import os
 import re
-import runpy
-import shlex
-import sys
 from dataclasses import dataclass, field
 
 from harness.config import Problem
-from harness.config.problems import shown
-from harness.determined.detection import is_command
-from harness.errors import HarnessError
+from harness.config.fields import is_command
+from harness.determined.errors import Unsupported
+from harness.script.command import ScriptCommand
 
-_PYTHON = re.compile(r"(.*/)?python[0-9.]*")
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
 # Determined's launchers, and the back end that each stands for.
 _LAUNCHERS = {"determined.launch.horovod": "auto", "determined.launch.torch_distributed": "torch"}
+_OTHER_LAUNCHERS = {"deepspeed": "DeepSpeed", "tensorflow": "Keras"}
 
 
 @dataclass
-class Command:
-    """An entrypoint, less the launchers and variables that stand before its script."""
+class Command(ScriptCommand):
+    """A script, and what the launchers that stood before it ask for."""
 
     trial: str | None = None
     """`module:Class`, if the command only names a trial."""
-    argv: list[str] = field(default_factory=list)
-    """The script and its arguments."""
-    is_module: bool = False
-    variables: dict[str, str] = field(default_factory=dict)
     backend: str | None = None
+    """That of its launcher, if it has one."""
     launcher_options: list[str] = field(default_factory=list)
-
-    def run(self) -> None:
-        """As `python` would, but here, where the rank's collectives are."""
-        script, before = self.argv[0], sys.argv
-        os.environ.update(self.variables)
-        sys.argv = list(self.argv)
-        try:
-            if self.is_module:
-                runpy.run_module(script, run_name="__main__", alter_sys=True)
-            else:
-                sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
-                runpy.run_path(script, run_name="__main__")
-        except SystemExit as exit:
-            if exit.code:
-                raise HarnessError(f"{script} exited with {exit.code!r}.") from None
-        finally:
-            sys.argv = before
 
 
 def parse(entrypoint: str | list[str]) -> Command:
     if not is_command(entrypoint):
-        return Command(trial=str(entrypoint))
-    words = _split(entrypoint) if isinstance(entrypoint, str) else list(entrypoint)
-    command = Command()
+        return Command([], trial=str(entrypoint))
+    if found := re.search(
+        rf"determined\.launch\.({'|'.join(_OTHER_LAUNCHERS)})\b", f"{entrypoint}"
+    ):
+        raise _refusal(str(Unsupported(f"{_OTHER_LAUNCHERS[found[1]]}: {found[0]}")))
+    if isinstance(entrypoint, str):
+        entrypoint = re.sub(r"^\s*torchrun\b", "python -m torch.distributed.run", entrypoint)
+    command = Command([])
     while True:
-        while words and _ASSIGNMENT.fullmatch(words[0]):
-            name, _, value = words.pop(0).partition("=")
-            command.variables[name] = value
-        command.argv, command.is_module = _python_arguments(words)
+        script = ScriptCommand.parse(entrypoint)
+        command.argv, command.is_module = script.argv, script.is_module
+        command.variables |= script.variables
         module, *words = command.argv
         if not (command.is_module and module.startswith("determined.")):
             return command
@@ -70,8 +49,8 @@ def parse(entrypoint: str | list[str]) -> Command:
         if module not in _LAUNCHERS:
             raise _refusal(f"{module} is not supported, only {' and '.join(_LAUNCHERS)} are")
         command.backend = _LAUNCHERS[module]
-        words = _after_launcher_options(words, command)
-        if words and (trial := re.fullmatch(r"--trial[= ](\S+)", " ".join(words))):
+        entrypoint = _after_launcher_options(words, command)
+        if trial := re.fullmatch(r"--trial[= ](\S+)", " ".join(entrypoint)):
             command.trial = trial[1]
             return command
 
@@ -81,44 +60,6 @@ def _after_launcher_options(words: list[str], command: Command) -> list[str]:
         end = words.index("--")
         command.launcher_options, words = words[:end], words[end + 1 :]
     return words[1:] if words[:1] == ["--autohorovod"] else words
-
-
-def _python_arguments(words: list[str]) -> tuple[list[str], bool]:
-    """The script or module with its arguments, and whether it is a module."""
-    if words and words[0].endswith(".py"):
-        return words, False
-    if words and not _PYTHON.fullmatch(words[0]):
-        raise _refusal(
-            f"cannot run {shown(words[0])}; give the Python script that it leads to, as in "
-            "`python3 train.py`"
-        )
-    rest = words[1:]
-    while rest and rest[0] in ("-u", "-B", "-W", "-X"):
-        rest = rest[2:] if rest[0] in ("-W", "-X") else rest[1:]
-    is_module = rest[:1] == ["-m"]
-    if not (rest := rest[is_module:]) or rest[0].startswith("-"):
-        found = f", not {shown(rest[0])}" if rest else ""
-        raise _refusal(f"expected a script, as in `python3 train.py`{found}")
-    return rest, is_module
-
-
-def _split(text: str) -> list[str]:
-    def expand(found: re.Match[str]) -> str:
-        name = found[1] or found[2]
-        return os.environ.get(name, "") if name else found[0]
-
-    text = re.sub(r"'[^']*'|\$(\w+)|\$\{(\w+)\}", expand, text.replace("\\\n", " ").strip())
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise _refusal(f"cannot be split into words: {str(error).lower()}") from None
-    unquoted = re.sub(r"""\\.|'[^']*'|"[^"]*\"""", "", text)
-    if operator := re.search(r"[&|;<>`\n]+|\$\(", unquoted):
-        raise _refusal(
-            f"{operator[0]!r} needs a shell, but the script runs inside each rank. Run the other "
-            "commands yourself, and pass --set 'entrypoint=python3 train.py'"
-        )
-    return words
 
 
 def _refusal(message: str) -> Problem:

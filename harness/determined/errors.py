@@ -1,9 +1,16 @@
 """`determined.errors`, and the way that what we lack is refused."""
 
+from inspect import signature
 from typing import Any, NoReturn
 
-from harness.errors import HarnessError
+from harness.errors import HarnessError, UsageError
 from harness.project import ObjectNotFound
+
+_SUPPORTED = "only PyTorchTrial, the Core API and DetCallback are"
+BUILD_MODEL = (
+    "it went with Determined 0.13. Call `context.wrap_model` and `wrap_optimizer` in the trial's "
+    "constructor; that trial loads the old checkpoints"
+)
 
 
 class InvalidExperimentException(HarnessError):
@@ -17,8 +24,21 @@ class InvalidConfigurationException(InvalidExperimentException):
 class Unsupported(ObjectNotFound, ImportError):
     """A part of Determined that has no counterpart here."""
 
-    def __init__(self, name: str, advice: str = "only Determined's PyTorchTrial API is") -> None:
+    def __init__(self, name: str, advice: str = _SUPPORTED) -> None:
         super().__init__(f"{name} is not supported: {advice}. See docs/from-determined.md.")
+
+
+def refuse_build_model(trial: Any) -> None:
+    """Until 0.12, Determined built the model and the optimizer, and passed the model around."""
+    if hasattr(trial, "build_model") and "model" in signature(trial.train_batch).parameters:
+        raise Unsupported("Determined's build_model API", BUILD_MODEL)
+
+
+def own_loop(deed: str) -> UsageError:
+    return UsageError(
+        f"The script has a loop of its own, in which the harness has no part, so it cannot {deed}. "
+        "`harness run --test` tries the script; `harness.init()` makes such a loop exact."
+    )
 
 
 class Absent:

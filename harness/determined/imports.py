@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -15,7 +15,7 @@ from typing import Any
 from harness.determined.errors import Absent, Unsupported
 from harness.project import forgetting_imports
 
-_STAND_IN = str(Path(__file__).with_name("standin"))
+STAND_IN = str(Path(__file__).with_name("standin"))
 _HOMES = {
     "determined": "harness.determined",
     "determined.core": "harness.determined.core",
@@ -26,30 +26,31 @@ _HOMES = {
     "determined.tensorboard": "harness.determined.tensorboard",
     "determined.tensorboard.metric_writers": "harness.determined.tensorboard",
     "determined.tensorboard.metric_writers.pytorch": "harness.determined.tensorboard",
+    "determined.transformers": "harness.determined.transformers",
 }
 _REFUSED_ON_USE = {
     "determined.experimental": "it needs a Determined master",
     "determined.util": "it is Determined's own toolbox",
 }
 _OTHER_APIS = {
-    "determined": ("keras", "estimator", "searcher", "transformers"),
-    "determined.pytorch": ("deepspeed", "lightning", "experimental"),
+    "determined": ("keras", "estimator", "searcher"),
+    "determined.pytorch": ("deepspeed", "dsat", "lightning", "experimental"),
 }
 
 
 @contextmanager
 def standing_in() -> Iterator[None]:
     """Make `import determined` find us. A real one is back in its place afterwards."""
-    if _STAND_IN in sys.path:
+    if STAND_IN in sys.path:
         yield
         return
     real = _unload()
-    sys.path.insert(0, _STAND_IN)
+    sys.path.insert(0, STAND_IN)
     try:
         yield
     finally:
         with suppress(ValueError):  # The project's own code may have rewritten the path.
-            sys.path.remove(_STAND_IN)
+            sys.path.remove(STAND_IN)
         with suppress(ValueError):
             sys.meta_path.remove(_FINDER)
         _unload()
@@ -66,9 +67,13 @@ def take_the_name() -> None:
 
 @contextmanager
 def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Import from a folder, such as a checkpoint's `code`, whose modules may share our names."""
+    """Import from a folder, such as a checkpoint's `code`, whose modules may share our names.
+
+    They may import `determined`.
+    """
     entry = os.path.abspath(path)
-    with forgetting_imports(Path(entry)):
+    has_its_own = os.path.isfile(os.path.join(entry, "determined", "__init__.py"))
+    with nullcontext() if has_its_own else standing_in(), forgetting_imports(Path(entry)):
         sys.path.insert(0, entry)
         try:
             yield
@@ -102,7 +107,7 @@ def _attribute(module: str, home: ModuleType | None, name: str) -> Any:
     path = f"{module}.{name}"
     if path in _HOMES or path in _REFUSED_ON_USE or name in _OTHER_APIS.get(module, ()):
         return import_module(path)
-    if not name.startswith("_"):
+    if not name.startswith("_") or name in getattr(home, "__all__", ()):
         if reason := _reason_to_refuse(module):
             return Absent(path, reason)
         if hasattr(home, name):

@@ -83,15 +83,29 @@ def map_searcher(searcher: Section) -> None:
         if (rungs := searcher.pop("num_rungs", None)) is None:
             raise Problem(("searcher", "num_rungs"), "required by the async_halving searcher")
         searcher.update(name="adaptive_asha", bracket_rungs=[rungs])
-    unit, amount = searcher.pop("time_metric", None), searcher.pop("max_time", None)
-    if unit is not None or amount is not None:
-        if unit not in ("batches", "epochs"):
-            message = f"time can be batches or epochs, not {shown(unit)}"
-            raise Problem(("searcher", "time_metric"), message)
-        if type(amount) is not int or amount < 1:
-            message = f"expected a number of {unit}, not {shown(amount)}"
-            raise Problem(("searcher", "max_time"), message)
-        searcher["max_length"] = searcher.get("max_length") or {unit: amount}
+
+
+def map_time(searcher: Section, has_own_loop: bool) -> tuple[str | None, bool]:
+    """Returns `time_metric`, and whether the length is in a unit that only the script knows.
+
+    Such a length is kept as a number of batches.
+    """
+    name, amount = searcher.pop("time_metric", None), searcher.pop("max_time", None)
+    if name is None and amount is None:
+        is_bare = has_own_loop and type(searcher.get("max_length")) is int
+        if is_bare:
+            searcher["max_length"] = {"batches": searcher["max_length"]}
+        return None, is_bare
+    is_known = name in ("batches", "epochs")
+    if not (is_known or (has_own_loop and isinstance(name, str))):
+        kinds = "any validation metric" if has_own_loop else "batches or epochs"
+        raise Problem(("searcher", "time_metric"), f"time can be {kinds}, not {shown(name)}")
+    if type(amount) is not int or amount < 1:
+        message = f"expected a number of {name}, not {shown(amount)}"
+        raise Problem(("searcher", "max_time"), message)
+    if not isinstance(searcher.get("max_length"), dict):
+        searcher["max_length"] = {name if is_known else "batches": amount}
+    return name, not is_known
 
 
 def map_storage(storage: Section) -> Path | None:

@@ -1,36 +1,49 @@
 """`load_trial_from_checkpoint_path`, for Determined's checkpoints and for ours."""
 
+from __future__ import annotations
+
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from harness import randomness
 from harness.collectives import SingleProcess
-from harness.determined import checkpoints
+from harness.config.fields import is_command
+from harness.determined import checkpoints, cluster, ranks
 from harness.determined.context import DeterminedState, PyTorchTrialContext
 from harness.determined.detection import memo_of, state_file
-from harness.determined.imports import import_from_path, standing_in
+from harness.determined.errors import refuse_build_model
+from harness.determined.imports import import_from_path
 from harness.determined.standalone import local_config
 from harness.determined.translation import Translation
+from harness.determined.usage import read_usage
 from harness.errors import UsageError
 from harness.job import Job
 from harness.project import import_object
 from harness.runs.checkpoints import open_checkpoint
 from harness.runs.files import reason
+from harness.training import offline
+from harness.training.context import TrialContext
 from harness.training.run_state import RunState
+from harness.training.trial import Trial
 
 
 class CheckpointLoadContext(PyTorchTrialContext):
-    """Enough of a context to build a trial on the CPU of one process."""
+    """Enough of a context to build a trial in one process."""
 
     def __init__(
-        self, hparams: dict[str, Any] | None = None, exp_conf: dict[str, Any] | None = None
+        self,
+        hparams: dict[str, Any] | None = None,
+        exp_conf: dict[str, Any] | None = None,
+        *,
+        device: str = "cpu",
     ) -> None:
         job = Job(local_config(hparams, exp_conf), Path.cwd(), Path.cwd(), seed=0)
         with randomness.preserved():
-            run = RunState(job, SingleProcess())
+            run = RunState(job, SingleProcess(device))
         state = DeterminedState(run, Translation(), hparams=hparams or {}, exp_conf=exp_conf)
         super().__init__(state)
 
@@ -46,17 +59,70 @@ def load_trial_from_checkpoint_path(
 
     Without `trial_class`, this imports and runs the checkpoint's code: load only what you trust.
     """
-    file = state_file(path)
-    source = _of_determined(file.parent) if file else _of_ours(path)
-    stored = checkpoints.read(os.fspath(path))
+    source = _of_determined(file.parent) if (file := state_file(path)) else _of_ours(path)
     context = CheckpointLoadContext(source.hparams, source.exp_conf)
-    if trial_class:
-        trial = trial_class(context, **trial_kwargs or {})
-    elif not source.trial or source.trial.startswith("__main__:"):
-        raise UsageError(f"{path} names no class that can be imported. Pass `trial_class=`.")
+    return _build(path, source, context, trial_class, trial_kwargs or {})
+
+
+def load_trial(
+    path: str | os.PathLike[str],
+    project: str | os.PathLike[str] | None,
+    trial: Callable[..., Any] | None,
+    device: str,
+) -> Any:
+    """For `harness.load_trial`. A script of one of our runs is run as far as `fit`."""
+    if file := state_file(path):
+        source = _of_determined(file.parent)
+        source = replace(source, code=Path(project)) if project else source
+        context = CheckpointLoadContext(source.hparams, source.exp_conf, device=device)
+        loaded = _build(path, source, context, trial, {})
+        for model in context.models:
+            model.eval()
+        return loaded
+    checkpoint = open_checkpoint(path, notify=lambda _: None)
+    memo = memo_of(checkpoint) or {}
+    if not (trial or checkpoint.info["config"]["entrypoint"]):
+        raise UsageError(
+            f"{path} names no trial class. Give it: `load_trial(path, trial=MyTrial)`."
+        )
+    folder = Path(project or checkpoint.info["project"])
+    if not (trial or folder.is_dir()):
+        raise UsageError(f"The code of {path} is not in {folder}. Give its folder as `project=`.")
+    translation = Translation(memo["ignored"], memo["variables"])
+
+    def make(native: TrialContext) -> Trial:
+        return ranks.build(translation, native, trial)[0]
+
+    try:
+        with translation.surroundings():
+            return offline.load_trial(path, project=project, trial=make, device=device).original
+    finally:
+        cluster.host = None
+
+
+def _build(
+    path: str | os.PathLike[str],
+    source: _Source,
+    context: CheckpointLoadContext,
+    make: Callable[..., Any] | None,
+    options: dict[str, Any],
+) -> Any:
+    stored = checkpoints.read(os.fspath(path))
+    if make:
+        refuse_build_model(make)
+        trial = make(context, **options)
+    elif refusal := read_usage(source.trial, source.code).refusal:
+        raise refusal
+    elif not source.trial or source.trial.startswith("__main__:") or is_command(source.trial):
+        raise UsageError(
+            f"{path} names no class that can be imported. Import it inside "
+            "`with det.import_from_path(FOLDER)`, and pass it as `trial_class=`; "
+            "`harness.load_trial` calls that `trial=`."
+        )
     else:
-        with standing_in(), import_from_path(source.code):
-            trial = import_object(source.trial)(context, **trial_kwargs or {})
+        with import_from_path(source.code):
+            refuse_build_model(found := import_object(source.trial))
+            trial = found(context, **options)
     checkpoints.load_models(context.models, stored, os.fspath(path))
     return trial
 

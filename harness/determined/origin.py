@@ -22,6 +22,10 @@ class Origin:
     location: str | None = None
     use: Use = "own"
     batches: int = 0
+    storage_id: str | None = None
+    """What a Core API script knows it by, if not by its location."""
+    trial_id: int | None = None
+    """In place of the job's. By it a script tells its own checkpoints from another trial's."""
 
 
 def locate(name: str, folders: Sequence[Path]) -> str:

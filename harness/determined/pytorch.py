@@ -8,6 +8,7 @@ import torch
 from harness.determined import samplers
 from harness.determined.cluster import get_cluster_info
 from harness.determined.context import PyTorchTrialContext
+from harness.determined.context import SimpleReducer as _SimpleReducer
 from harness.determined.data import DataLoader, TorchData, adapt_batch_sampler
 from harness.determined.loading import CheckpointLoadContext, load_trial_from_checkpoint_path
 from harness.determined.trainer import Trainer, init
@@ -34,6 +35,7 @@ __all__ = [
     "TorchData",
     "TrainUnit",
     "Trainer",
+    "_SimpleReducer",
     "adapt_batch_sampler",
     "data_length",
     "get_cluster_info",

@@ -1,6 +1,7 @@
 """A script that `python` runs: it trains in this process, into a new folder under `runs/`."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -13,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from harness import randomness
-from harness.config import Config
+from harness.config import Config, load
+from harness.config.references import escaped
 from harness.determined import cluster
 from harness.determined.cluster import Host
-from harness.determined.core import DistributedContext
 from harness.determined.training import Training
 from harness.determined.translation import Translation
 from harness.determined.units import Fit
@@ -33,13 +34,15 @@ from harness.launch.this_process import Interrupted, as_rank, heeding_signals
 from harness.launch.trial import recording
 from harness.runs import RunFolder
 from harness.runs.lock import lock_folder
+from harness.script.standalone import by_itself as script_by_itself
+from harness.training.run_state import RunState
 
 
 @contextmanager
 def by_itself(
     hparams: dict[str, Any] | None,
     exp_conf: dict[str, Any] | None,
-    distributed: DistributedContext | None,
+    distributed: Any,
 ) -> Iterator[Host]:
     with ExitStack() as stack:
         collectives = stack.enter_context(as_rank(_placement(exp_conf, distributed)))
@@ -54,14 +57,43 @@ def by_itself(
         if collectives.rank == 0:
             stack.callback(_remove_if_empty, folder)
         display = Display(config.searcher.metric, quiet=bool(collectives.rank), bars=False)
-        job, translation = Job(config, Path.cwd(), folder, seed), Translation(length_from="script")
+        job = Job(config, Path.cwd(), folder, seed)
+        translation = Translation(length_from="script", is_managed=False)
         with randomness.preserved(collectives.device):
-            training = Training(translation, job, collectives, partial(display.observe, 1))
+            training = Training(
+                translation, RunState(job, collectives, partial(display.observe, 1))
+            )
         stack.enter_context(closing(training.context))
         training.context.state.exp_conf = exp_conf
-        cluster.host = Host(training.context, partial(_fit, training, display), is_managed=False)
+        cluster.host = Host(training.context, partial(_fit, training, display), training.master)
         stack.callback(setattr, cluster, "host", None)
         yield cluster.host
+
+
+@contextmanager
+def core_by_itself() -> Iterator[Host]:
+    """For `core.init`. The run begins at once, where that of `pytorch.init` waits for `fit`."""
+    fields = local_config(None, None).model_dump(include={"name", "checkpoint_storage"})
+    experiment = load(escaped(fields | {"entrypoint": ["python3", *sys.argv]}))
+    with ExitStack() as stack:
+        with randomness.preserved():
+            placement = _placement(None, None)
+            script = stack.enter_context(script_by_itself(experiment, placement=placement))
+        training = Training(Translation(is_managed=False, has_own_loop=True), script.run)
+        master = stack.enter_context(closing(training.master))
+        cluster.host = Host(training.context, training.fit, master)
+        stack.callback(setattr, cluster, "host", None)
+        leaving = None
+        try:
+            yield cluster.host
+        except SystemExit as exit:
+            if (leaving := exit).code:
+                raise
+        script.outcome = training.outcome or master.end()
+        if script.outcome.state == "interrupted":
+            raise Interrupted
+        if leaving:
+            raise leaving
 
 
 def local_config(
@@ -126,15 +158,15 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _placement(
-    exp_conf: dict[str, Any] | None, distributed: DistributedContext | None
-) -> Placement:
+def _placement(exp_conf: dict[str, Any] | None, distributed: Any) -> Placement:
     # A script may take any time between its collectives, unless it sets a limit.
     timeout = ((exp_conf or {}).get("distributed") or {}).get("timeout")
     device = "cuda" if has_gpu() else "cpu"
     # Never Horovod: a script that has started it owns it.
     placement = Placement(backend="torch", device=device, timeout=timeout and float(timeout))
     if dist.is_initialized() and dist.get_world_size() > 1:  # The script has dealt out the GPUs.
-        ranks = distributed or DistributedContext.from_torch_distributed()
-        return replace(placement, gpus=(ranks.local_rank,), share_gpus=True)
+        own = (
+            distributed.local_rank if distributed else os.environ.get("LOCAL_RANK", dist.get_rank())
+        )
+        return replace(placement, gpus=(int(own),), share_gpus=True)
     return placement

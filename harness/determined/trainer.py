@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from harness import randomness
-from harness.determined import cluster
+from harness.determined import cluster, workers
 from harness.determined.context import PyTorchTrialContext
 from harness.determined.core import DistributedContext
 from harness.determined.standalone import by_itself
 from harness.determined.units import Batch, Epoch, Fit, TrainUnit
-from harness.errors import HarnessError
+from harness.errors import HarnessError, UsageError
 
 
 @contextmanager
@@ -24,6 +24,11 @@ def init(
     enable_tensorboard_logging: bool = True,
 ) -> Iterator[PyTorchTrialContext]:
     """The trial's context. Under `harness run`, the file replaces `exp_conf` and `distributed`."""
+    if workers.remote_master():
+        raise UsageError(
+            "pytorch.init() needs the harness to start its ranks. In the entrypoint, put "
+            "`python3 -m determined.launch.torch_distributed` before the script that calls it."
+        )
     with ExitStack() as stack:
         host = cluster.host or stack.enter_context(by_itself(hparams, exp_conf, distributed))
         context = host.context

@@ -2,26 +2,29 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from sys import maxsize
 from typing import Any
 
-from harness.collectives import Collectives
 from harness.config.amend import amend
 from harness.determined import checkpoints
 from harness.determined.adapter import adapt
 from harness.determined.callbacks import AdaptedCallback
 from harness.determined.context import DeterminedState, PyTorchTrialContext
 from harness.determined.detection import state_file
+from harness.determined.master import Master
 from harness.determined.origin import Origin, Use, locate
+from harness.determined.script_store import is_determineds, read_metadata
 from harness.determined.translation import Translation
 from harness.determined.trial import PyTorchTrial
 from harness.determined.units import Epoch, Fit, TrainUnit
 from harness.errors import HarnessError, UsageError
-from harness.job import Ending, Job, Observer, Outcome
+from harness.job import Ending, Outcome
 from harness.runs import RunFolder
 from harness.runs.best import Notify
 from harness.runs.checkpoints import open_checkpoint
+from harness.runs.script_checkpoints import ScriptCheckpoints
 from harness.training.callbacks import overrides
 from harness.training.data.batches import Share
 from harness.training.loop import Loop
@@ -31,15 +34,17 @@ from harness.training.session import Session
 from harness.training.train_state import TrainState
 from harness.training.validation import Validation
 
+_OTHER_TRIALS = 1_000_001
+"""Added to a trial's id, it gives one that no trial of the checkpoint's own experiment had."""
+
 
 class Training:
     """One rank's training of one trial, from its context to its outcome."""
 
-    def __init__(
-        self, translation: Translation, job: Job, collectives: Collectives, observer: Observer
-    ) -> None:
+    def __init__(self, translation: Translation, run: RunState) -> None:
+        job, collectives = run.job, run.collectives
         self.outcome: Outcome | None = None
-        self.run_state = RunState(job, collectives, observer)
+        self.run_state = run
         self._state = DeterminedState(self.run_state, translation)
         self.context = PyTorchTrialContext(self._state)
         # Trials ask for their first batch as they are built, so this cannot wait for the loop.
@@ -50,13 +55,17 @@ class Training:
             self.start_from(translation.origin.location, translation.origin.use)
         elif (weights := job.config.initial_weights) and state_file(weights):
             self.start_from(weights, "weights")
+        self.master = Master(self.run_state, translation, self._state.origin)
 
     def start_from(self, name: str, use: Use) -> None:
         run = self.run_state
         found: Any = (
             None if run.collectives.rank else _inspect(locate(name, [Path.cwd()]), use, run.notify)
         )
-        self._state.origin, seed = run.collectives.broadcast_object(found)
+        origin, seed = run.collectives.broadcast_object(found)
+        if origin.trial_id:  # A search's trials stay apart.
+            origin = replace(origin, trial_id=origin.trial_id + run.job.trial_id - 1)
+        self._state.origin = origin
         if seed is not None:  # It decides the order of the samples.
             run.amend_job(seed=seed)
 
@@ -77,6 +86,9 @@ class Training:
     def configure(self, fit: Fit) -> None:
         if self.outcome:
             raise HarnessError("`fit` was called twice, but a run is one trial, fitted once.")
+        if self.master.has_recorded:
+            raise HarnessError("The Core API has recorded this run, so `Trainer.fit` cannot.")
+        self.master.is_superseded = True
         run = self.run_state
         changes = {
             "searcher.max_length": length_of(fit, self._state.translation),
@@ -110,9 +122,14 @@ class Training:
             folder.update(config=config.model_dump(mode="json"))
 
     def _own_latest(self) -> Origin | None:
-        folder = RunFolder(self.run_state.job.folder, self.run_state.job.start)
-        latest = folder.exists() and folder.checkpoints().latest(lambda damage: None)
-        return Origin(latest.location, "own", latest.batches) if latest else None
+        run = self.run_state
+        folder = RunFolder(run.job.folder, run.job.start)
+        if not (latest := folder.exists() and folder.checkpoints().latest(lambda damage: None)):
+            return None
+        if not (own := not latest.parts and ScriptCheckpoints.of(folder).newest(run.notify)):
+            return Origin(latest.location, "own", latest.batches)
+        stored = own.checkpoint
+        return Origin(stored.location, "own", stored.batches, own.id, stored.info["trial_id"])
 
 
 def length_of(fit: Fit, translation: Translation) -> dict[str, int] | None:
@@ -126,10 +143,25 @@ def _inspect(location: str, use: Use, notify: Notify) -> tuple[Origin, int | Non
     """The origin, and the seed to go on under if that must be the checkpoint's."""
     if file := state_file(location):
         return Origin(location, use, checkpoints.batches_in(file) if use == "resume" else 0), None
+    if is_determineds(location):
+        known = read_metadata(location)
+        batches = next((known[key] for key in checkpoints.PROGRESS_KEYS if key in known), 0)
+        return _of_script(location, use, batches, known.get("trial_id")), None
     checkpoint = open_checkpoint(location, notify=notify)
+    if not checkpoint.parts:
+        trial_id = checkpoint.info["trial_id"]
+        return _of_script(checkpoint.location, use, checkpoint.batches, trial_id), None
     if use == "resume":
         return Origin(checkpoint.location, use, checkpoint.batches), checkpoint.info["seed"]
     return Origin(checkpoint.location, use), None
+
+
+def _of_script(location: str, use: Use, batches: int, trial_id: Any) -> Origin:
+    """A script goes on from a checkpoint with its trial's id, and from any other starts anew."""
+    trial_id = trial_id if type(trial_id) is int else None
+    if use == "resume":
+        return Origin(location, use, batches, trial_id=trial_id)
+    return Origin(location, use, trial_id=(trial_id or 0) + _OTHER_TRIALS)
 
 
 class _DeterminedSession(Session):

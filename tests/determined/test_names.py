@@ -42,7 +42,7 @@ def test_a_real_determined_is_hidden_and_then_back(tmp_path):
         ("import determined.pytorch.deepspeed", "determined.pytorch.deepspeed"),
         ("from determined.pytorch.lightning import LightningAdapter", "pytorch.lightning"),
         ("import determined as det; det.keras.TFKerasTrial", "determined.keras"),
-        ("import determined as det; det.core.init()", "determined.core.init"),
+        ("import determined as det; det.experimental.client.login()", "client.login"),
         ("from determined.horovod import hvd; hvd.DistributedOptimizer", "DistributedOptimizer"),
     ],
 )
