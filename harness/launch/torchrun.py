@@ -1,10 +1,14 @@
 """What a run needs of its process when torchrun may start it again, on other machines too."""
 
 import os
+import re
 import signal
-import sys
+import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+
+import psutil
 
 from harness.errors import UsageError
 from harness.formatting import nearby
@@ -14,31 +18,38 @@ from harness.launch.processes import signal_at_parents_death
 from harness.launch.waiting import wait_until
 from harness.runs.lock import holder_of
 
-_SHARED_STORE = (
-    "A node that joins later will not find the others: torchrun tells where its store is only "
-    "once. Start torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every node."
+_NO_RESUME = (
+    "torchrun starts this command again whenever a node leaves or joins. Add --output DIR "
+    "--resume, or it will not go on from its checkpoint."
 )
 _NO_RESTARTS = "The run will end when a node leaves, unless torchrun is given --max-restarts."
+_SHARED_STORE = (
+    "After a node leaves or joins, torchrun may give the ranks an old address to meet at. Start it "
+    "with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every node."
+)
 
 
 def prepare_for_restarts(placement: Placement, resumed_folder: Path | None) -> None:
     """Every process of a run calls this first. `resumed_folder` is `--output`, given `--resume`."""
-    may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-    if not _is_under_torchrun() or not (may_restart or placement.min_ranks):
+    if not _is_under_torchrun():
+        return
+    is_elastic = _has_range_of_nodes()
+    has_restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if not (is_elastic or has_restarts):
         return
     # Else the ranks of a killed torchrun would train on, and keep the folder from the next ones.
     signal_at_parents_death(signal.SIGTERM)
-    if placement.min_ranks and resumed_folder is None:
-        raise UsageError(
-            "With resources.min_slots, torchrun starts this command again whenever a node leaves "
-            "or joins. Add --output DIR --resume, so that it goes on from its checkpoint."
-        )
+    if is_elastic and placement.min_ranks and resumed_folder is None:
+        raise UsageError(_NO_RESUME)
     if external_rank():
         return
-    if placement.min_ranks and not may_restart:
-        print(_NO_RESTARTS, file=sys.stderr)
-    if placement.min_ranks and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        print(_SHARED_STORE, file=sys.stderr)
+    applies = {
+        _NO_RESUME: resumed_folder is None,
+        _NO_RESTARTS: not has_restarts,
+        _SHARED_STORE: os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+    }
+    for warning in filter(applies.get, applies) if is_elastic else ():
+        warnings.warn(warning, stacklevel=1)
     if resumed_folder:
         _await_release(resumed_folder, placement.start_timeout)
 
@@ -54,6 +65,16 @@ def fit_to_torchrun(placement: Placement) -> Placement:
 
 def _is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _has_range_of_nodes() -> bool:
+    """torchrun does not tell its workers of `--nnodes`, so it is read where torchrun read it."""
+    nodes = os.environ.get("PET_NNODES", "")
+    with suppress(psutil.Error):
+        commands = (" ".join(each.cmdline()) for each in psutil.Process().parents())
+        given = filter(None, (re.search(r"--nnodes[= ](\S+)", each) for each in commands))
+        nodes = next((found[1] for found in given), nodes)
+    return len(set(nodes.split(":"))) > 1
 
 
 def _await_release(folder: Path, timeout: float) -> None:

@@ -68,24 +68,33 @@ def test_only_torchruns_last_process_of_an_elastic_run_trains_alone(started):
     assert torchrun.fit_to_torchrun(Placement(4)).ranks == 4
 
 
-def test_a_command_that_could_not_go_on_says_so(started, tmp_path, capsys):
-    started(2)
+def test_an_elastic_command_that_could_not_go_on_says_so(started, tmp_path, monkeypatch, recwarn):
+    started(2, restarts=0, agent_store=True)
+    monkeypatch.setenv("PET_NNODES", "2:2")
+    torchrun.prepare_for_restarts(ELASTIC, None)
+    assert not recwarn
+
+    monkeypatch.setenv("PET_NNODES", "1:2")
     with pytest.raises(UsageError, match="Add --output DIR --resume"):
         torchrun.prepare_for_restarts(ELASTIC, None)
+    torchrun.prepare_for_restarts(Placement(), None)
+    remedies = "--resume", "--max-restarts", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
+    assert all(remedy in str(each.message) for remedy, each in zip(remedies, recwarn, strict=True))
+
+    recwarn.clear()
+    started(2)
     torchrun.prepare_for_restarts(ELASTIC, tmp_path)
-    assert capsys.readouterr().err == ""
-    started(2, restarts=0, agent_store=True)
-    torchrun.prepare_for_restarts(ELASTIC, tmp_path)
-    first, second = capsys.readouterr().err.splitlines()
-    assert "--max-restarts" in first and "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in second
+    assert not recwarn
 
 
 def test_the_folder_is_awaited_and_its_holder_ends_with_its_parent(started, tmp_path):
-    started(1)
-    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", HOLDS_FOLDER, tmp_path]
+    started(1, restarts=0)
+    holding = [sys.executable, "-Wignore", "-c", HOLDS_FOLDER, tmp_path]
+    command = ["sh", "-c", '"$@"; exit', "--nnodes=1:2", *holding]  # It stands in for torchrun.
     with subprocess.Popen(command, stdout=subprocess.PIPE) as parent:
         try:
             holder = int(parent.stdout.readline())
+            started(1)
             with pytest.raises(UsageError, match=f"waiting for process {holder} on .* to let go"):
                 torchrun.prepare_for_restarts(Placement(min_ranks=1, timeout=0.1), tmp_path)
             threading.Timer(0.2, parent.send_signal, [signal.SIGKILL]).start()
