@@ -3,7 +3,7 @@ import pytest
 from harness.launch.ranks import Placement
 from tests.group import Group
 
-_PRELOADED = "harness.training.loop", "tests.learner.data"
+_PRELOADED = "harness.learner", "tests.learner.programs"
 
 
 @pytest.fixture(scope="package")

@@ -67,11 +67,11 @@ def images(bs=BATCH_SIZE, num_workers=0):
 
 def table(bs=BATCH_SIZE):
     x, y = samples()
-    frame = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "c": (x[:, 2] > 0).long(), "y": y})
+    frame = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "sign": (x[:, 2] > 0).long(), "y": y})
     return TabularDataLoaders.from_df(
         frame,
         procs=[Categorify, Normalize],
-        cat_names=["c"],
+        cat_names=["sign"],
         cont_names=["a", "b"],
         y_names="y",
         y_block=CategoryBlock,
