@@ -25,6 +25,7 @@ from harness.launch.external import external_rank
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.signals import graceful_stop
 from harness.launch.streams import lossy_streams
+from harness.launch.torchrun import prepare_for_restarts
 from harness.launch.trial import Work, dismiss_external_ranks, train, warm_up
 from harness.runs.lock import LOCK_FILE, lock_folder
 from harness.runs.paths import existing_or_expanded
@@ -99,6 +100,9 @@ def _run(
     if resume and (test or output is None):
         problem = "cannot be combined with --test" if test else "needs the folder: add --output DIR"
         raise UsageError(f"--resume {problem}.")
+
+    if not test:
+        prepare_for_restarts(Placement.from_config(config), output if resume else None)
 
     rank = external_rank()
     if rank is None:
