@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from harness.config.fields import is_command
+
 if TYPE_CHECKING:
     from harness.config import Config
 
@@ -29,6 +31,10 @@ class Job:
     profile: bool = False
     start: str | None = None
     """From `RunFolder.create`: the job writes to `folder` only while that is its last start."""
+
+    @property
+    def is_script(self) -> bool:
+        return self.trial is None and is_command(self.config.entrypoint)
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,11 @@ def require_entrypoint(experiment: Experiment) -> None:
         raise experiment.error(("entrypoint",), "required: the trial, as in trial:MyTrial")
 
 
-def dry_run(experiment: Experiment, trial: Callable[..., Any] | None = None) -> tuple[Config, Plan]:
+def dry_run(
+    experiment: Experiment,
+    trial: Callable[..., Any] | None = None,
+    make_plan: Callable[[Job], Plan] | None = None,
+) -> tuple[Config, Plan]:
     """Builds a trial in this process, with the first hyperparameters that it accepts."""
     from harness.training.offline import describe
 
@@ -80,7 +84,7 @@ def dry_run(experiment: Experiment, trial: Callable[..., Any] | None = None) -> 
             seed = config.reproducibility.experiment_seed
             job = Job(config, project, Path(scratch), seed, trial=trial)
             try:
-                return config, describe(job)
+                return config, (make_plan or describe)(job)
             except InvalidHP as error:
                 rejection = error
             except Problem as error:  # The trial knows no lines.

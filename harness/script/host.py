@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,9 +31,18 @@ class ScriptHost:
     """Whether a command of ours has started the script, and not `python` or a launcher."""
     is_taken: bool = False
 
+    @property
+    def is_inspected(self) -> bool:
+        """Whether `harness check` or `harness verify` runs the script, which must not go far."""
+        return self.make_loop is not Loop
+
     def final_outcome(self) -> Outcome:
         progress = self.run.progress
         return self.outcome or Outcome("completed", progress.batches, progress.metrics)
+
+
+class Enough(BaseException):
+    """Ends a script that is only being looked at, before it can store anything of its own."""
 
 
 _current: ScriptHost | None = None
@@ -56,7 +65,7 @@ def hosting(host: ScriptHost) -> Iterator[ScriptHost]:
 def run_script(host: ScriptHost) -> None:
     """Run the job's entrypoint, whose `harness.init()` then finds `host`."""
     command = ScriptCommand.parse(host.run.config.entrypoint or "")
-    with hosting(host):
+    with hosting(host), suppress(Enough):
         command.run()
     if not host.is_taken:
         raise HarnessError(f"entrypoint: {command.argv[0]} ended without calling `harness.init()`.")

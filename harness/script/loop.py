@@ -14,17 +14,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
 
+from harness import randomness
 from harness.callers import user_line
 from harness.errors import HarnessError, UsageError
 from harness.job import Ending, Interrupted
 from harness.optim import BatchInfo, EngineObserver, ManagedOptimizer
 from harness.script.host import ScriptHost
 from harness.script.loaders import for_this_rank
-from harness.script.memo import KEY, Memo, ScheduleSpan, ScriptPlace
+from harness.script.memo import KEY, Memo, ScriptPlace
+from harness.script.schedules import ScriptSchedules
+from harness.script.variables import Untracked, script_variables
 from harness.training.callbacks import Callback
 from harness.training.context import TrialContext
 from harness.training.data.batches import Share
-from harness.training.data.lengths import Extent
 from harness.training.data.replay import ReplayInterrupted
 from harness.training.label_means import LabelMeans
 from harness.training.loop import Loop
@@ -95,7 +97,7 @@ class ScriptLoop(EngineObserver):
         self.per_slot_batch_size: int | None = None
         self._stack = ExitStack()
         self._place = ScriptPlace()
-        self._lengths: list[int | None] = []
+        self.lengths: list[int | None] = []
         """The epochs that each loop has asked for."""
         self._is_in_loop = self._is_in_epoch = self._is_training = self._is_announced = False
         self._pass: _Pass | None = None
@@ -103,7 +105,8 @@ class ScriptLoop(EngineObserver):
         self._last_batch: BatchInfo | None = None
         self._given: dict[str, Any] = {}
         """The loaders that are in use, as the script gave them."""
-        self._scheduled: set[str] = set()
+        self._untracked = Untracked(self.run.agreement.tell)
+        self._generators_at_break: dict[str, Any] | None = None
         self._early_rows: list[dict[str, Any]] = []
         self._has_left_loop, self._is_saved = False, True
         self.trial.callbacks[KEY] = _MemoKeeper(self._remember)
@@ -112,6 +115,7 @@ class ScriptLoop(EngineObserver):
     def loop(self) -> Loop:
         """Made at the first call that needs it, by when the script has wrapped its models."""
         run, host = self.run, self._host
+        self.trial.names = {id(value): name for name, value in script_variables().items()}
         session = host.make_session(run, self._context, self.trial)
         self._stack.enter_context(session.cleanup)
         self._stack.enter_context((loop := host.make_loop(session)).opened())
@@ -121,11 +125,16 @@ class ScriptLoop(EngineObserver):
         self.pending = run.collectives.broadcast_object(Memo.of(checkpoint) if checkpoint else None)
         if self.pending:
             self.memo.spans, self.memo.notes = self.pending.spans, self.pending.notes
+            self.memo.generators = self.pending.generators
         else:
             loop.resume()
             for row in self._early_rows:
                 loop.records.log("training", row)
         return loop
+
+    @cached_property
+    def _schedules(self) -> ScriptSchedules:
+        return ScriptSchedules(self.loop.session, self.memo.spans, self.lengths)
 
     @property
     def has_begun(self) -> bool:
@@ -164,7 +173,9 @@ class ScriptLoop(EngineObserver):
             try:
                 yield epoch
             except GeneratorExit:
-                self._has_left_loop = self._is_in_loop and self._place.loop == number
+                if self._is_in_loop and self._place.loop == number:
+                    self._has_left_loop = True
+                    self._generators_at_break = randomness.get_state(self._context.device)
                 raise
             if self._place.loop != number or not self._is_in_loop:
                 raise HarnessError(
@@ -179,7 +190,7 @@ class ScriptLoop(EngineObserver):
         self.end_loop()
         self.run.engine.track_parameters()
         self._place, self._is_in_loop = ScriptPlace(self._place.loop + 1), True
-        self._lengths.append(count)
+        self.lengths.append(count)
         first, end = 0, _FOR_GOOD if count is None else count
         if stored := self.pending:
             first = stored.place.epoch if stored.place.loop == self._place.loop else _FOR_GOOD
@@ -195,6 +206,7 @@ class ScriptLoop(EngineObserver):
         if self.ending:
             return False
         self._place, self._is_in_epoch = ScriptPlace(self._place.loop, epoch), True
+        self._keep_generators("epoch")
         return True
 
     def end_loop(self, is_complete: bool = False) -> None:
@@ -203,6 +215,7 @@ class ScriptLoop(EngineObserver):
             return
         self._end_epoch()
         self._is_in_loop = self._has_left_loop = False
+        self._keep_generators(f"after loop {self._place.loop}")
         if self.pending:
             if self.pending.place.loop <= self._place.loop:
                 self._refuse_place()
@@ -272,12 +285,15 @@ class ScriptLoop(EngineObserver):
             loop.take_length()
         if self.pending:
             self._restore()
-        self._start_schedules()
-        if not self.run.job.test and self.run.config.searcher.max_length.is_open:
-            loop.total_batches = self._end_of(self._span_from_here())
+        self._schedules.start(here := self._schedules.span_from(place.epoch))
+        if not self.run.job.test:
+            loop.total_batches = self._schedules.end_of(here)
+        if self.run.collectives.rank == 0:
+            self._untracked.look(loop.session.held.look)
         if not self._is_announced:
             self._is_announced = True
             loop.announce()
+        self._tell_of_settings()
         self._start_training()
         self.ending = "completed" if loop.has_run_its_length() else None
         self._pass = _Pass(None, progress.epoch, progress.batches)
@@ -303,7 +319,7 @@ class ScriptLoop(EngineObserver):
                 raise loop.lack_of_data()
             return None
         info = loop.begin_batch(share)
-        if share.ends_epoch and self._place.epoch + 1 == self._lengths[-1]:
+        if share.ends_epoch and self._place.epoch + 1 == self.lengths[-1]:
             info = info._replace(is_last=True)
         share = share._replace(data=loop.session.to_device(share.data))
         with ExitStack() as stack:
@@ -344,18 +360,25 @@ class ScriptLoop(EngineObserver):
         progress.cut_epoch_short()
         loop.session.callbacks.call("on_training_epoch_end", current.epoch)
         loop.owes_checkpoint |= loop.checkpoints.is_due(ended_epoch=True)
-        if self._place.epoch + 1 == self._lengths[-1] or loop.has_run_its_length():
+        if self._place.epoch + 1 == self.lengths[-1] or loop.has_run_its_length():
             self._flush()
         self._step_schedulers()
         if loop.has_run_its_length():
             self.ending = self.ending or "completed"
 
     def on_step(self, optimizer: ManagedOptimizer) -> None:
+        self._schedules.tell_if_run_out(optimizer.name)
         if self._pass and self._pass.is_between_batches:
             raise HarnessError(
                 f"{user_line()} steps optimizer {optimizer.name!r} after `context.validate`, which "
                 "has ended the batch. Validate at the end of the loop's body."
             )
+
+    def _on_late_optimizer(self, optimizer: ManagedOptimizer) -> None:
+        if self._pass:
+            self._schedules.start(self._schedules.span_from(self._place.epoch))
+            if optimizer.setup:
+                optimizer.setup.on_epoch(self.run.progress.epoch)
 
     def _flush(self) -> None:
         engine, batches = self.run.engine, self.run.progress.batches
@@ -433,39 +456,6 @@ class ScriptLoop(EngineObserver):
         (memo.epoch_validations if self._is_in_epoch else memo.validations).append(metrics)
         return dict(metrics)
 
-    # Schedules
-
-    def _start_schedules(self) -> None:
-        """Each spans the experiment file's length, or else the loop that it first trains in."""
-        for optimizer in self.run.engine.optimizers:
-            name, spans = optimizer.name, self.memo.spans
-            if name in self._scheduled or (self.pending and name not in spans):
-                continue
-            self._scheduled.add(name)
-            span = spans[name] = spans.get(name) or self._span_from_here()
-            extent = Extent(span.batch_size, span.batches_per_epoch)
-            self.loop.session.start_schedules(optimizer, extent, span.start, self._end_of(span))
-
-    def _on_late_optimizer(self, optimizer: ManagedOptimizer) -> None:
-        if self._pass:
-            self._start_schedules()
-            if optimizer.setup:
-                optimizer.setup.on_epoch(self.run.progress.epoch)
-
-    def _span_from_here(self) -> ScheduleSpan:
-        progress, extent = self.run.progress, self.loop.session.extent
-        before = progress.batches_in_epoch + self._place.epoch * (extent.batches_per_epoch or 0)
-        sizes = extent.batch_size, extent.batches_per_epoch
-        return ScheduleSpan(self._place.loop, progress.batches, progress.batches - before, *sizes)
-
-    def _end_of(self, span: ScheduleSpan) -> int | None:
-        length, epochs = self.run.config.searcher.max_length, self._lengths[span.loop]
-        extent = Extent(span.batch_size, span.batches_per_epoch)
-        if not length.is_open:
-            return self.loop.session.batches_in(length.unit, length.value, extent)
-        batches = epochs and self.loop.session.batches_in("epochs", epochs, extent)
-        return span.origin + batches if batches else None
-
     # Checkpoints
 
     def _start_training(self) -> None:
@@ -476,19 +466,37 @@ class ScriptLoop(EngineObserver):
     def _restore(self) -> None:
         stored, engine = self.pending, self.run.engine
         assert stored
-        self._start_schedules()
+        self._schedules.start(None)
         self.loop.resume()
         self._start_training()
         for name, parameter in engine.named_parameters().items():
             if parameter.is_floating_point() and parameter.is_leaf:
                 parameter.requires_grad = name not in stored.frozen
         self.pending = None
+        if self.run.collectives.rank == 0 and not stored.is_after_loop:
+            walk, is_in_epoch = (
+                self.loop.session.held.look(),
+                self.run.progress.batches_in_epoch > 0,
+            )
+            self._untracked.at_resume(stored.untracked, walk, is_in_epoch)
+
+    def _keep_generators(self, key: str) -> None:
+        """Code that a resumed script runs again from here draws what it drew the first time."""
+        collectives, device = self.run.collectives, self._context.device
+        own, self._generators_at_break = self._generators_at_break, None
+        if not self.pending:
+            gathered = collectives.gather_object(own or randomness.get_state(device))
+            self.memo.generators[key] = gathered or []
+        elif states := self.memo.generators.get(key):
+            randomness.set_state(states[collectives.rank % len(states)], device)
 
     def _remember(self) -> dict[str, Any]:
         for refresh in self.before_saving:
             refresh()
         parameters = self.run.engine.named_parameters().items()
         self.memo.frozen = [name for name, each in parameters if not each.requires_grad]
+        walk, place = self.loop.session.held.look(), self.run.progress.batches_in_epoch
+        self.memo.untracked = self._untracked.at_checkpoint(walk, place)
         return self.memo.state_dict()
 
     def save(self) -> None:
@@ -514,12 +522,50 @@ class ScriptLoop(EngineObserver):
 
     def _finish(self) -> None:
         if not self.has_begun:
-            return
+            return self._tell_of_no_batches()
         self.end_loop()
         if self.pending:
             self._refuse_place()
         self.save()
+        self._tell_of_settings()
+        self._tell_of_ending()
         self._host.outcome = self.loop.outcome(self.ending or "completed")
+
+    # What the user is told
+
+    def _tell_of_settings(self) -> None:
+        config, progress, tell = self.run.config, self.run.progress, self.run.agreement.tell
+        searcher = config.searcher
+        # ASHA sets a period of its own.
+        has_period = config.min_validation_period and searcher.name != "adaptive_asha"
+        if has_period or config.perform_initial_validation:
+            key = "min_validation_period" if has_period else "perform_initial_validation"
+            tell("validations", f"{key} has no effect: a script calls `context.validate` itself.")
+        is_judged = progress.best_metric is not None or searcher.metric in progress.metrics
+        if progress.metrics and not is_judged:
+            text = (
+                f"searcher.metric is {searcher.metric!r}, but validation has given only "
+                f"{', '.join(map(str, progress.metrics))}. Without it, no checkpoint is the best."
+            )
+            tell("searcher's metric", text)
+
+    def _tell_of_no_batches(self) -> None:
+        if self.run.engine.optimizers:
+            self.run.notify(
+                "the script took no batch from `context.batches`, so none was cut among ranks, "
+                "counted or checkpointed. Loop over `context.batches(loader)`."
+            )
+
+    def _tell_of_ending(self) -> None:
+        run, length = self.run, self.run.config.searcher.max_length
+        if not run.progress.batches or run.job.test or self.ending == "stopped":
+            return
+        self.loop.session.tell_of_unbuilt()
+        if not (length.is_open or self.ending or self.memo.place.epoch == _FOR_GOOD):
+            run.notify(
+                f"the script ended before searcher.max_length, which is {length.value} "
+                f"{length.unit}. To train for that long, give `context.epochs()` no number."
+            )
 
 
 class _MemoKeeper(Callback):

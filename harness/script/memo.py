@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from harness.errors import UsageError
 from harness.runs.checkpoints import Checkpoint
 from harness.runs.files import refuse_newer_format
+from harness.script.schedules import ScheduleSpan
 
 KEY, FORMAT = "harness.script", 1
 
@@ -18,18 +19,6 @@ class ScriptPlace(NamedTuple):
     loop: int = -1
     epoch: int = 0
     call: int = 0
-
-
-class ScheduleSpan(NamedTuple):
-    """What an optimizer's schedules were started from, to start them alike on resuming."""
-
-    loop: int
-    start: int
-    """The optimizer's first batch."""
-    origin: int
-    """The loop's first batch."""
-    batch_size: int | None
-    batches_per_epoch: int | None
 
 
 @dataclass
@@ -47,8 +36,10 @@ class Memo:
     spans: dict[str, ScheduleSpan] = field(default_factory=dict)
     frozen: list[str] = field(default_factory=list)
     """Parameters, which an epoch that is not run again may have frozen or thawed."""
-    variables: dict[str, Any] = field(default_factory=dict)
-    """See `untracked.py`."""
+    untracked: dict[str, int | str] = field(default_factory=dict)
+    """Enough of the script's variables to see on resuming that they differ."""
+    generators: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """Each rank's, at the epoch's start and after each loop: the code there may choose the data."""
     notes: dict[str, Any] = field(default_factory=dict)
     """A layer's own plain values."""
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from harness.config import Experiment, Problem
+from harness.config import Config, Experiment, Problem
+from harness.config.amend import amend
 from harness.experiment.project import Project
 from harness.script.command import ScriptCommand
 
 if TYPE_CHECKING:
     from harness.job import Outcome
+    from harness.training.offline import Plan
 
 
 class ScriptProject(Project):
@@ -24,6 +26,16 @@ class ScriptProject(Project):
             raise experiment.error(problem.path, problem.message) from None
         if not (command.is_module or (file := experiment.project / command.argv[0]).is_file()):
             raise experiment.error(("entrypoint",), f"{file} does not exist")
+
+    def dry_run(self) -> tuple[Config, Plan]:
+        """With the length of the script's first loop, unless the file has one."""
+        from harness.experiment.preflight import dry_run
+        from harness.script.plan import describe_script
+
+        config, plan = dry_run(self.experiment, make_plan=describe_script)
+        if config.searcher.max_length.is_open and plan.epochs:
+            config = amend(config, {"searcher.max_length": {"epochs": plan.epochs}})
+        return config, plan
 
 
 def _train(*arguments: Any) -> Outcome:

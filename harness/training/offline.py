@@ -18,7 +18,7 @@ from harness.training.context import TrialContext
 from harness.training.held import HeldState
 from harness.training.rank_states import RankStates
 from harness.training.run_state import RunState
-from harness.training.session import make_trial, open_session
+from harness.training.session import Session, make_trial, open_session
 from harness.training.validation import Validation
 from harness.training.weights import load_loose_parameters, receive_models
 
@@ -42,28 +42,35 @@ class Plan:
     total_batches: int | None
     optimizers: dict[str, OptimizerPlan]
     notices: list[str]
+    epochs: int | None = None
+    """What a script's first loop asks for."""
 
 
 def describe(job: Job) -> Plan:
     """Build the trial in this process, and say what a run of it would do."""
     events: list[Event] = []
     with open_session(job, SingleProcess(), events.append) as session:
-        session.tell_of_unbuilt()
-        session.tell_of_untrained(lambda parameter: parameter.requires_grad)
-        return Plan(
-            global_batch_size=session.training_feed.batch_size,
-            batches_per_epoch=session.training_feed.batches_per_epoch,
-            total_batches=session.total_batches,
-            optimizers={
-                optimizer.name: OptimizerPlan(
-                    frequency=optimizer.accumulation.frequency,
-                    steps=session.steps_in(optimizer, session.total_batches),
-                    groups=list(optimizer.setup.describe()) if optimizer.setup else [],
-                )
-                for optimizer in session.run.engine.optimizers
-            },
-            notices=[event.text for event in events if isinstance(event, Notice)],
-        )
+        return plan_of(session, session.total_batches, events)
+
+
+def plan_of(session: Session, total_batches: int | None, events: list[Event]) -> Plan:
+    """`events` are those that the session's run emits."""
+    session.tell_of_unbuilt()
+    session.tell_of_untrained(lambda parameter: parameter.requires_grad)
+    return Plan(
+        global_batch_size=session.training_feed.batch_size,
+        batches_per_epoch=session.training_feed.batches_per_epoch,
+        total_batches=total_batches,
+        optimizers={
+            optimizer.name: OptimizerPlan(
+                frequency=optimizer.accumulation.frequency,
+                steps=session.steps_in(optimizer, total_batches),
+                groups=list(optimizer.setup.describe()) if optimizer.setup else [],
+            )
+            for optimizer in session.run.engine.optimizers
+        },
+        notices=[event.text for event in events if isinstance(event, Notice)],
+    )
 
 
 def evaluate(job: Job, checkpoint: Checkpoint, collectives: Collectives) -> dict[str, Any]:

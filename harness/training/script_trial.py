@@ -17,6 +17,8 @@ class ScriptTrial(Trial):
     def __init__(self) -> None:
         self.tracked = SimpleNamespace()
         self.callbacks: dict[str, Callback] = {}
+        self.names: dict[int, str] = {}
+        """What the script's variables call its objects, by their ids."""
         self.loader: Any = None
         self.reducer: Reducer | Mapping[str, Reducer] = Reducer.AVG
 

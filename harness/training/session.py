@@ -12,7 +12,6 @@ from torch import Tensor
 from harness import randomness
 from harness.collectives import Collectives
 from harness.config import Problem
-from harness.config.fields import is_command
 from harness.errors import HarnessError, UsageError
 from harness.job import Job, Observer
 from harness.optim import Engine, EngineObserver, ManagedOptimizer
@@ -292,7 +291,7 @@ def open_session(job: Job, collectives: Collectives, observer: Observer) -> Iter
 def make_trial(job: Job, context: TrialContext) -> Any:
     if job.trial:
         return job.trial(context)
-    if is_command(job.config.entrypoint):
+    if job.is_script:
         raise UsageError(
             "entrypoint: a script has no trial that could be built by itself. To validate its "
             "weights, run it with `initial_weights`, and call `context.validate` before its loop."

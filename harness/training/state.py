@@ -35,6 +35,10 @@ _ADVICE = (
     "\nIf a hook changes the models or optimizers during training, make that change again in the "
     "trial's `load_state_dict`."
 )
+_ADVICE_FOR_A_SCRIPT = (
+    "\nA resumed script skips the epochs that it has done. If one of those changes the models or "
+    "optimizers, make that change in the first epoch from there on, or between two loops."
+)
 
 
 def start_training(session: Session) -> None:
@@ -112,6 +116,7 @@ def capture(session: Session) -> dict[str, Snapshot] | None:
 def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     """All ranks call this. Only rank 0 has the checkpoint, so no file system need be shared."""
     run, collectives, context = session.run, session.run.collectives, session.context
+    advice = _ADVICE_FOR_A_SCRIPT if session.is_script else _ADVICE
 
     def part(name: str) -> Delivery:
         return Delivery(collectives, checkpoint.open_part(name) if checkpoint else None)
@@ -128,7 +133,7 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     loop = part("loop").receive()
     run.first_batches = loop.get("first_batches", {})  # for optimizers that the trial builds again
     session.trial.load_state_dict(own.pop("trial"))
-    receive_models(context.models, models := part("models"), location, _ADVICE)
+    receive_models(context.models, models := part("models"), location, advice)
     loose = part("parameters")
     load_loose_parameters(run.engine, loose.receive(hosted=placeholders_in(loose.outline)))
     run.progress.load_state_dict(loop)
@@ -136,7 +141,7 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     session.held.look()  # for the schedulers that the trial has made again
     optimizers = _receive_optimizers(session, part("optimizers"))
     with (
-        _blaming(location),
+        _blaming(location, advice),
         session.held.hyperparameters.loading(loop, optimizers, changes),
         # Where the weights were on the host too, nothing shows what was meant to stay there.
         adopting(host_stays=models.was_on_device or loose.was_on_device),
@@ -160,11 +165,11 @@ def _receive_optimizers(session: Session, delivery: Delivery) -> Parts:
 
 
 @contextmanager
-def _blaming(location: str) -> Iterator[None]:
+def _blaming(location: str, advice: str) -> Iterator[None]:
     try:
         yield
     except RecipeError as error:
-        raise UsageError(f"{location}: {error.message}.{_ADVICE}") from None
+        raise UsageError(f"{location}: {error.message}.{advice}") from None
 
 
 def _weights(session: Session, prefix: str = "") -> dict[str, Snapshot]:

@@ -6,6 +6,7 @@ from types import FrameType
 
 from torch import Tensor, nn
 
+from harness.training.script_trial import ScriptTrial
 from harness.training.session import Session
 
 
@@ -14,7 +15,9 @@ class Names:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._attributes = {id(value): name for name, value in vars(session.trial).items()}
+        attributes = {id(value): name for name, value in vars(session.trial).items()}
+        trial = session.trial
+        self._attributes = trial.names if isinstance(trial, ScriptTrial) else attributes
         self._modules = {
             id(module): f"{name} ({type(module).__name__})"
             for prefix, model in self._models()

@@ -27,6 +27,9 @@ def compare_metrics(comparison: Comparison) -> OutcomeFinding:
     trace, tolerance = comparison.traces[0], 1e-6 if comparison.run.float64 else 5e-3
     ours, theirs = flatten(trace.metrics), flatten(comparison.reference.metrics)
     title = f"Validation on {comparison.run.ranks} ranks against 1"
+    if not (ours or theirs):
+        reason = "No metric was returned. Of a script, only a validation in each epoch is checked."
+        return OutcomeFinding(title, "metrics", None, reason)
     differing = [n for n in theirs | ours if not _is_close(ours.get(n), theirs.get(n), tolerance)]
     if not differing:
         return OutcomeFinding(title, "metrics", True, f"{', '.join(ours)}, at equal weights.")
@@ -75,14 +78,17 @@ def compare_resumed(
         if first.batches.get(batch, found) != found
     ]
     new_notices = [
-        text for text in unbroken[0].notices + resumed[0].notices if "state_dict" in text
+        text
+        for text in unbroken[0].notices + resumed[0].notices
+        if "an unbroken one" in text or "state_dict" in text
     ]
     cause = told(new_notices) or Cause(
         "The data set or its loader has state that the checkpoint lacks."
         if other_data
         else "Training depends on something that the checkpoint lacks. What that is, is not known.",
         f"Batch {min(other_data)} held other values." if other_data else "The batches were equal.",
-        "Return that state from the trial's `state_dict`, and restore it in `load_state_dict`.",
+        "Return that state from the trial's `state_dict`, and restore it in `load_state_dict`. In "
+        "a script, give it to `context.track`.",
     )
     return OutcomeFinding(title, "bits", False, f"{span} Then {name} differs.", cause)
 

@@ -2,12 +2,16 @@
 
 import os
 from contextlib import redirect_stdout, suppress
+from functools import cached_property
 
 from harness.collectives import Collectives
 from harness.job import Ending, Event, Job, Notice
-from harness.optim import fingerprint
+from harness.optim import BatchInfo, fingerprint
+from harness.project import enter_project
+from harness.script.host import Enough, ScriptHost, run_script
 from harness.training.data.batches import Share, digest
 from harness.training.loop import Loop
+from harness.training.run_state import RunState
 from harness.training.session import Session, open_session
 from harness.verify.names import Names
 from harness.verify.trace import Stretch
@@ -16,25 +20,30 @@ from harness.verify.trace import Stretch
 def train_stretch(job: Job, steps: int, collectives: Collectives) -> Stretch:
     """Goes on from the folder's checkpoint, if it has one."""
     events: list[Event] = []
-    quietly = redirect_stdout(open(os.devnull, "w"))  # noqa: SIM115  The process ends with the run.
-    with quietly, open_session(job, collectives, events.append) as session:
+    loops: list[_ShortLoop] = []
+
+    def make_loop(session: Session) -> Loop:
         del events[:]
-        loop = _ShortLoop(session, steps)
-        with suppress(_Enough):
-            loop.run()
-        names = Names(session)
-        tensors = names.parameters() | names.buffers()
-        return Stretch(
-            stopped_at=session.run.initial_batch,
-            ended_at=session.run.progress.batches,
-            fingerprints={name: fingerprint(tensor) for name, tensor in tensors.items()},
-            batches=loop.digests,
-            notices=[event.text for event in events if isinstance(event, Notice)],
-        )
+        loops.append(_ShortLoop(session, steps))
+        return loops[0]
 
-
-class _Enough(BaseException):
-    """Ends the run without the validation and the checkpoint that end a real one."""
+    with redirect_stdout(open(os.devnull, "w")):
+        if job.is_script:
+            with enter_project(job.project):
+                state = RunState(job, collectives, events.append)
+                run_script(ScriptHost(state, make_loop=make_loop))
+        else:
+            with open_session(job, collectives, events.append) as session, suppress(Enough):
+                make_loop(session).run()
+    run, names = loops[0].state, Names(loops[0].session)
+    tensors = names.parameters() | names.buffers()
+    return Stretch(
+        stopped_at=run.initial_batch,
+        ended_at=run.progress.batches,
+        fingerprints={name: fingerprint(tensor) for name, tensor in tensors.items()},
+        batches=loops[0].digests,
+        notices=[event.text for event in events if isinstance(event, Notice)],
+    )
 
 
 class _ShortLoop(Loop):
@@ -42,21 +51,24 @@ class _ShortLoop(Loop):
 
     def __init__(self, session: Session, steps: int) -> None:
         super().__init__(session)
-        window = max(each.accumulation.length_at(0) for each in self.state.engine.optimizers)
-        self._middle = steps * window + 1
-        if self.total_batches:
-            self._middle = min(self._middle, max(self.total_batches // 2, 1))
+        self._steps = steps
         self.digests: dict[int, bytes] = {}
 
-    def train_batch(self, share: Share) -> None:
+    @cached_property
+    def _middle(self) -> int:
+        window = max(each.accumulation.length_at(0) for each in self.state.engine.optimizers)
+        middle = self._steps * window + 1
+        return min(middle, max(self.total_batches // 2, 1)) if self.total_batches else middle
+
+    def begin_batch(self, share: Share) -> BatchInfo:
         self.digests[self.progress.batches] = digest(share.data)
-        super().train_batch(share)
+        return super().begin_batch(share)
 
     def after_batch(self, ended_epoch: bool) -> Ending | None:
         if self.progress.batches >= 2 * self._middle or self.has_run_its_length():
             self.state.agreement.poll()  # for the other ranks' notices
-            raise _Enough
+            raise Enough
         self.owes_checkpoint |= self.progress.batches == self._middle
         if super().after_batch(ended_epoch):
-            raise _Enough
+            raise Enough
         return None

@@ -5,8 +5,15 @@ such run has a process to itself, and so may change torch's globals for good.
 """
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+    suppress,
+)
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,8 +27,9 @@ from harness import randomness
 from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.job import Ending, Event, Job, Notice
-from harness.optim import EngineObserver, Phase, ReplicasDiffer
+from harness.optim import BatchInfo, EngineObserver, Phase, ReplicasDiffer
 from harness.project import enter_project
+from harness.script.host import Enough, ScriptHost, run_script
 from harness.torch_internals import tree_leaves, tree_map
 from harness.training.context import TrialContext
 from harness.training.data.base import Feed
@@ -30,6 +38,7 @@ from harness.training.data.collation import Collation
 from harness.training.data.feed import make_feed
 from harness.training.data.loader import DataLoader, from_torch
 from harness.training.data.streamed import OwnStreamFeed
+from harness.training.label_means import LabelMeans
 from harness.training.loop import Loop
 from harness.training.run_state import RunState
 from harness.training.session import Session, make_trial
@@ -50,14 +59,26 @@ def train_traced(
     with enter_project(job.project), open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         events: list[Event] = []
         state = RunState(job, collectives, events.append, forced_frequency=run.window)
-        context = TrialContext(state)
-        trial = _make_in_float64(state, context) if run.float64 else make_trial(job, context)
-        session = (_UncollatedSession if run.window else _TracedSession)(state, context, trial)
-        session.widens = run.float64
-        if scaler := state.engine.scaler:
-            scaler.update(new_scale=_SAFE_LOSS_SCALE)
-        probe = Probe(session, run, ReferenceStore(store), is_reference=is_reference)
-        return _TracedLoop(session, run, probe, events).trace()
+        loops: list[_TracedLoop] = []
+
+        def make_loop(session: Session) -> _TracedLoop:
+            if scaler := state.engine.scaler:
+                scaler.update(new_scale=_SAFE_LOSS_SCALE)
+            probe = Probe(session, run, ReferenceStore(store), is_reference=is_reference)
+            loops.append(_TracedLoop(session, run, probe, events))
+            return loops[0]
+
+        if run.float64:
+            torch.set_default_dtype(torch.float64)
+            state.engine.add_observer(_Widener())
+        if job.is_script:
+            run_script(ScriptHost(state, partial(_make_session, run), make_loop))
+        else:
+            context = TrialContext(state)
+            make_loop(_make_session(run, state, context, make_trial(job, context))).run_briefly()
+        if not loops:
+            raise HarnessError("entrypoint: the script ended without calling `context.batches`.")
+        return loops[0].finished_trace()
 
 
 class _Widener(EngineObserver):
@@ -67,15 +88,14 @@ class _Widener(EngineObserver):
         model.double()
 
 
-def _make_in_float64(state: RunState, context: TrialContext) -> Any:
-    torch.set_default_dtype(torch.float64)
-    state.engine.add_observer(_Widener())
-    trial = make_trial(state.job, context)
-    for optimizer in state.engine.optimizers:
+def _make_session(run: RunSpec, state: RunState, context: TrialContext, trial: Any) -> Session:
+    for optimizer in state.engine.optimizers if run.float64 else ():
         for parameter in optimizer.live_parameters():
             if parameter.dtype != widen(parameter.dtype):
                 parameter.data = widen(parameter.data)
-    return trial
+    session = (_UncollatedSession if run.window else _TracedSession)(state, context, trial)
+    session.widens = run.float64
+    return session
 
 
 class _Uncollated:
@@ -130,56 +150,107 @@ class _TracedLoop(Loop, EngineObserver):
         super().__init__(session)
         self._run, self._probe, self._trace = run, probe, probe.trace
         self._held: list[Any] = []
-        self._events = events
+        self._events, self._is_done, self._watching = events, False, ExitStack()
         self.state.engine.add_observer(self)
         self._operations = Operations(
             run, probe.is_in_optimizer, partial(self._note_caller, self._trace.random_draws)
         )
 
-    def trace(self) -> Trace:
-        session, trace = self.session, self._trace
-        session.callbacks.call("on_trial_startup", 0, None)
-        session.load_initial_weights()
+    def run_briefly(self) -> None:
+        with self.opened(), suppress(Enough):
+            self.resume()
+            with self.training():
+                while not self.train_epoch():
+                    pass
+                self.evaluate()
+
+    def finished_trace(self) -> Trace:
+        trace = self._trace
+        trace.notices += self._take_notices()
+        frequencies = [each.accumulation.frequency for each in self.state.engine.optimizers]
+        trace.frequency = max(tree_leaves(frequencies))
+        trace.shards_own_data = isinstance(self.session.training_feed, OwnStreamFeed)
+        return trace
+
+    def resume(self) -> None:
+        self.session.callbacks.call("on_trial_startup", 0, None)
+        self.session.load_initial_weights()
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
         batch_norm = watching_batch_norm(
-            partial(self._note_caller, trace.batch_norms),
+            partial(self._note_caller, self._trace.batch_norms),
             frozen=self._run.deterministic and self._run.window is not None,
         )
         self._take_notices()  # Those from building the trial explain no difference.
-        with session.training():
-            try:
-                with batch_norm, self._probe.installed():
-                    session.callbacks.call("on_training_start")
-                    while not self.train_epoch():
-                        pass
-                self.state.engine.check(self.progress.batches)
-            except ReplicasDiffer as error:
-                trace.replicas_differ = str(error)
-            trace.notices = self._take_notices()
-            if self._run.validates and not trace.replicas_differ:
-                self._validate_as_reference()
-        session.callbacks.call("on_trial_shutdown")
-        frequencies = [each.accumulation.frequency for each in self.state.engine.optimizers]
-        trace.frequency = max(tree_leaves(frequencies))
-        trace.shards_own_data = isinstance(session.training_feed, OwnStreamFeed)
-        return trace
+        try:
+            with self.session.training(), self._watching:
+                self._watching.enter_context(batch_norm)
+                self._watching.enter_context(self._probe.installed())
+                self.session.callbacks.call("on_training_start")
+                yield
+        except ReplicasDiffer as error:
+            self._trace.replicas_differ = str(error)
+            raise Enough from None
 
-    def train_batch(self, share: Share) -> None:
-        if isinstance(self.session, _UncollatedSession):
-            share = self._collated(share, self.session.collate)
+    def shares(self) -> Iterator[Share]:
+        session = self.session
+        for share in super().shares():
+            if isinstance(session, _UncollatedSession):
+                share = self._collated(share, session.collate)
+            if share.data is _HELD_BACK and session.is_script:
+                self.train_batch(share)
+            else:
+                yield share
+
+    def begin_batch(self, share: Share) -> BatchInfo:
         checksum = _checksum(share.data) if share.samples else 0.0
         self._trace.batches.append(BatchTrace(share.samples, checksum))
         self._probe.before_batch()
-        super().train_batch(share)
+        return super().begin_batch(share)
+
+    def end_batch(self, share: Share, metrics: Any, means: LabelMeans) -> None:
+        super().end_batch(share, metrics, means)
         self._probe.after_batch()
 
     def after_batch(self, ended_epoch: bool) -> Ending | None:
-        is_done = self._trace.steps >= self._run.steps or self.has_run_its_length()
-        return "completed" if is_done else None
+        # A script's later loops are left alone, since its first may be all that there is.
+        ends_loop = self.session.is_script and self.progress.batches == self.total_batches
+        if not (self._trace.steps >= self._run.steps or ends_loop or self.has_run_its_length()):
+            return None
+        self.state.engine.check(self.progress.batches)
+        self._watching.close()
+        self._trace.notices, self._is_done = self._take_notices(), True
+        if not self._run.validates:
+            raise Enough
+        return "completed"
+
+    def evaluate(self) -> dict[str, Any]:
+        """A script may validate on the way too. Its first validation after the steps ends it."""
+        trace = self._trace
+        if self._is_done:
+            self._probe.take_reference_weights()
+        run = replace(self._run, deterministic=False, jittered=False)
+        with Operations(run, lambda: False, partial(self._note_caller, trace.validation_draws)):
+            metrics = self.validation.run(switch_weights=False)
+        if not self._is_done:
+            return metrics
+        self.state.agreement.poll()  # for the other ranks' notices
+        trace.metrics, trace.validation_notices = metrics, self._take_notices()
+        raise Enough
+
+    def checkpoint(self) -> None:
+        """What follows a script's loop may store these weights in place of real ones."""
+        self.owes_checkpoint = False
+        if self._is_done:
+            raise Enough
 
     def _collated(self, share: Share, collate: Callable[[Any], Any]) -> Share:
         self._held += share.data.samples
         ends_window = (self.progress.batches + 1) % (self._run.window or 1) == 0
-        if self._run.merged and not (ends_window or self.has_run_its_length(1, share.ends_epoch)):
+        is_last = self.has_run_its_length(1, share.ends_epoch)
+        is_last |= self.session.is_script and self.progress.batches + 1 == self.total_batches
+        if self._run.merged and not (ends_window or is_last):
             return Share(_HELD_BACK, 0, 0, share.ends_epoch)
         samples, self._held = self._held, []
         batch, count = collate(samples)
@@ -188,27 +259,22 @@ class _TracedLoop(Loop, EngineObserver):
     def call_trial(self, batch: Any, epoch: int, index: int) -> Any:
         if batch is _HELD_BACK:
             return {}
+        with self.around_script():
+            return super().call_trial(batch, epoch, index)
+
+    @contextmanager
+    def around_script(self) -> Iterator[None]:
         before = randomness.get_state()
         if not self._trace.forward:
             self._operations.recorded, self._trace.forward_samples = [], self.state.samples or 0
         with self._operations:
-            metrics = super().call_trial(batch, epoch, index)
+            yield
         self._trace.draws_outside_torch |= bool(randomness.moved_since(before) - {"torch"})
-        return metrics
 
     def around(self, phase: Phase) -> AbstractContextManager[None]:
         if phase is Phase.BACKWARD and self._operations.recorded is not None:
             self._trace.forward, self._operations.recorded = self._operations.recorded, None
         return nullcontext()
-
-    def _validate_as_reference(self) -> None:
-        trace = self._trace
-        self._probe.take_reference_weights()
-        run = replace(self._run, deterministic=False, jittered=False)
-        with Operations(run, lambda: False, partial(self._note_caller, trace.validation_draws)):
-            trace.metrics = self.validation.run(switch_weights=False)
-        self.state.agreement.poll()  # for the other ranks' notices
-        trace.validation_notices = self._take_notices()
 
     def _take_notices(self) -> list[str]:
         notices = [event.text for event in self._events if isinstance(event, Notice)]

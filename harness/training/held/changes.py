@@ -55,8 +55,11 @@ class Baseline:
         self.walk.slots[name] = slot
         self.walk.objects.update({slot.home: slot.value} if slot.home else {})
 
-    def rebase(self, walk: Walk, root: str) -> None:
-        """Count what `root` now names as built, but for the objects that were there before."""
+    def rebase(self, walk: Walk, root: str) -> dict[str, Slot]:
+        """Count what `root` now names as built, but for the objects that were there before.
+
+        Returns the slots that are new.
+        """
         old, new = self.walk, walk.summarised()
 
         def is_under(name: str) -> bool:
@@ -67,10 +70,11 @@ class Baseline:
             return name == root or (is_under(name) and not is_same_owner)
 
         slots = {name: slot for name, slot in old.slots.items() if not is_new(name, slot)}
-        slots |= {name: slot for name, slot in new.slots.items() if is_new(name, slot)}
+        added = {name: slot for name, slot in new.slots.items() if is_new(name, slot)}
         self.kept -= {name for name, slot in old.slots.items() if is_new(name, slot)}
         new.keep_objects(lambda name: is_under(name) or name in old.objects)
-        new.slots, self.walk = slots, new
+        new.slots, self.walk = slots | added, new
+        return added
 
     def changes(self, walk: Walk) -> tuple[Entries, dict[str, str]]:
         """What is to be stored, and the digests of what would be lost."""

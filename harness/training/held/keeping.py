@@ -22,7 +22,7 @@ from harness.training.data.batches import Share, length_of
 from harness.training.data.indexed import IndexedFeed
 from harness.training.held.changes import Baseline, Entries, is_iterator
 from harness.training.held.hyperparameters import Hyperparameters, families_in
-from harness.training.held.summary import Summary
+from harness.training.held.summary import Summary, can_store
 from harness.training.held.walk import (
     LOADER,
     VALIDATION_LOADER,
@@ -113,8 +113,12 @@ class HeldState:
         return self._look(self._baseline.walk)
 
     def take_tracked(self, name: str) -> None:
-        """A script has handed this over since the run began."""
-        self._baseline.rebase(self.look(), f"{_TRACKED}.{name}")
+        """A script has handed this over since the run began.
+
+        It may be made from weights that a resumed script has yet to load, so it is always stored.
+        """
+        slots = self._baseline.rebase(self.look(), f"{_TRACKED}.{name}")
+        self._baseline.kept |= {n for n, s in slots.items() if not s.home and can_store(s.value)}
 
     def change_loader(self, loader: Any, feed: Feed) -> None:
         """A script has given its first loader, or another."""

@@ -28,6 +28,7 @@ from harness.training.reducers import MetricReducer
 
 LOADER, VALIDATION_LOADER = "loader", "validation_loader"
 
+_OURS = "harness", "optimizer_registry"
 _USERS = "self", "callbacks"  # roots that are entered even if they have a `state_dict`
 _MOST_OBJECTS = 2_000  # under each root, not counting modules
 _MOST_ITEMS = 500  # A longer container is taken as one value.
@@ -276,10 +277,15 @@ def is_resource(value: Any) -> bool:
 
 
 def is_ours(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in ("harness", "optimizer_registry")
+    return str(kind.__module__).partition(".")[0] in _OURS
 
 
 def is_library(kind: type) -> bool:
-    if file := getattr(sys.modules.get(kind.__module__), "__file__", None):
-        return is_ours(kind) or file.startswith(_INSTALLED)
-    return kind.__module__ in sys.builtin_module_names
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return is_library_module(kind.__module__, file)
+
+
+def is_library_module(name: str | None, file: str | None) -> bool:
+    if file:
+        return str(name).partition(".")[0] in _OURS or file.startswith(_INSTALLED)
+    return name in sys.builtin_module_names

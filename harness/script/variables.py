@@ -1,0 +1,124 @@
+"""Finds the state in a script's variables that it has not given to `context.track`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import data
+
+from harness.training.held.summary import Summary
+from harness.training.held.walk import Walk, has_state, is_library, is_library_module, state_of
+
+_CHANGES = (
+    "changes during training and is not in the checkpoint. If training depends on it, a resumed "
+    "run will differ from an unbroken one."
+)
+_DIFFERS = (
+    "is not as it was at the checkpoint. If training depends on it, this run differs from an "
+    "unbroken one."
+)
+_COUNTER = (
+    "`{name}` was {then} at the checkpoint, and {now}. If training depends on it, this run differs "
+    "from an unbroken one. Count batches with `context.current_train_batch()`, and keep any other "
+    "number in a dict that is given to `context.track`."
+)
+
+
+def script_variables() -> dict[str, Any]:
+    """Of the user's functions that are running, with the attributes of a `self` among them."""
+    found: dict[str, Any] = {}
+    for frame in _users_frames():
+        own = dict(frame.f_locals)
+        if "self" in own and not is_library(type(own["self"])):
+            own |= {f"self.{k}": v for k, v in getattr(own["self"], "__dict__", {}).items()}
+        found |= {
+            name: value for name, value in (frame.f_globals | own).items() if name not in found
+        }
+    return {name: value for name, value in found.items() if not name.startswith("_")}
+
+
+class Untracked:
+    """Names what is changing at a checkpoint, and what is lost on resuming. Rank 0 looks."""
+
+    def __init__(self, tell: Callable[[Any, str], None]) -> None:
+        self._tell = tell
+        self._digests: dict[tuple[str, int], str] = {}
+        """Of each object's state when it was first seen."""
+        self._numbers: dict[str, int] | None = None
+
+    def look(self, held: Callable[[], Walk]) -> None:
+        """Before a pass over the data."""
+        variables = script_variables()
+        if self._numbers is None:
+            self._numbers = _whole_numbers(variables)
+        new = {n: v for n, v in _stateful(variables).items() if (n, id(v)) not in self._digests}
+        if new:
+            walk = held()
+            self._digests |= {(name, id(each)): _digest(each, walk) for name, each in new.items()}
+
+    def at_checkpoint(self, walk: Walk, batches_in_epoch: int) -> dict[str, int | str]:
+        """Returns the counters' values and the objects' digests, for `at_resume`."""
+        variables, stored = script_variables(), set(map(id, walk.objects.values()))
+        found: dict[str, int | str] = {}
+        for name, value in _stateful(variables).items():
+            if id(value) not in stored and (first := self._digests.get((name, id(value)))):
+                found[name] = _digest(value, walk)
+                if found[name] != first:
+                    self._tell_of(name, _CHANGES)
+        before = self._numbers or {}
+        # One that did not exist before the first batch may be what `enumerate` gives.
+        indices = (batches_in_epoch - 1, batches_in_epoch) if batches_in_epoch > 1 else ()
+        return found | {
+            name: value
+            for name, value in _whole_numbers(variables).items()
+            if (value != before[name] if name in before else value in indices)
+        }
+
+    def at_resume(self, stored: dict[str, int | str], walk: Walk, is_in_epoch: bool) -> None:
+        variables = script_variables()
+        for name, value in _stateful(variables).items():
+            if name in stored and stored[name] != _digest(value, walk):
+                self._tell_of(name, _DIFFERS)
+        numbers = _whole_numbers(variables)
+        for name, then in _whole_numbers(stored).items():
+            if numbers.get(name) != then and (is_in_epoch or name in numbers):
+                now = f"is {numbers[name]} now" if name in numbers else "starts again now"
+                self._tell("counter", _COUNTER.format(name=name, then=then, now=now))
+
+    def _tell_of(self, name: str, text: str) -> None:
+        remedy = f"Add `context.track({name.removeprefix('self.')}={name})`."
+        self._tell(("untracked", name), f"`{name}` {text} {remedy}")
+
+
+def _users_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if not is_library_module(frame.f_globals.get("__name__"), frame.f_globals.get("__file__")):
+            yield frame
+        frame = frame.f_back
+
+
+def _whole_numbers(variables: dict[str, Any]) -> dict[str, int]:
+    return {name: value for name, value in variables.items() if type(value) is int}
+
+
+def _stateful(variables: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in variables.items()
+        if (has_state(value) or issubclass(type(value), nn.Module))
+        and not (value is torch.default_generator or isinstance(value, data.DataLoader))
+    }
+
+
+def _digest(value: Any, walk: Walk) -> str:
+    """Of the part of its state that is not stored already."""
+    if not isinstance(value, nn.Module):
+        return Summary(state_of(value)).digest
+    tensors: list[Tensor] = [*value.parameters(), *value.buffers()]
+    kept = value.state_dict(keep_vars=True).values()
+    ids = set(map(id, kept)) - walk.managed
+    return Summary([each.data for each in tensors if id(each) in ids]).digest
