@@ -1,5 +1,6 @@
 from . import errors as errors
 from .api.evaluating import evaluate as evaluate
+from .api.loading import load_trial as load_trial
 from .api.running import run as run
 from .errors import HarnessError as HarnessError
 from .errors import InvalidHP as InvalidHP
@@ -12,7 +13,6 @@ from .training.callbacks import Callback as Callback
 from .training.context import TrialContext as TrialContext
 from .training.data.loader import DataLoader as DataLoader
 from .training.metrics import Weighted as Weighted
-from .training.offline import load_trial as load_trial
 from .training.reducers import MetricReducer as MetricReducer
 from .training.reducers import Reducer as Reducer
 from .training.schedulers import LRScheduler as LRScheduler

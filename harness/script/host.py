@@ -30,6 +30,8 @@ class ScriptHost:
     is_managed: bool = True
     """Whether a command of ours has started the script, and not `python` or a launcher."""
     is_taken: bool = False
+    uses_horovod: bool = False
+    """Whether the script has imported `harness.horovod`, and so needs no `harness.init()`."""
 
     @property
     def is_inspected(self) -> bool:
@@ -67,7 +69,7 @@ def run_script(host: ScriptHost) -> None:
     command = ScriptCommand.parse(host.run.config.entrypoint or "")
     with hosting(host), suppress(Enough):
         command.run()
-    if not host.is_taken:
+    if not (host.is_taken or host.uses_horovod):
         raise HarnessError(f"entrypoint: {command.argv[0]} ended without calling `harness.init()`.")
 
 
