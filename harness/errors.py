@@ -19,3 +19,8 @@ class StorageError(HarnessError):
 
 class InvalidHP(Exception):
     """Raised by a trial to reject its hyperparameters. A search goes on without it."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """As Python's own method, which 3.10 lacks."""
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]

@@ -27,8 +27,9 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def seed_all(seed: int) -> None:
-    seed_host(seed)
+def seed_all(seed: int, for_python: int | None = None) -> None:
+    random.seed(seed if for_python is None else for_python)
+    np.random.seed(seed)
     torch.manual_seed(seed)
 
 

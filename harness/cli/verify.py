@@ -66,5 +66,5 @@ def _passes(experiment: "Experiment", **options: Any) -> bool:
             console.print()
             console.print(report.render(finding, min(console.width, 100)))
     outcomes = [each.agrees for each in findings if isinstance(each, verification.OutcomeFinding)]
-    ranks_agree = isinstance(findings[0], verification.Finding) and findings[0].agrees
+    ranks_agree = not isinstance(findings[0], verification.Finding) or findings[0].agrees
     return ranks_agree and False not in outcomes

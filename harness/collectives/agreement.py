@@ -60,7 +60,7 @@ class Agreement:
             self._collectives.heartbeat.mark(batch, call)
 
     def forget(self, batch: int) -> None:
-        """Take back the calls of a batch that is abandoned."""
+        """Take back a batch's calls, which need not be the same on all ranks."""
         self._calls = [call for call in self._calls if call[0] != batch]
 
     def claim(self, claim: Claim) -> None:

@@ -126,6 +126,20 @@ class Collectives(ABC):
             return [tensor.new_empty(shape) for shape in self.allgather_object(tensor.shape)]
         return [part.view(tensor.dtype).reshape(-1, *tensor.shape[1:]) for part in parts]
 
+    def all_to_all(self, slices: Tensor, counts: Sequence[int]) -> Tensor:
+        """Rank r gets the rows `slices[r]` of every rank, in their order. Each has `counts` rows.
+
+        `slices` is contiguous, and its rows have one length on all ranks.
+        """
+        if self.size == 1:
+            return slices[0].clone()
+        self._finish_local_sums()
+        row_bytes = slices.shape[-1] * slices.itemsize
+        self.heartbeat.record("all_to_all", slices.dtype, slices.shape[-1])
+        self.bytes_reduced += slices.nbytes
+        received = self._all_to_all(as_bytes(slices), [count * row_bytes for count in counts])
+        return received.view(slices.dtype).view(-1, slices.shape[-1])
+
     def allgather_object(self, obj: T) -> list[T]:
         if self.size == 1:
             return [obj]
@@ -204,6 +218,10 @@ class Collectives(ABC):
     @abstractmethod
     def _allgather(self, data: Tensor) -> Sequence[Tensor]:
         """One row of bytes per rank. All ranks give the same number of bytes."""
+
+    @abstractmethod
+    def _all_to_all(self, data: Tensor, lengths: list[int]) -> Tensor:
+        """Sends each rank an equal part of the bytes. `lengths` are those that come from each."""
 
     @abstractmethod
     def _gather(self, data: Tensor) -> Sequence[Tensor]:

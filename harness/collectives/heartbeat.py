@@ -4,7 +4,7 @@ import mmap
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_KINDS = ("allreduce", "broadcast", "allgather", "gather", "barrier")
+_KINDS = ("allreduce", "broadcast", "allgather", "gather", "barrier", "all_to_all")
 _DTYPES = ("other", "uint8", "int32", "int64", "bfloat16", "float16", "float32", "float64")
 _KIND_CODES = {kind: code for code, kind in enumerate(_KINDS)}
 _DTYPE_CODES = {f"torch.{name}": code for code, name in enumerate(_DTYPES)}

@@ -104,6 +104,10 @@ class HorovodCollectives(Collectives):
         return gathered.split(len(data))
 
     @torch.inference_mode(False)
+    def _all_to_all(self, data: Tensor, lengths: list[int]) -> Tensor:
+        return _exchange_slices(data, [len(data) // self.size] * self.size, "pieces")
+
+    @torch.inference_mode(False)
     def _gather(self, data: Tensor) -> Sequence[Tensor]:
         # Horovod has no gather, but an all-to-all may send everything one way.
         splits = torch.tensor([len(data)] + [0] * (self.size - 1), dtype=torch.int32, device="cpu")
@@ -125,9 +129,9 @@ class _HorovodPending(Pending):
             finish()
 
 
-def _exchange_slices(data: Tensor, lengths: list[int]) -> Tensor:
+def _exchange_slices(data: Tensor, lengths: list[int], name: str = "slices") -> Tensor:
     splits = torch.tensor(lengths, dtype=torch.int32, device="cpu")
-    return _result(_call(hvd.alltoall_async, data, splits, name=f"{data.device.type}.slices"))[0]
+    return _result(_call(hvd.alltoall_async, data, splits, name=f"{data.device.type}.{name}"))[0]
 
 
 def _gather_slices(data: Tensor) -> Tensor:

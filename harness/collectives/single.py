@@ -27,5 +27,8 @@ class SingleProcess(Collectives):
     def _allgather(self, data: Tensor) -> list[Tensor]:
         return [data]
 
+    def _all_to_all(self, data: Tensor, lengths: list[int]) -> Tensor:
+        return data
+
     def _gather(self, data: Tensor) -> list[Tensor]:
         return [data]

@@ -62,6 +62,12 @@ class TorchCollectives(Collectives):
         _TorchPending(self._group.allgather(rows, data)).wait()
         return rows
 
+    def _all_to_all(self, data: Tensor, lengths: list[int]) -> Tensor:
+        received, sent = data.new_empty(sum(lengths)), [len(data) // self.size] * self.size
+        options = dist.AllToAllOptions()
+        _TorchPending(self._group.alltoall_base(received, data, lengths, sent, options)).wait()
+        return received
+
     def _gather(self, data: Tensor) -> list[Tensor]:
         rows = [torch.empty_like(data) for _ in range(self.size if self.rank == 0 else 0)]
         options = dist.GatherOptions()

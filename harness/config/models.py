@@ -28,7 +28,7 @@ from harness.config.problems import Problem, shown
 from optimizer_registry.importing import OBJECT_NAME
 from optimizer_registry.spec import Frequency, OptimizerSpec
 
-MAX_SLOTS = 4096
+MAX_SLOTS, MAX_THREADS = 4096, 1024
 
 
 class _Amount(Section):
@@ -102,6 +102,12 @@ class Period(_Amount):
     )
 
 
+_NOT_WITH_PIECES = {
+    "sync_batch_norm": "under micro_batch_size, BatchNorm takes its statistics from one piece",
+    "gradient_compression": "under micro_batch_size, gradients are sent as they are",
+}
+
+
 class Optimizations(Section):
     """How gradients are computed, accumulated and exchanged."""
 
@@ -112,6 +118,11 @@ class Optimizations(Section):
     average_aggregated_gradients: Flag = Field(
         default=True,
         description="Step on the mean of the accumulated gradients; false takes their sum.",
+    )
+    micro_batch_size: PositiveCount | Literal["auto"] | None = Field(
+        default=None,
+        description="Samples in one call of `train_batch`. A number gives the same bits on any "
+        "number of ranks; `auto` takes smaller pieces when memory runs out.",
     )
     reduce: Literal["auto", "every_backward", "once_per_window", "at_step"] = Field(
         default="auto",
@@ -146,6 +157,17 @@ class Optimizations(Section):
         description="Milliseconds between Horovod's looks for work. Unset, it wakes on request.",
     )
 
+    @property
+    def has_fixed_pieces(self) -> bool:
+        return isinstance(self.micro_batch_size, int)
+
+    @model_validator(mode="after")
+    def _pieces_stand_alone(self) -> Optimizations:
+        for key, reason in _NOT_WITH_PIECES.items():
+            if self.micro_batch_size and getattr(self, key):
+                raise Problem((key,), f"{reason}. Remove it, or micro_batch_size")
+        return self
+
 
 class Resources(Section):
     """The ranks and devices to use."""
@@ -167,6 +189,11 @@ class Resources(Section):
         default="auto", description="`auto` takes GPUs where there are any."
     )
     share_gpus: Flag = Field(default=False, description="Allow more ranks than GPUs.")
+    cpu_threads: Annotated[PositiveCount, Field(le=MAX_THREADS)] | None = Field(
+        default=None,
+        description="torch's threads in each rank. Unset, a resumed run keeps its own; a new one "
+        "shares out the cores, or takes 1 under a fixed `micro_batch_size`.",
+    )
 
     @model_validator(mode="after")
     def _a_trial_fits(self) -> Resources:

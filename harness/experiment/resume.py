@@ -21,6 +21,10 @@ from harness.runs.lock import LOCK_FILE
 from harness.runs.summary import SEARCH_FILE
 from optimizer_registry.spec import OptimizerSpec
 
+_TO_SAVE_MEMORY = (
+    " To fit the same batch into less memory, set `optimizations.micro_batch_size: auto`."
+)
+
 
 @dataclass(frozen=True)
 class Change:
@@ -55,10 +59,12 @@ def fixed_settings(config: Config) -> dict[str, Any]:
 
 def refuse_changes(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     if found := changes(old, new):
+        resizes = any(change.key == "hyperparameters.global_batch_size" for change in found)
         raise UsageError(
             f"{nearby(folder)} cannot be resumed: what it has saved depends on\n"
             + "".join(f"{change}\n" for change in found)
             + "Change that back, or start a new run; `initial_weights` keeps these weights."
+            + (_TO_SAVE_MEMORY if resizes else "")
         )
 
 

@@ -72,7 +72,8 @@ def died(rank: int, place: str, exited: Exited, stack: str, last_output: str) ->
     if exited.out_of_memory:
         lines = [
             f"Rank {rank} ran out of memory {place}, and the kernel killed it. "
-            "Use a smaller batch, fewer loader workers or fewer ranks per machine."
+            "Set `optimizations.micro_batch_size` to fewer samples than a rank has now, or use "
+            "fewer loader workers or fewer ranks per machine."
         ]
     elif exited.code < 0:
         names = {each.value: each.name for each in signal.Signals}

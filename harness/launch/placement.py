@@ -54,6 +54,7 @@ class Placement:
             backend=distributed.backend,
             device=resources.device if resources.slots_per_trial else "cpu",
             share_gpus=resources.share_gpus,
+            threads=resources.cpu_threads,
             timeout=float(distributed.timeout),
             hosts=tuple(distributed.hosts),
             cycle_time=config.optimizations.tensor_fusion_cycle_time,

@@ -29,7 +29,7 @@ class ReachedStep(BaseException):
 
 
 @dataclass
-class _Held:
+class HeldClosure:
     """One batch's closure."""
 
     closure: Closure
@@ -43,7 +43,7 @@ class HeldClosures:
 
     def __init__(self, name: str, sync: GradientSync, precision: Precision, phases: Phases) -> None:
         self._name, self._sync, self._precision, self._phases = name, sync, precision, phases
-        self._held: list[_Held] = []
+        self._held: list[HeldClosure] = []
         self._are_trusted = False
         self._replayed_loss: Tensor | None = None
 
@@ -55,7 +55,9 @@ class HeldClosures:
 
     def hold(self, closure: Closure | None, parameters: Sequence[Tensor]) -> None:
         """Keep this batch's closure. With none, `train_batch` up to its step serves as one."""
-        self._held.append(_Held(closure or self._replay_of_batch(parameters), self._sync.batch))
+        self._held.append(
+            HeldClosure(closure or self._replay_of_batch(parameters), self._sync.batch)
+        )
 
     def note_replayed(self, losses: Sequence[Tensor]) -> None:
         """A replay's loss is the sum of those that it sends backward."""
@@ -68,7 +70,7 @@ class HeldClosures:
         if self._are_trusted:
             return self._call(held)
         loss = self._call_seeded(held)
-        held.first_loss = None if loss is None else _number(loss)
+        held.first_loss = None if loss is None else as_number(loss)
         return loss
 
     def check_replayable(self, parameters: Sequence[Tensor]) -> None:
@@ -76,7 +78,7 @@ class HeldClosures:
         known = [(held, held.first_loss) for held in self._held if held.first_loss is not None]
         grads = clone(get_grads(parameters)) if known else []
         for held, before in known:
-            now = _number(self._call_seeded(held))
+            now = as_number(self._call_seeded(held))
             if held.batch.samples and not math.isclose(now, before, rel_tol=1e-3, abs_tol=1e-9):
                 raise HarnessError(
                     f"optimizer {self._name!r}: the closure of batch {held.batch.index} gave the "
@@ -107,14 +109,14 @@ class HeldClosures:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._are_trusted = state["closures_trusted"]
 
-    def _call(self, held: _Held) -> Any:
+    def _call(self, held: HeldClosure) -> Any:
         self._sync.weigh_as(held.batch)
         with self._phases.enter(Phase.CLOSURE), torch.enable_grad(), self._precision.autocast():
             loss = held.closure()
         self._sync.before_step()
         return loss
 
-    def _call_seeded(self, held: _Held) -> Any:
+    def _call_seeded(self, held: HeldClosure) -> Any:
         """Call it with the same dropout every time, leaving the generators as they were."""
         with randomness.preserved(self._sync.collectives.device):
             randomness.seed_all(held.batch.index)
@@ -125,7 +127,7 @@ class HeldClosures:
         collectives, last = self._sync.collectives, losses[-1][0]
         if last is None or (collectives.size == 1 and len(losses) == 1):
             return last
-        weighted = sum(_number(loss) * weight for loss, weight in losses if weight)
+        weighted = sum(as_number(loss) * weight for loss, weight in losses if weight)
         totals = torch.tensor([weighted, sum(w for _, w in losses)], dtype=torch.float64)
         collectives.allreduce(totals)
         mean = totals[0] / totals[1]
@@ -149,5 +151,5 @@ class HeldClosures:
         return replay
 
 
-def _number(loss: Any) -> float:
+def as_number(loss: Any) -> float:
     return loss.item() if isinstance(loss, Tensor) else float(loss)

@@ -58,9 +58,10 @@ class Engine:
             engine.flush(batch)
 
     All ranks make the same calls. The votes of `agreement` travel with the gradients.
-    `forced_frequency` replaces every optimizer's own aggregation frequency. `abortable` allows
-    `abort_batch`, at the price of a second copy of the gradients under accumulation.
+    `forced_frequency` replaces every optimizer's own aggregation frequency.
     """
+
+    sync_type, stepper_type = GradientSync, Stepper
 
     def __init__(
         self,
@@ -69,17 +70,16 @@ class Engine:
         *,
         agreement: Agreement | None = None,
         forced_frequency: int | None = None,
-        abortable: bool = False,
     ) -> None:
         self._collectives, self._settings = collectives, settings
-        self._forced_frequency, self._abortable = forced_frequency, abortable
+        self._forced_frequency = forced_frequency
         self._phases = Phases()
         agreement = agreement or Agreement(collectives)
-        self._sync = GradientSync(collectives, agreement, self._phases, settings)
+        self._sync = self.sync_type(collectives, agreement, self._phases, settings)
         self._precision = Precision(settings, collectives.device, collectives.rank, self._unscale)
         self._steppers: list[Stepper] = []
         self._request = _BackwardRequest()
-        self._is_prepared = self._carries_gradients = False
+        self._is_prepared = False
         self._checks = Checks(self._steppers, self._sync, self._phases)
         self.weight = 1.0
         """What this rank's batch counts for: its samples, or the last `weight` that was given."""
@@ -115,7 +115,7 @@ class Engine:
         schedule = AccumulationSchedule(own_frequency or settings.aggregation_frequency)
         averages = settings.average_aggregated_gradients if averages is None else averages
         shared = self._sync, self._precision, self._phases, self._checks.optimizers
-        stepper = Stepper(name, optimizer, spec, setup, schedule, averages, *shared)
+        stepper = self.stepper_type(name, optimizer, spec, setup, schedule, averages, *shared)
         if self._is_prepared:
             self._join_midway(stepper)
         self._steppers.append(stepper)
@@ -154,7 +154,7 @@ class Engine:
             stack.enter_context(torch_internals.intercept_backward(handle, self._checks.on_grad))
             stack.enter_context(self._checks.optimizers.watching())
             stack.callback(lambda: self._sync.reducer.layout.close())
-            if self._collectives.size > 1 or any(stepper.tasks for stepper in self._steppers):
+            if not self._sync.alone or any(stepper.tasks for stepper in self._steppers):
                 stack.enter_context(self._sync.watching())
             yield
 
@@ -176,9 +176,6 @@ class Engine:
             with checking, self._precision.autocast():
                 yield
             self._end_steppers()
-        self._carries_gradients = bool(self._sync.backward_calls) and not any(
-            stepper.has_stepped for stepper in steppers
-        )
         self._after_steps()
 
     @property
@@ -198,23 +195,6 @@ class Engine:
         for stepper in self._steppers:
             stepper.flush()
         self._after_steps()
-
-    def abort_batch(self) -> None:
-        """Forget a batch that an exception has ended, so that it can be run again.
-
-        All ranks must have failed in the same call, before any step. `.grad` is left as None.
-        """
-        refusal = f"batch {self._sync.batch.index} cannot be undone"
-        if not self._abortable:
-            raise HarnessError(f"{refusal}: the engine was not made with `abortable=True`.")
-        if stepped := [stepper.name for stepper in self._steppers if stepper.has_stepped]:
-            raise HarnessError(f"{refusal}: optimizer {stepped[0]!r} has been stepped in it.")
-        if self._carries_gradients:
-            raise HarnessError(f"{refusal}: `.grad` holds an earlier batch, which had no step.")
-        for stepper in self._steppers:
-            stepper.abort_batch()
-        self._sync.abort_batch()
-        self._phases.failure = None
 
     def backward(
         self, loss: Tensor, weight: float | None, *, keep_local: bool = False, **options: Any
@@ -423,7 +403,7 @@ class Engine:
         if len(steppers) != 1 or not (sync.accumulating or sync.deferring):
             return run()
         steppers[0].calls.note(Follows.ANYTHING)
-        is_special = self._abortable or self.scaler or steppers[0].tasks or not call.is_plain
+        is_special = self.scaler or steppers[0].tasks or not call.is_plain
         return run() if is_special or caller is not Phase.BATCH else steppers[0].backward(call, run)
 
     def _scaled(self, call: BackwardCall) -> AbstractContextManager[None]:

@@ -11,6 +11,15 @@ from harness.optim.window import AccumulationSchedule, WindowPosition
 from optimizer_registry import Family, Setup
 
 
+class PieceInfo(NamedTuple):
+    """One micro-batch of a global batch."""
+
+    number: int
+    """Its place in the order of additions. Pieces of one rank may share a number."""
+    start: int
+    """Its first sample's place in the batch, which seeds the generators."""
+
+
 class BatchInfo(NamedTuple):
     """One global batch, as this rank sees it. The engine keeps no count of its own."""
 
@@ -25,6 +34,8 @@ class BatchInfo(NamedTuple):
     """The run's. With `index`, it orders PCGrad's projections."""
     replay: Callable[[], Any] | None = None
     """Runs the batch's code again, for an optimizer that needs a closure and is given none."""
+    piece: PieceInfo | None = None
+    """Set by the engine, when `samples` and `replay` are those of one piece."""
 
 
 class Phase(Enum):

@@ -94,6 +94,11 @@ class GradLedger:
         )
         return GradUsage.EDITS if touched else GradUsage.READS
 
+    def drain_zeroing(self) -> None:
+        """As `drain`, where a change to `.grad` can only be a way to zero it."""
+        self.forget([number for number, before in self._touched.items() if before.has_changed()])
+        self.drain()
+
     def begin_batch(self) -> None:
         self.carry(self._fresh)
         self._fresh = set()

@@ -25,7 +25,7 @@ class TaskGradients:
     def __init__(self, name: str, how: str, sync: GradientSync) -> None:
         self._name, self._sync = name, sync
         self._how: str | Aggregator = aggregator(how) if ":" in how else how
-        self._sums: list[GradSum] = []
+        self.sums: list[GradSum] = []
         self.waiting: list[list[tuple[Grads, float]]] = []
         """By backward call and task: this rank's gradient and its weight, until a step."""
         self.cosine: float | None = None
@@ -46,13 +46,13 @@ class TaskGradients:
         sync = self._sync
         if not self.waiting:
             return
-        self._sums = self._sums or [GradSum() for _ in self.waiting[0]]
-        if counts := {len(call) for call in self.waiting} - {len(self._sums)}:
+        self.sums = self.sums or [GradSum() for _ in self.waiting[0]]
+        if counts := {len(call) for call in self.waiting} - {len(self.sums)}:
             raise HarnessError(
-                f"optimizer {self._name!r} got {len(self._sums)} and then {counts.pop()} losses "
+                f"optimizer {self._name!r} got {len(self.sums)} and then {counts.pop()} losses "
                 f"before one step, in batch {sync.batch.index}. Pass the same tasks each time."
             )
-        for sums, (first, *rest) in zip(self._sums, zip(*self.waiting, strict=True), strict=True):
+        for sums, (first, *rest) in zip(self.sums, zip(*self.waiting, strict=True), strict=True):
             sums.add(indices, *first)
             for grads, _ in rest:
                 sums.add_terms(indices, grads, first[1])
@@ -61,7 +61,7 @@ class TaskGradients:
     def add_combined(self, indices: Sequence[int], grads: Grads) -> Grads:
         """`grads` plus the combination of each task's mean over the window and all ranks."""
         sync = self._sync
-        by_task, self._sums = self._sums, []
+        by_task, self.sums = self.sums, []
         means = [
             sync.mean(sums, f"task {task} {self._name}", indices, local=sync.collectives.size > 1)
             for task, sums in enumerate(by_task)
@@ -73,12 +73,12 @@ class TaskGradients:
         return [a if b is None else add(a, b) for a, b in zip(grads, combined, strict=True)]
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [sums.state_dict() for sums in self._sums]
+        return [sums.state_dict() for sums in self.sums]
 
     def absorb(self, state: list[dict[str, Any]], cosine: float | None) -> None:
         """Add stored sums to these."""
-        self._sums, self.cosine = self._sums or [GradSum() for _ in state], cosine
-        for sums, stored in zip(self._sums, state, strict=False):
+        self.sums, self.cosine = self.sums or [GradSum() for _ in state], cosine
+        for sums, stored in zip(self.sums, state, strict=False):
             sums.absorb(stored, self._sync.index.parameters)
 
 

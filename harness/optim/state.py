@@ -98,7 +98,8 @@ def restore(
         sync.load_state_dict(shared["sync"])
         for stepper in steppers if "calls" in own[0] else ():
             stepper.calls.load_state_dict(own[0]["calls"][stepper.name])
-    else:  # How the trial treats `.grad` is found out again, which takes a whole window.
+    if not same_ranks or "pieces" in shared:
+        # How the trial treats `.grad` is found out again, which takes a whole window.
         sync.observe_until(max(each.position.end + each.position.length for each in steppers) - 1)
 
 

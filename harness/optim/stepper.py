@@ -41,6 +41,8 @@ class _StepCall(NamedTuple):
 class Stepper:
     """Stands behind one wrapped optimizer. Other packages see it as a `ManagedOptimizer`."""
 
+    closures_type = HeldClosures
+
     def __init__(
         self,
         name: str,
@@ -65,7 +67,7 @@ class Stepper:
         clip = spec.clip if spec else None
         self.update = Update(setup, clip, sync.collectives, precision, self._emit)
         self.calls = CallOrder()
-        self.closures = HeldClosures(name, sync, precision, phases)
+        self.closures = self.closures_type(name, sync, precision, phases)
         self.tasks = TaskGradients(name, spec.combine, sync) if spec and spec.combine else None
         self.parameters: list[Tensor] = []
         self.indices: list[int] = []
@@ -239,9 +241,6 @@ class Stepper:
             with self._phases.enter(Phase.STEP):
                 self._close_window()
             self._count_closed()
-
-    def abort_batch(self) -> None:
-        self._discard_tasks()
 
     def unscale(self, scale: float) -> None:
         self._sync.unscale(self.indices, 1 / scale)

@@ -64,11 +64,12 @@ class GradientSync:
         settings: Optimizations,
     ) -> None:
         self.collectives, self.agreement = collectives, agreement
-        self._alone = collectives.size == 1
+        self.alone, self.has_pieces = collectives.size == 1, False
+        """Whether this rank has each batch whole; and whether batches are cut into pieces."""
         self.index = ParameterIndex(collectives)
         self.reducer = GradReducer(collectives, self.index, agreement, phases, settings)
         self._ledger = GradLedger(self.index, phases)
-        self._policy = ReducePolicy(settings.reduce, observes_until=None if self._alone else 0)
+        self._policy = ReducePolicy(settings.reduce, observes_until=None if self.alone else 0)
         self.accumulating = self.deferring = False
         """Whether, in this batch, any optimizer accumulates; and `.grad` is left as the rank's."""
         self.batch = self.weighed = BatchInfo(index=-1, samples=1, total_samples=1)
@@ -86,12 +87,12 @@ class GradientSync:
     @property
     def is_averaging(self) -> bool:
         """Whether a step combines the gradients of several ranks or batches."""
-        return self.accumulating or not self._alone
+        return self.accumulating or not self.alone
 
     @property
     def may_contribute_early(self) -> bool:
         """Whether the running backward call leaves this rank's own gradient, of one weight."""
-        is_own = self.deferring or (self._alone and self.accumulating)
+        is_own = self.deferring or (self.alone and self.accumulating)
         is_allowed = self._policy.setting != "every_backward" and not self.use_in_backward
         return is_own and is_allowed and not self._split
 
@@ -109,12 +110,12 @@ class GradientSync:
 
     def watching_backward(self) -> AbstractContextManager[None]:
         """Several ranks watch `.grad` all the time, which one rank is spared."""
-        return self.watching() if self._alone else nullcontext()
+        return self.watching() if self.alone else nullcontext()
 
     def begin_batch(self, batch: BatchInfo, accumulating: bool) -> None:
         self.stand_at(batch)
         self.accumulating = accumulating
-        if self._alone:
+        if self.alone:
             return
         self.drain_accesses()
         self._ledger.begin_batch()
@@ -153,7 +154,7 @@ class GradientSync:
         )
         self.weight, self._weight_between, self.deferring = self._weight_between, 1.0, False
         try:
-            if not self._alone:
+            if not self.alone:
                 self._ledger.note_assigned(indices)
                 self.reduce("between batches")
             yield
@@ -170,12 +171,12 @@ class GradientSync:
         weight = samples if weight is None or not samples else weight
         if may_split and (self.accumulating or self.deferring):
             previous = self.weight if self.deferring else self._call_total / self.collectives.size
-            is_global = not (self.deferring or self._alone)
+            is_global = not (self.deferring or self.alone)
             self._split.begin_call(self.backward_calls, is_own, previous, is_global)
         self.weight = weight
         if self._stepped:
             self.total_weight, self._stepped = 0.0, False
-        if self._alone:  # Known already, for a step from inside the call.
+        if self.alone:  # Known already, for a step from inside the call.
             self._note_total(weight)
         else:
             self._follow_resizing()
@@ -187,7 +188,7 @@ class GradientSync:
         parameters = self.index.parameters
         # Should no rank have any weight, the call must leave no trace.
         kept = None if self.weight else clone(get_grads(parameters))
-        if self._alone:
+        if self.alone:
             call.run()
             total = self.weight
         else:
@@ -206,7 +207,7 @@ class GradientSync:
 
         Without `is_seen`, the caller removes the gradients before the trial goes on.
         """
-        if self._alone:
+        if self.alone:
             return call.run()
         self.drain_accesses()
         if not (is_seen or reduction):
@@ -244,7 +245,7 @@ class GradientSync:
         """Make gradients that were assigned by hand global too. `indices` are about to be used."""
         self._stepped = True
         self._split.forget_changed()
-        if self._alone:
+        if self.alone:
             return self._split.remember()
         self.drain_accesses()
         if self._ledger.carried and not self._ledger.carried.isdisjoint(indices):
@@ -302,7 +303,7 @@ class GradientSync:
 
         `begun` finishes a reduction of them that is under way.
         """
-        local = local or sums.is_local or self.deferring
+        local = self._are_local(sums, local)
         if local and sums.later:
             self.agreement.vote(HAS_LATER_CALLS)
         mean = begun() if begun else self.mean_of_call(sums, key, indices, local)
@@ -334,22 +335,13 @@ class GradientSync:
             self._policy = replace(self._agreed_policy(), observes_until=None)
 
     def observe_until(self, batch: int) -> None:
-        if not self._alone:
+        if not self.alone:
             self._policy = replace(self._policy, observes_until=batch)
-
-    def abort_batch(self) -> None:
-        if self._unfinished:  # Ranks may have sent different numbers of its buckets.
-            self._unfinished.finish(())
-            self._unfinished = None
-        self.agreement.forget(self.batch.index)
-        self._forget_all()
-        self._split.clear()
-        set_grads(self.index.parameters, [None] * len(self.index.parameters))
 
     def track(self, owner: str, parameters: Sequence[Tensor]) -> list[int]:
         """Number an optimizer's parameters. New ones may come with this rank's gradient."""
         newcomers = self.index.add(self.index.name(owner, parameters), owner)
-        if newcomers and self.backward_calls and not self._alone:
+        if newcomers and self.backward_calls and not self.alone:
             self._ledger.note_assigned(newcomers)
         return self.index.numbers_of(parameters)
 
@@ -360,7 +352,7 @@ class GradientSync:
         self.reducer.start_over()
 
     def note_zeroed(self, indices: Iterable[int]) -> None:
-        if not self._alone:
+        if not self.alone:
             self._ledger.forget(indices)
 
     @property
@@ -409,6 +401,9 @@ class GradientSync:
             self.agreement.vote(SPLITS)
         self.agreement.poll()
 
+    def _are_local(self, sums: GradSum, local: bool) -> bool:
+        return local or sums.is_local or self.deferring
+
     def _note_total(self, total: float) -> None:
         self._call_total, self.total_weight = total, total or self.total_weight
 
@@ -433,7 +428,7 @@ class GradientSync:
 
     def _reduce_edits(self) -> None:
         self.drain_accesses()
-        if self._ledger.was_edited and not (self._alone or self.deferring):
+        if self._ledger.was_edited and not (self.alone or self.deferring):
             self.reduce("assigned")
 
     def _share_zeros(self) -> None:

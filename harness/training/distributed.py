@@ -51,6 +51,7 @@ class Ranks:
         In a batch each rank counts by its samples, or by the `weight=` of its last backward call.
         """
         run = self._run
+        run.libraries.refuse_in_piece()
         if self.size == 1:
             return value.detach() if isinstance(value, Tensor) else value
         weight: float = 1 if run.samples is None else run.samples
@@ -70,7 +71,7 @@ class Ranks:
 
         A loss computed from the result is the serial one, as a contrastive loss needs.
         """
+        self._run.collectives_for_trial()
         if self.size == 1:
             return tensor
-        self._run.collectives_for_trial()
         return self._run.engine.all_gather(tensor[:0] if self._run.is_idle else tensor)

@@ -1,6 +1,6 @@
 """Fits what the trial and its libraries do with torch.distributed into the run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -11,9 +11,11 @@ from harness.callers import user_line
 from harness.collectives import Collectives
 from harness.collectives.agreement import Agreement
 from harness.collectives.group import GroupObserver
+from harness.errors import HarnessError
 from harness.optim import Engine, Phase
 from harness.torch_internals import is_in_backward, tree_leaves, tree_map_only
 from harness.training import batch_norm
+from harness.training.reducers import copied
 
 _ALONE = (
     "{line}: torch.distributed.{name} was not called on all ranks, so it went on with the values "
@@ -31,12 +33,21 @@ _UNEQUAL = (
     "`context.distributed.all_gather`; or choose a `global_batch_size` that the ranks divide, and "
     "set `drop_last=True`."
 )
+_IN_PIECE = (
+    "{line} calls on the other ranks. Under `optimizations.micro_batch_size` a piece stands alone, "
+    "and ranks have different numbers of them. Return the value as a metric, or make the call in "
+    "a callback's `on_optimizer_step_end`, and use BatchNorm in place of SyncBatchNorm. If the "
+    "loss needs the whole batch, remove the setting."
+)
 
 
 class Libraries(GroupObserver):
     """Keeps their collectives apart from the gradients', and tells of those that are not exact."""
 
-    def __init__(self, collectives: Collectives, engine: Engine, agreement: Agreement) -> None:
+    def __init__(
+        self, collectives: Collectives, engine: Engine, agreement: Agreement, has_pieces: bool
+    ) -> None:
+        self._has_pieces = has_pieces
         self._group, self._rank = collectives.group, collectives.rank
         self._engine, self._agreement = engine, agreement
         self._samples: int | None = None
@@ -58,7 +69,23 @@ class Libraries(GroupObserver):
             self._group.move_on()
 
     def make_way(self) -> tuple[float, int | None]:
+        self.refuse_in_piece()
         return self._engine.make_way(), self._samples
+
+    def refuse_in_piece(self) -> None:
+        if self._has_pieces and self._samples is not None:
+            raise HarnessError(_IN_PIECE.format(line=user_line()))
+
+    def snapshot(self) -> Callable[[], None]:
+        """What brings the metrics of torchmetrics back to where they are now."""
+        metrics = _metrics_of(self.holders)
+        kept = {metric: vars(metric) | copied(metric.metric_state) for metric in metrics}
+
+        def restore() -> None:
+            for metric, fields in kept.items():
+                vars(metric).update(fields)
+
+        return restore
 
     def on_collective(self, name: str, notes: Sequence[Any]) -> None:
         weights, samples = zip(*notes, strict=True)
@@ -85,6 +112,7 @@ class Libraries(GroupObserver):
 
     @torch.compiler.disable
     def _gather_statistics(self, rows: Tensor) -> Tensor:
+        self.refuse_in_piece()
         # All ranks make a forward pass that is trained on. Any other may be one rank's own.
         if self._engine.phase is Phase.IDLE or not torch.is_grad_enabled():
             self._engine.make_way()

@@ -17,6 +17,7 @@ from harness.optim import BatchInfo
 from harness.training.data.batches import Share
 from harness.training.data.replay import ReplayInterrupted
 from harness.training.label_means import LabelMeans
+from harness.training.micro_batches import MicroBatches
 from harness.training.periods import Recurring
 from harness.training.profiling import Profiler
 from harness.training.records import Records
@@ -46,6 +47,7 @@ class Loop:
         self.records = Records(session)
         self.reporter = Reporter(session, self.records)
         self.validation = Validation(session)
+        self.micro_batches = MicroBatches.of(session)
         self.profiler = Profiler(session.run)
         searcher = self.config.searcher
         each_epoch = Period(epochs=1) if searcher.early_stopping else None
@@ -136,6 +138,10 @@ class Loop:
 
     def train_batch(self, share: Share) -> None:
         state, info = self.state, self.begin_batch(share)
+        if self.micro_batches:
+            call = partial(self.call_trial, epoch=info.epoch, index=info.index)
+            state.training_metrics.add_pieces(self.micro_batches.train(share, info, call))
+            return self.count_batch(share)
         batch = self.session.to_device(share.data)
         run_trial = partial(self.call_trial, batch, info.epoch, info.index)
         info = info._replace(replay=run_trial)
@@ -153,11 +159,15 @@ class Loop:
         return BatchInfo(index, share.samples, share.total_samples, epoch, is_last, state.job.seed)
 
     def end_batch(self, share: Share, metrics: Any, means: LabelMeans) -> None:
+        engine = self.state.engine
+        self.state.training_metrics.add(metrics, engine.weight, engine.loss_weight, means)
+        self.count_batch(share)
+
+    def count_batch(self, share: Share) -> None:
         session, state, progress = self.session, self.state, self.progress
         progress.end_batch()
         for scheduler in state.schedulers:
             scheduler.catch_up(progress, session.training_feed.batches_per_epoch)
-        state.training_metrics.add(metrics, state.engine.weight, state.engine.loss_weight, means)
         self.reporter.count(share.total_samples)
         if share.ends_epoch:
             session.callbacks.call("on_training_epoch_end", progress.position.epoch)

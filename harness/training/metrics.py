@@ -5,8 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from numbers import Number
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,23 @@ class Weighted:
             )
 
 
+class Returned(NamedTuple):
+    """The metrics of one call of the trial's, with what is needed to weigh them."""
+
+    metrics: dict[str, Any]
+    means: LabelMeans
+    start: int = 0
+    """A piece's place in its batch."""
+    weight: float = 0
+    loss_weight: float | None = None
+    """What the metric `loss` counts for among the ranks, if not `weight`."""
+
+    @classmethod
+    def of(cls, method: str, returned: Any, *others: Any) -> "Returned":
+        is_loss = method == "train_batch" and isinstance(returned, Tensor | Weighted)
+        return cls(held({"loss": returned} if is_loss else returned, method), *others)
+
+
 class _MetricPart(NamedTuple):
     """One metric of one rank's share of a batch."""
 
@@ -63,26 +81,28 @@ class TrainingMetrics:
 
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
-        self._own: list[tuple[dict[str, Any], float, float | None, LabelMeans]] = []
+        self._own: list[list[Returned]] = []
         self.merged: list[_Row] = []
         self.latest_loss: Any = None
 
     def add(
         self, returned: Any, weight: float, loss_weight: float | None, means: LabelMeans
     ) -> None:
-        """`loss_weight` is what the metric `loss` counts for among the ranks, if not `weight`."""
-        if isinstance(returned, Tensor | Weighted):
-            returned = {"loss": returned}
-        metrics = held(returned, "train_batch")
-        self._own.append((metrics, weight, loss_weight, means))
-        if weight and loss_weight != 0:
-            self.latest_loss = metrics.get("loss", self.latest_loss)
+        self.add_pieces([Returned.of("train_batch", returned, means, 0, weight, loss_weight)])
+
+    def add_pieces(self, pieces: list[Returned]) -> None:
+        """This rank's, of one batch."""
+        self._own.append(pieces)
+        if (last := pieces[-1]).weight and last.loss_weight != 0:
+            self.latest_loss = last.metrics.get("loss", self.latest_loss)
 
     def merge(self) -> None:
         """Average each batch over the ranks."""
-        own, self._own = [_training_parts(*batch) for batch in self._own], []
-        for shares in zip(*self._collectives.allgather_object(own), strict=True):
-            columns = _by_name(shares).items()
+        own = [[(each.start, _training_parts(each)) for each in batch] for batch in self._own]
+        self._own = []
+        for by_rank in zip(*self._collectives.allgather_object(own), strict=True):
+            shares = sorted(chain.from_iterable(by_rank), key=itemgetter(0))
+            columns = _by_name(parts for _, parts in shares).items()
             self.merged.append({name: _over_ranks(parts, None) for name, parts in columns})
 
     def take(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -112,20 +132,23 @@ class ValidationMetrics:
             raise HarnessError("`evaluation_reducer` must return a `Reducer`, or a dict of them.")
         self._collectives, self._how = collectives, how
         self.outputs: list[dict[str, Any]] = []
-        self._means: dict[int, LabelMeans] = {}
+        self._means: dict[tuple[int, int], LabelMeans] = {}
 
     def add(self, index: int, returned: Any, means: LabelMeans) -> None:
-        self.outputs.append(held(returned, "evaluate_batch"))
-        self._means[index] = means
+        self.add_piece(index, Returned.of("evaluate_batch", returned, means))
+
+    def add_piece(self, index: int, returned: Returned) -> None:
+        self.outputs.append(returned.metrics)
+        self._means[index, returned.start] = returned.means
 
     def reduce(self, tell: Callable[[str, str], None]) -> dict[str, Any]:
         own = dict(
             zip(self._means, map(self._share, self.outputs, self._means.values()), strict=True)
         )
         batches: dict[int, list[_ValidatedShare]] = defaultdict(list)
-        for of_rank in self._collectives.allgather_object(own):
-            for index, share in of_rank.items():
-                batches[index].append(share)
+        by_rank = self._collectives.allgather_object([*own.items()])
+        for (index, _), share in sorted(chain.from_iterable(by_rank), key=itemgetter(0)):
+            batches[index].append(share)
         varying = _varying(share for shares in batches.values() for share in shares)
         columns: dict[str, list[tuple[float, float]]] = defaultdict(list)
         for _, shares in sorted(batches.items()):
@@ -231,10 +254,8 @@ def _weight_of(name: str, metric: Weighted) -> float:
     return weight
 
 
-def _training_parts(
-    metrics: dict[str, Any], weight: float, loss_weight: float | None, means: LabelMeans
-) -> dict[str, _MetricPart]:
-    parts = {}
+def _training_parts(call: Returned) -> dict[str, _MetricPart]:
+    (metrics, means, _, weight, loss_weight), parts = call, {}
     for name, returned in metrics.items():
         # Anything else has no mean, and may not survive the trip to another rank.
         value = value if isinstance(value := plain(returned), Number | np.ndarray) else None

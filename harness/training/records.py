@@ -7,12 +7,14 @@ on when it was checkpointed.
 from functools import cached_property
 from typing import Any, Literal
 
+import torch
+
 from harness import randomness
 from harness.errors import HarnessError
 from harness.runs import RunFolder
 from harness.runs.checkpoints import Checkpoint
 from harness.runs.metrics import MetricsLog
-from harness.training import state
+from harness.training import state, threads
 from harness.training.session import Session
 
 
@@ -47,6 +49,8 @@ class Records:
         else:
             session.load_initial_weights()
         if self._is_chief:
+            if self._folder.exists() and session.run.cpu_threads:
+                self._folder.update(**{threads.RECORDED_AS: session.run.cpu_threads})
             self._log = self._folder.metrics_log(keep_rows=session.run.progress.metric_rows)
             if lost := session.run.progress.metric_rows - self._log.rows_kept:
                 session.run.notify(f"{self._log.path} has lost {lost} of its rows.")
@@ -112,6 +116,7 @@ class Records:
             "project": str(run.job.project),
             "seed": run.job.seed,
             "ranks": run.collectives.size,
+            "cpu_threads": torch.get_num_threads(),
             "backend": run.collectives.name,
             "metrics": run.progress.metrics,
         }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,8 @@ from harness.torch_internals import tree_map, tree_map_only
 
 State = list[list[dict[str, tuple[Any, bool]]]]
 """The flag sends a field of format 1 to the device. Later formats know where each tensor was."""
+
+_LONGEST_COPIED = 64
 
 
 class Reducer(enum.Enum):
@@ -51,12 +54,18 @@ class FunctionReducer(MetricReducer):
     def __init__(self, function: Callable[[list[Any]], Any]) -> None:
         self._function = function
         self._values: list[Any] = []
+        self.places: list[tuple[int, int]] = []
+        """The batch and the piece that each value came from, as far as there were pieces."""
 
     def update(self, value: Any) -> None:
         self._values.append(value)
 
     def reset(self) -> None:
-        self._values = []
+        self._values, self.places = [], []
+
+    def note_place(self, place: tuple[int, int]) -> None:
+        """Of the values that have come since the last call."""
+        self.places += [place] * (len(self._values) - len(self.places))
 
     def per_slot_reduce(self) -> list[Any]:
         return self._values
@@ -113,11 +122,11 @@ class Reducers:
         ]
         if not chosen:
             return {}
-        own = [[to_host(slot.per_slot_reduce()) for slot in entry.slots()] for entry in chosen]
+        own = [list(map(_contribution, entry.slots())) for entry in chosen]
         by_reducer = zip(*self._collectives.allgather_object(own), strict=True)
         metrics: dict[str, Any] = {}
         for entry, by_rank in zip(chosen, by_reducer, strict=True):
-            parts = list(chain.from_iterable(by_rank))
+            parts = _in_order(list(chain.from_iterable(by_rank)))
             if isinstance(entry.reducer, FunctionReducer) and not any(parts):
                 continue  # fed in the other phase only
             result = entry.reducer.cross_slot_reduce(parts)
@@ -128,6 +137,26 @@ class Reducers:
                 )
             metrics.update(result if entry.name is None else {entry.name: result})
         return metrics
+
+    @contextmanager
+    def at(self, place: tuple[int, int]) -> Iterator[None]:
+        """Around a piece of a batch, so that functions get their values in the data's order."""
+        functions = [e.reducer for e in self._entries if isinstance(e.reducer, FunctionReducer)]
+        for reducer in functions:
+            reducer.note_place(place)
+        yield
+        for reducer in functions:
+            reducer.note_place(place)
+
+    def snapshot(self) -> Callable[[], None]:
+        """What brings the reducers back to where they are now."""
+        kept = [(entry.reducer, copied(vars(entry.reducer))) for entry in self._entries]
+
+        def restore() -> None:
+            for reducer, fields in kept:
+                reducer.__dict__ = fields
+
+        return restore
 
     @contextmanager
     def discarding(self) -> Iterator[None]:
@@ -161,6 +190,28 @@ class Reducers:
 
     def _to_device(self, value: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self._collectives.device), value)
+
+
+def copied(state: Any) -> Any:
+    """A copy that updates leave alone. A long list is taken to grow, and its items to stay."""
+    if type(state) is dict:
+        return {key: copied(value) for key, value in state.items()}
+    if type(state) is list:
+        return list(map(copied, state) if len(state) <= _LONGEST_COPIED else state)
+    return _duplicate(state)
+
+
+def _contribution(reducer: MetricReducer) -> tuple[Any, list[tuple[int, int]] | None]:
+    places = reducer.places if isinstance(reducer, FunctionReducer) else None
+    return to_host(reducer.per_slot_reduce()), places
+
+
+def _in_order(contributions: list[tuple[Any, Any]]) -> list[Any]:
+    """Values that all came from pieces become one slot's, as they would be on one rank."""
+    if any(places is None or len(places) != len(part) for part, places in contributions):
+        return [part for part, _ in contributions]
+    placed = (each for part, places in contributions for each in zip(places, part, strict=True))
+    return [[value for _, value in sorted(placed, key=itemgetter(0))]]
 
 
 def _storable_fields(reducer: MetricReducer) -> dict[str, tuple[Any, bool]]:

@@ -48,6 +48,8 @@ class Reporter:
             }
         if scaler := run.engine.scaler:
             row["loss_scale"] = scaler.get_scale()
+        if (cutting := run.cuttings.get("training")) and cutting.size and not cutting.is_fixed:
+            row["micro_batch_size"] = cutting.size
         self._records.log("training", row)
         run.agreement.poll()  # A callback may just have asked to stop.
         self._show_progress()

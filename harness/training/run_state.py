@@ -9,9 +9,11 @@ from harness import randomness
 from harness.collectives import Collectives
 from harness.collectives.agreement import Agreement
 from harness.config import Config
-from harness.errors import HarnessError
+from harness.errors import HarnessError, add_note
 from harness.job import Event, Job, Notice, Observer
-from harness.optim import Engine, ManagedOptimizer
+from harness.optim import Engine, ManagedOptimizer, PieceEngine
+from harness.training import memory
+from harness.training.data.cutting import Cutting
 from harness.training.label_means import LabelMeans
 from harness.training.libraries import Libraries
 from harness.training.metrics import TrainingMetrics
@@ -35,12 +37,19 @@ class RunState:
         """Seeds the generators, so the trial should be made next."""
         self.job, self.collectives, self._observer = job, collectives, observer
         self.agreement = Agreement(collectives, self.notify)
-        self.engine = Engine(
-            collectives,
-            job.config.optimizations,
-            agreement=self.agreement,
-            forced_frequency=forced_frequency,
+        settings = job.config.optimizations
+        self.engine = (PieceEngine if settings.micro_batch_size else Engine)(
+            collectives, settings, agreement=self.agreement, forced_frequency=forced_frequency
         )
+        size = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
+        place = collectives.rank, collectives.size
+        self.cuttings = {
+            purpose: Cutting(size, bool(size), purpose == "training", *place)
+            for purpose in ("training", "validation")
+            if settings.micro_batch_size
+        }
+        """Empty unless batches are cut into pieces."""
+        self.cpu_threads: int | list[int] | None = None
         self.progress = TrainState()
         self.initial_batch = 0
         self.training_metrics = TrainingMetrics(collectives)
@@ -57,7 +66,7 @@ class RunState:
         self.moves_batches = self.logs_to_tensorboard = True
         self.trial_collectives = 0
         """How many collective operations the trial's own code has asked for."""
-        self.libraries = Libraries(collectives, self.engine, self.agreement)
+        self.libraries = Libraries(collectives, self.engine, self.agreement, bool(self.cuttings))
         collectives.heartbeat.mark(0, "building the trial")
         if collectives.notice:
             self.notify(collectives.notice)
@@ -80,6 +89,7 @@ class RunState:
 
     def collectives_for_trial(self) -> Collectives:
         """Counts the use, so that a rank with no sample to validate knows to take part."""
+        self.libraries.refuse_in_piece()
         self.trial_collectives += 1
         return self.collectives
 
@@ -89,21 +99,33 @@ class RunState:
 
     @contextmanager
     def on_share(self, samples: int, total_samples: int) -> Iterator[LabelMeans]:
-        """Around the trial's work on a batch. Without samples it must count for nothing."""
+        """Around the trial's work on a batch or piece. Without samples it counts for nothing."""
         self.samples, means = samples, LabelMeans(samples)
         try:
             with (
                 self.libraries.on_share(samples),
-                means.watching() if self.collectives.size > 1 else _NOTHING,
+                means.watching() if self.collectives.size > 1 or self.cuttings else _NOTHING,
                 _NOTHING if samples else self.reducers.discarding(),
             ):
                 yield means
         except Exception as error:
-            if samples < total_samples and not isinstance(error, HarnessError):
-                error.__notes__ = [*getattr(error, "__notes__", ()), _note(samples, total_samples)]
+            if memory.is_out_of_memory(error):
+                add_note(error, memory.ADVICE)
+            elif samples < total_samples and not isinstance(error, HarnessError):
+                note = _note_on_piece if self.cuttings else _note
+                add_note(error, note(samples, total_samples))
             raise
         finally:
             self.samples = None
+
+
+def _note_on_piece(samples: int, total_samples: int) -> str:
+    piece = f"a piece of {samples:,}" if samples else "a stand-in for a piece"
+    return (
+        f"This call had {piece} of the batch's {total_samples:,} samples. If the code needs a "
+        "certain size, choose an `optimizations.micro_batch_size` of that, which divides the "
+        "global batch, and set `drop_last=True` on the loader."
+    )
 
 
 def _note(samples: int, total_samples: int) -> str:

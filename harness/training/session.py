@@ -29,6 +29,7 @@ from harness.training.held import HeldState
 from harness.training.own_split import whole_loader
 from harness.training.run_state import RunState
 from harness.training.script_trial import AwaitedFeed, ScriptTrial
+from harness.training.threads import settled_threads
 from harness.training.trial import Trial
 from harness.training.weights import receive_models
 
@@ -121,7 +122,7 @@ class Session:
 
     def reseed_rank(self) -> None:
         """Make dropout and noise differ. Python's `random` stays equal: PCGrad shuffles with it."""
-        if rank := self.run.collectives.rank:
+        if (rank := self.run.collectives.rank) and not self.run.cuttings:  # Pieces have seeds.
             torch.manual_seed(randomness.derive(self.run.job.seed, rank, self.run.progress.batches))
 
     def feed(self, loader: Any, purpose: str) -> Feed:
@@ -134,9 +135,8 @@ class Session:
     def feed_context(self, purpose: str) -> FeedContext:
         run, is_training = self.run, purpose == "training"
         seed = randomness.derive(run.job.seed, purpose)
-        return FeedContext(
-            run.collectives, seed, is_training, self.batch_length, run.agreement.tell
-        )
+        tell, cutting = run.agreement.tell, run.cuttings.get(purpose)
+        return FeedContext(run.collectives, seed, is_training, self.batch_length, tell, cutting)
 
     @property
     def extent(self) -> Extent:
@@ -280,8 +280,7 @@ class _StepHook(EngineObserver):
 
 @contextmanager
 def open_session(job: Job, collectives: Collectives, observer: Observer) -> Iterator[Session]:
-    with enter_project(job.project):
-        run = RunState(job, collectives, observer)
+    with enter_project(job.project), settled_threads(run := RunState(job, collectives, observer)):
         context = TrialContext(run)
         session = Session(run, context, make_trial(job, context))
         with session.cleanup:

@@ -99,6 +99,7 @@ def capture(session: Session) -> dict[str, Snapshot] | None:
     loop = {
         **run.progress.state_dict(),
         "first_batches": run.first_batches,
+        "piece_sizes": {purpose: (c.size, c.is_fixed) for purpose, c in run.cuttings.items()},
         "unreported": run.training_metrics.merged,
         **session.held.hyperparameters.state_dict(),
     }
@@ -153,7 +154,10 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     _restore_own(session, own)
     if own.get("held"):
         session.held.load_state_dict(own["held"], ranks.fetch, bool(changes), ranks.are_same)
-    if not ranks.are_same:
+    for purpose, (size, was_fixed) in (sizes := loop.get("piece_sizes", {})).items():
+        if (cutting := run.cuttings.get(purpose)) and not (cutting.is_fixed or was_fixed):
+            cutting.size = size
+    if sizes or not ranks.are_same:  # Pieces leave all ranks the same generators.
         session.reseed_rank()
 
 

@@ -14,6 +14,7 @@ from harness.training.data.batches import Share
 from harness.training.data.feed import AsGiven, Feed
 from harness.training.data.loader import DataLoader, to_torch
 from harness.training.metrics import ValidationMetrics, held, plain
+from harness.training.micro_batches import MicroBatches
 from harness.training.session import Session
 from harness.training.trial import Trial
 from harness.training.weights import evaluation_weights
@@ -25,6 +26,7 @@ class Validation:
     def __init__(self, session: Session) -> None:
         self._session, self._run = session, session.run
         self._uses_collectives: bool | None = None
+        self._micro_batches = MicroBatches.of(session)
         self.buffers = OwnBuffers([])
         self._feed: Feed | None = None
 
@@ -103,6 +105,11 @@ class Validation:
         metrics = ValidationMetrics(run.collectives, session.trial.evaluation_reducer())
         self._call("on_validation_epoch_start")
         for index, share in enumerate(self.shares()):
+            if self._micro_batches:
+                call = (lambda batch, i=index: evaluate(batch, i)) if takes_index else evaluate
+                for piece in self._micro_batches.evaluate(share, index, call):
+                    metrics.add_piece(index, piece)
+                continue
             with run.on_share(share.samples, share.total_samples) as means:
                 if share.samples or self._might_be_awaited():
                     calls, batch = self._collectives_so_far(), session.to_device(share.data)
@@ -111,6 +118,8 @@ class Validation:
                     self._uses_collectives = self._uses_collectives or has_called
             if share.samples:
                 metrics.add(index, returned, means)
+        if self._micro_batches:
+            self._micro_batches.end_validation()
         self._call("on_validation_epoch_end", metrics.outputs)
         return metrics.reduce(run.agreement.tell)
 

@@ -13,6 +13,15 @@ from harness.verify.comparison import Comparison
 from harness.verify.mixing import first_mixing
 from harness.verify.trace import Observation, Trace
 
+_SAME_BITS = (
+    "For the same bits on any number of ranks, set `optimizations.micro_batch_size` to a number of "
+    "samples."
+)
+_NO_NOISE = (
+    "For equal weights, set dropout to 0, and draw other noise in the data set, which is seeded "
+    "per sample."
+)
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -30,7 +39,8 @@ def suspects(comparison: Comparison, *, syncs_batch_norm: bool) -> Iterator[Caus
         yield Cause(
             f"BatchNorm takes its statistics from one {_piece(comparison)}'s samples.",
             f"{_listed(trace.batch_norms)} ran in training mode.",
-            "Set `optimizations.sync_batch_norm: true`."
+            f"{_SAME_BITS} Or, for the statistics of the whole batch, set "
+            "`optimizations.sync_batch_norm: true` in its place."
             if across_ranks
             else "Use GroupNorm or LayerNorm, or keep BatchNorm in eval mode. Or accept it, and "
             "keep each batch large enough for good statistics.",
@@ -40,8 +50,8 @@ def suspects(comparison: Comparison, *, syncs_batch_norm: bool) -> Iterator[Caus
             "Dropout or other noise gives a sample other random numbers when the batch is cut "
             "otherwise.",
             f"{_listed(trace.random_draws)} drew random numbers.",
-            "None is needed: the runs differ as those of two seeds do. For equal weights, set "
-            "dropout to 0, and draw other noise in the data set, which is seeded per sample.",
+            "None is needed: the runs differ as those of two seeds do. "
+            + (_SAME_BITS if across_ranks else _NO_NOISE),
         )
 
 

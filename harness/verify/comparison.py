@@ -136,7 +136,7 @@ class Comparator:
         job, folder = self._job(run, path), RunFolder(path)
         with folder.lock():
             folder.create(job.config, job.project, job.seed)
-            return self._launch(job, run, partial(_stretch_on_rank, job, run.steps))
+            return self._launch(job, run, partial(_stretch_on_rank, job, run))
 
     def _train(self, scratch: Path, run: RunSpec, is_reference: bool = False) -> list[Trace]:
         job = self._job(run, Path(tempfile.mkdtemp(dir=scratch)))
@@ -168,6 +168,10 @@ class Comparator:
             changes["optimizations.precision"] = "fp32"
         if run.deterministic:
             changes["optimizations.sync_batch_norm"] = True
+        if run.deterministic or run.window:  # These are about whole batches.
+            changes["optimizations.micro_batch_size"] = None
+        elif self.config.optimizations.has_fixed_pieces:
+            changes["resources.cpu_threads"] = self.config.resources.cpu_threads or 1
         return amend(self.config, changes)
 
 
@@ -179,7 +183,7 @@ def _on_rank(
     return train_traced(job, run, store, is_reference, collectives)
 
 
-def _stretch_on_rank(job: Job, steps: int, collectives: Any, _: Any) -> Stretch:
+def _stretch_on_rank(job: Job, run: RunSpec, collectives: Any, _: Any) -> Stretch:
     from harness.verify.resumed_run import train_stretch
 
-    return train_stretch(job, steps, collectives)
+    return train_stretch(job, run, collectives)

@@ -10,6 +10,11 @@ from harness.verify.causes import Cause, told
 from harness.verify.comparison import Comparison
 from harness.verify.trace import Stretch
 
+NOT_REPEATABLE = (
+    "Two unbroken runs differ too. Look for a generator that is seeded by the clock; on a GPU, "
+    "call `torch.use_deterministic_algorithms(True)`."
+)
+
 
 @dataclass(frozen=True)
 class OutcomeFinding:
@@ -63,14 +68,10 @@ def compare_resumed(
     if not start:
         return OutcomeFinding(title, "bits", None, "The run ended before it took a checkpoint.")
     span = f"Resumed after batch {start}, and trained to {end}."
-    if (name := _first_changed(unbroken, resumed)) is None:
+    if (name := first_changed(unbroken, resumed)) is None:
         return OutcomeFinding(title, "bits", True, span)
-    if _first_changed(unbroken, again()):
-        reason = (
-            "Two unbroken runs differ too. Look for a generator that is seeded by the clock; on a "
-            "GPU, call `torch.use_deterministic_algorithms(True)`."
-        )
-        return OutcomeFinding(title, "bits", None, reason)
+    if first_changed(unbroken, again()):
+        return OutcomeFinding(title, "bits", None, NOT_REPEATABLE)
     other_data = [
         batch
         for first, second in zip(unbroken, resumed, strict=True)
@@ -93,7 +94,7 @@ def compare_resumed(
     return OutcomeFinding(title, "bits", False, f"{span} Then {name} differs.", cause)
 
 
-def _first_changed(first: list[Stretch], second: list[Stretch]) -> str | None:
+def first_changed(first: list[Stretch], second: list[Stretch]) -> str | None:
     pairs = [(a.fingerprints, b.fingerprints) for a, b in zip(first, second, strict=True)]
     return next((name for a, b in pairs for name in a if a[name] != b.get(name)), None)
 

@@ -20,7 +20,7 @@ _GAP: Row = ("", "")
 
 def activity(run: RunSpec) -> str:
     if run.resumes:
-        return "Stopping and resuming"
+        return f"Training on {count(run.ranks, 'rank')}, with a checkpoint"
     if run.jittered:
         return "Measuring rounding"
     how = f"on {count(run.ranks, 'rank')}"

@@ -97,8 +97,12 @@ class Stretch(NamedTuple):
     stopped_at: int
     ended_at: int
     fingerprints: dict[str, bytes]
-    batches: dict[int, bytes]
+    batches: dict[int, list[bytes]]
+    """A digest of each call's data."""
     notices: list[str]
+    threads: int
+    frequency: int
+    metrics: dict[str, Any]
 
 
 @dataclass

@@ -35,10 +35,10 @@ from harness.training.context import TrialContext
 from harness.training.data.base import Feed
 from harness.training.data.batches import Share
 from harness.training.data.collation import Collation
+from harness.training.data.cutting import own_data
 from harness.training.data.feed import make_feed
 from harness.training.data.loader import DataLoader, from_torch
 from harness.training.data.streamed import OwnStreamFeed
-from harness.training.label_means import LabelMeans
 from harness.training.loop import Loop
 from harness.training.run_state import RunState
 from harness.training.session import Session, make_trial
@@ -167,8 +167,7 @@ class _TracedLoop(Loop, EngineObserver):
     def finished_trace(self) -> Trace:
         trace = self._trace
         trace.notices += self._take_notices()
-        frequencies = [each.accumulation.frequency for each in self.state.engine.optimizers]
-        trace.frequency = max(tree_leaves(frequencies))
+        trace.frequency = longest_window(self.session)
         trace.shards_own_data = isinstance(self.session.training_feed, OwnStreamFeed)
         return trace
 
@@ -204,13 +203,13 @@ class _TracedLoop(Loop, EngineObserver):
                 yield share
 
     def begin_batch(self, share: Share) -> BatchInfo:
-        checksum = _checksum(share.data) if share.samples else 0.0
+        checksum = _checksum(own_data(share))
         self._trace.batches.append(BatchTrace(share.samples, checksum))
         self._probe.before_batch()
         return super().begin_batch(share)
 
-    def end_batch(self, share: Share, metrics: Any, means: LabelMeans) -> None:
-        super().end_batch(share, metrics, means)
+    def count_batch(self, share: Share) -> None:
+        super().count_batch(share)
         self._probe.after_batch()
 
     def after_batch(self, ended_epoch: bool) -> Ending | None:
@@ -284,6 +283,10 @@ class _TracedLoop(Loop, EngineObserver):
     def _note_caller(self, callers: list[str]) -> None:
         if (caller := self._probe.names.caller()) not in callers:
             callers.append(caller)
+
+
+def longest_window(session: Session) -> int:
+    return max(tree_leaves([each.accumulation.frequency for each in session.run.engine.optimizers]))
 
 
 def _checksum(batch: Any) -> float:

@@ -17,7 +17,8 @@ from harness.launch.trial import warm_up
 from harness.verify.causes import Cause, explain, suspects, told
 from harness.verify.comparison import Comparator, Comparison
 from harness.verify.outcomes import OutcomeFinding, compare_metrics, compare_resumed
-from harness.verify.trace import RunSpec
+from harness.verify.same_bits import compare_bits
+from harness.verify.trace import RunSpec, Stretch
 
 
 @dataclass
@@ -67,25 +68,40 @@ def verify(
     comparator = Comparator(config, experiment.project, trial, on_run)
 
     ranks = ranks or (2 if config.distributed.hosts else max(config.resources.slots_per_trial, 2))
-    alone = RunSpec(steps, float64=float64, validates=not weights_only)
-    across_ranks = _in_float64_if_possible(comparator, alone, replace(alone, ranks=ranks))
-    yield across_ranks
-    stays_equal = not across_ranks.comparison.replicas_differ
-    if stays_equal and not weights_only:
-        yield compare_metrics(across_ranks.comparison)
+    short = RunSpec(steps, ranks, float64=False, resumes=True)
+    with tempfile.TemporaryDirectory(prefix="harness-verify-") as scratch:
 
-    window = max(across_ranks.comparison.reference.frequency, 2)
-    accumulating = RunSpec(steps, window=window, float64=across_ranks.comparison.run.float64)
+        def stretch(folder: str, **changes: Any) -> list[Stretch]:
+            return comparator.stretch(Path(scratch, folder), replace(short, **changes))
+
+        unbroken, stays_equal = None, True
+        if config.optimizations.has_fixed_pieces:
+            alone = stretch("alone", ranks=1, validates=not weights_only)
+            unbroken = stretch("first", validates=not weights_only)
+            yield from compare_bits(alone, unbroken, partial(stretch, "alone again", ranks=1))
+            frequency = alone[0].frequency
+        else:
+            one = RunSpec(steps, float64=float64, validates=not weights_only)
+            yield (across := _in_float64_if_possible(comparator, one, replace(one, ranks=ranks)))
+            stays_equal = not across.comparison.replicas_differ
+            if stays_equal and not weights_only:
+                yield compare_metrics(across.comparison)
+            frequency, float64 = (
+                across.comparison.reference.frequency,
+                across.comparison.run.float64,
+            )
+
+        yield _accumulation(comparator, RunSpec(steps, window=max(frequency, 2), float64=float64))
+        if stays_equal and not weights_only:
+            unbroken = unbroken or stretch("first")
+            yield compare_resumed(unbroken, stretch("first"), again=partial(stretch, "second"))
+
+
+def _accumulation(comparator: Comparator, run: RunSpec) -> Finding | Unchecked:
     try:
-        yield _in_float64_if_possible(comparator, replace(accumulating, merged=True), accumulating)
+        return _in_float64_if_possible(comparator, replace(run, merged=True), run)
     except HarnessError as error:
-        yield Unchecked(window, _last_line(error))
-
-    if stays_equal and not weights_only:
-        run = RunSpec(steps, ranks, float64=False, resumes=True)
-        with tempfile.TemporaryDirectory(prefix="harness-verify-") as scratch:
-            first, second = (partial(comparator.stretch, Path(scratch, n), run) for n in "12")
-            yield compare_resumed(unbroken=first(), resumed=first(), again=second)
+        return Unchecked(run.window or 1, _last_line(error))
 
 
 def _in_float64_if_possible(comparator: Comparator, reference: RunSpec, other: RunSpec) -> Finding:

@@ -2,14 +2,12 @@
 
 import copy
 from contextlib import contextmanager
-from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 from harness.config.models import Optimizations
-from harness.errors import HarnessError
 from harness.launch.ranks import Placement, launch
 from harness.optim import BatchInfo, Engine, EngineObserver
 from tests.exactness import serial
@@ -18,36 +16,30 @@ from tests.exactness.patterns import Plain, mlp, sgd
 EPOCH = list(zip(*(part.split(serial.BATCH_SIZE) for part in serial.make_data()), strict=True))
 
 
-class OutOfMemory(Exception):
-    pass
-
-
 class OwnLoop:
     def __init__(self, collectives, frequency):
         torch.manual_seed(serial.SEED + collectives.rank)  # `prepare` must make them equal.
         self.collectives = collectives
         settings = {"aggregation_frequency": frequency, "tensor_fusion_threshold": 200 / 2**20}
-        self.engine = Engine(collectives, Optimizations(**settings), abortable=True)
+        self.engine = Engine(collectives, Optimizations(**settings))
         self.engine.add_model(model := mlp())
         self.model, self.optimizer = model, self.engine.add_optimizer("", sgd(model.parameters()))
         self.engine.prepare()
 
-    def train(self, index, fail=lambda hidden: None):
+    def train(self, index):
         x, y = EPOCH[index % len(EPOCH)]
         own = slice(self.collectives.rank, None, self.collectives.size)
         batch = BatchInfo(index, len(x[own]), len(x))
         x, y = (x[own], y[own]) if batch.samples else (x, y)
         with self.engine.batch(batch):
-            fail(hidden := self.model[:2](x))
-            F.mse_loss(self.model[2:](hidden), y).backward()
+            F.mse_loss(self.model(x), y).backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
         return batch
 
-    def finish(self, start=0, before_each=lambda index: None):
+    def finish(self, start=0):
         with self.engine.installed():
             for index in range(start, serial.BATCHES):
-                before_each(index)
                 last = self.train(index)
             self.engine.flush(last)
             self.engine.flush(last)
@@ -56,34 +48,6 @@ class OwnLoop:
 
 def flushed(collectives, frequency):
     return OwnLoop(collectives, frequency).finish()
-
-
-def out_of_memory(_):
-    raise OutOfMemory
-
-
-def aborted(fail, collectives, frequency):
-    loop = OwnLoop(collectives, frequency)
-
-    def fail_first(index):
-        with pytest.raises(OutOfMemory):
-            loop.train(index, fail)
-        loop.engine.abort_batch()
-
-    return loop.finish(before_each=fail_first)
-
-
-def aborted_unevenly(collectives, frequency):
-    """Rank 0 fails before it has sent a bucket, and the others when they have sent several."""
-    loop = OwnLoop(collectives, frequency)
-    weight = loop.model[0 if collectives.rank else 4].weight
-
-    def fail_first(index):
-        with weight.register_hook(out_of_memory), pytest.raises(OutOfMemory):
-            loop.train(index)
-        loop.engine.abort_batch()
-
-    return loop.finish(before_each=fail_first)
 
 
 def resumed(collectives, frequency):
@@ -97,28 +61,7 @@ def resumed(collectives, frequency):
     return second.finish(start=7)
 
 
-SCENARIOS = {
-    "flushed": flushed,
-    "aborted in forward": partial(aborted, out_of_memory),
-    "aborted in backward": partial(aborted, lambda hidden: hidden.register_hook(out_of_memory)),
-    "aborted unevenly": aborted_unevenly,
-    "resumed": resumed,
-}
-
-
-def refusal_to_undo(collectives):
-    loop = OwnLoop(collectives, 1)
-    with loop.engine.installed():
-        loop.train(0)
-        with pytest.raises(HarnessError) as refusal:
-            loop.engine.abort_batch()
-        with loop.engine.batch(BatchInfo(1, 1, collectives.size)):
-            loop.model[0].weight.sum().backward()
-        with pytest.raises(OutOfMemory):
-            loop.train(2, out_of_memory)
-        with pytest.raises(HarnessError) as carried:
-            loop.engine.abort_batch()
-    return f"{refusal.value} {carried.value}"
+SCENARIOS = {"flushed": flushed, "resumed": resumed}
 
 
 def observed(collectives):
@@ -145,7 +88,7 @@ def observed(collectives):
 
 def run_all(collectives, link):
     results = {(name, k): run(collectives, k) for name, run in SCENARIOS.items() for k in (1, 3)}
-    return results | {"refusal": refusal_to_undo(collectives), "events": observed(collectives)}
+    return results | {"events": observed(collectives)}
 
 
 @pytest.fixture(scope="module", params=[(1, "torch"), (3, "torch"), (2, "horovod")], ids=str)
@@ -160,11 +103,6 @@ def test_it_gives_the_serial_weights(by_rank, name, frequency):
     for results in by_rank:
         weights = results[name, frequency]
         torch.testing.assert_close(weights, serial.train(Plain, frequency), rtol=0, atol=1e-9)
-
-
-def test_an_abort_is_refused_where_it_would_lose_work(by_rank):
-    assert "batch 0 cannot be undone" in by_rank[0]["refusal"]
-    assert "batch 2 cannot be undone: `.grad` holds" in by_rank[0]["refusal"]
 
 
 def test_an_observer_sees_a_window_wait_and_update_once(by_rank):

@@ -115,6 +115,11 @@ def reset_peak_memory_stats(device=None):
     _reset_peak()
 
 
+def limit_memory(size=None):
+    """Raise `torch.OutOfMemoryError` beyond this many bytes in all."""
+    _function("set_limit")(ctypes.c_int64(2**63 - 1 if size is None else size))
+
+
 # Random numbers
 
 

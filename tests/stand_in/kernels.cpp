@@ -400,6 +400,7 @@ void stand_in_synchronize() { synchronize(); }
 int64_t stand_in_host_waits() { return host_waits; }
 int64_t stand_in_allocated() { return allocated; }
 int64_t stand_in_peak_allocated() { return peak_allocated; }
+void stand_in_set_limit(int64_t bytes) { limit = bytes; }
 void stand_in_reset_peak() { peak_allocated = allocated; }
 }
 

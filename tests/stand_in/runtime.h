@@ -37,7 +37,7 @@ inline void start() {
 
 // Memory
 
-inline int64_t allocated = 0, peak_allocated = 0;
+inline int64_t allocated = 0, peak_allocated = 0, limit = INT64_MAX;
 
 struct DeviceAllocator : at::Allocator {
   static constexpr size_t kHeader = 64;  // holds the size, and keeps the data aligned
@@ -55,6 +55,8 @@ struct DeviceAllocator : at::Allocator {
     start();
     at::Device device(kType, current_index);
     if (!bytes) return {nullptr, nullptr, release, device};
+    TORCH_CHECK_WITH(OutOfMemoryError, allocated + static_cast<int64_t>(bytes) <= limit,
+                     "The stand-in device is out of memory");
     auto* block = static_cast<char*>(std::aligned_alloc(kHeader, (bytes / kHeader + 2) * kHeader));
     TORCH_CHECK(block, "The stand-in device is out of memory");
     *reinterpret_cast<int64_t*>(block) = bytes;

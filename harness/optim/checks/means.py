@@ -56,12 +56,16 @@ class _Measures(NamedTuple):
 class MeanCheck:
     """Gives a mean cross entropy its denominator for a weight, and checks all other losses."""
 
-    def __init__(self, collectives: Collectives, agreement: Agreement) -> None:
-        self._agreement, self._ranks = agreement, collectives.size
-        self._mixing = MixingCheck(collectives, agreement)
+    def __init__(self, collectives: Collectives, agreement: Agreement, has_pieces: bool) -> None:
+        """A piece's weight must not depend on what its rank has seen, or on the other ranks."""
+        self._agreement, self._ranks, self._has_pieces = agreement, collectives.size, has_pieces
+        self._mixing = MixingCheck(collectives, agreement, has_pieces)
         agreement.on_mismatch(_TOPIC, self._compare_ranks)
         self._batches_seen = 0
-        self._waits = self._has_counted = self._distrusts_factors = self._has_told = False
+        self._waits = has_pieces
+        self._distrusts_factors = self._has_told = False
+        self.has_counted = False
+        """Whether a multiple of a cross entropy has been weighed by its labels."""
         self._assumed: deque[tuple[Readback, str, int]] = deque()
         self._penalties: set[tuple[object, int]] = set()
         self._measured: dict[int, list[_Measures]] = {}
@@ -129,10 +133,10 @@ class MeanCheck:
             return count * batch.samples / batch.total_samples  # Every rank has the whole loss.
         if len(terms) == 1 and factor != 1:
             # The trial may have turned it into a mean over samples itself, as it would for chunks.
-            is_by_samples = math.isclose(factor * batch.samples, count) and not self._has_counted
+            is_by_samples = math.isclose(factor * batch.samples, count) and not self.has_counted
             if is_by_samples or self._distrusts_factors:
                 return None
-            self._has_counted = True
+            self.has_counted = True
         return count
 
     def _check(
@@ -183,8 +187,9 @@ class MeanCheck:
         first = next(iter(claims.values()))
         if _are_uneven(by_rank, measures=2):
             # Factors that differ by rank are the trial's own weighting. Equal ones are constants.
-            self._distrusts_factors = len(set(factors)) > 1
-            self._has_counted = self._has_told = True
+            if not self._has_pieces:
+                self._distrusts_factors, self.has_counted = len(set(factors)) > 1, True
+            self._has_told = True
             self._tell(lines[0], "the ranks", first.batch)
             return
         # Compare by the measure that agrees, or unequal shares would cost a message every batch.
@@ -195,6 +200,7 @@ class MeanCheck:
                 self._penalties.discard((first.subject, place))
 
     def _tell(self, line: str, parts: str, batch: int) -> None:
+        parts = "the pieces of a batch" if self._has_pieces else parts
         self._agreement.tell(_TOPIC, _UNEVEN.format(line=line, parts=parts, batch=batch))
 
 

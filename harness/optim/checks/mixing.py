@@ -27,12 +27,17 @@ _IN_WINDOW = (
     "Accumulation then does not give the result of one large batch. Raise `global_batch_size` in "
     "place of `aggregation_frequency`."
 )
+_IN_PIECES = (
+    "Each piece sees its own samples, so the result is not that of the whole batch. Remove "
+    "`optimizations.micro_batch_size`, and compute the loss from `context.distributed.all_gather`."
+)
 
 
 class MixingCheck:
     """Tells once the same place has differed, between ranks or in a window, in two batches."""
 
-    def __init__(self, collectives: Collectives, agreement: Agreement) -> None:
+    def __init__(self, collectives: Collectives, agreement: Agreement, has_pieces: bool) -> None:
+        self._only_remedy = _IN_PIECES if has_pieces else None
         self._rank, self._ranks, self._agreement = collectives.rank, collectives.size, agreement
         agreement.on_mismatch(_TOPIC, self._compare_ranks)
         self._found: dict[int, Evidence] = {}
@@ -68,7 +73,7 @@ class MixingCheck:
         self._compare([claim.value for claim in claims.values()], first.detail, _ON_RANKS)
 
     def _compare(self, parts: Sequence[Evidence], line: str, remedy: str) -> None:
-        first, *others = parts
+        (first, *others), remedy = parts, self._only_remedy or remedy
         for place, checksums in first.items():
             if any(_all_differ(checksums, other.get(place)) for other in others):
                 self._differences[place, remedy] += 1

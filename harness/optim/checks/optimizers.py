@@ -37,7 +37,7 @@ class OptimizerCheck:
         self, optimizers: Sequence[ManagedOptimizer], sync: GradientSync, phases: Phases
     ) -> None:
         self._optimizers, self._sync, self._phases = optimizers, sync, phases
-        self._agreement, self._alone = sync.agreement, sync.collectives.size == 1
+        self._agreement, self._alone = sync.agreement, sync.alone
         self._agreement.on_mismatch(_SETTINGS, _refuse_settings)
         self._agreement.on_mismatch(_ARGUMENTS, _refuse_arguments)
         self._left_as = WeakIdKeyDictionary()
@@ -63,7 +63,7 @@ class OptimizerCheck:
             self._inspected.add(name)
             if (source := next(self._other_inputs(optimizer), None)) is not None:
                 self._tell_of_input(optimizer, source)
-        if numbers := [torch.as_tensor(each).item() for each in arguments if _is_real(each)]:
+        if numbers := numbers_among(arguments):
             self._agreement.claim(Claim(_ARGUMENTS, batch, name, numbers, user_line()))
             start, earlier = self._arguments.get(name, (-1, ""))
             self._arguments[name] = window.start, repr(numbers)
@@ -77,15 +77,8 @@ class OptimizerCheck:
 
     def before_update(self, optimizer: ManagedOptimizer) -> None:
         if not self._alone:
-            settings = [
-                (number, key, value)
-                for number, group in enumerate(optimizer.family.param_groups)
-                for key, value in group.items()
-                if type(value) in (float, tuple) and key != "params"
-            ]
-            self._agreement.claim(
-                Claim(_SETTINGS, self._sync.batch.index, optimizer.name, settings)
-            )
+            batch = self._sync.batch.index
+            self._agreement.claim(Claim(_SETTINGS, batch, optimizer.name, settings_of(optimizer)))
 
     def on_grad_in_step(self, optimizer: ManagedOptimizer) -> None:
         if not self._alone or optimizer.position.length > 1:
@@ -154,6 +147,20 @@ class OptimizerCheck:
 
     def _concerns_us(self) -> bool:
         return self._phases.current is not Phase.STEP and self._sync.is_averaging
+
+
+def settings_of(optimizer: ManagedOptimizer) -> list[tuple[int, str, Any]]:
+    """The group, key and value of each hyperparameter that a schedule might change."""
+    return [
+        (number, key, value)
+        for number, group in enumerate(optimizer.family.param_groups)
+        for key, value in group.items()
+        if type(value) in (float, tuple) and key != "params"
+    ]
+
+
+def numbers_among(arguments: Sequence[Any]) -> list[float]:
+    return [torch.as_tensor(each).item() for each in arguments if _is_real(each)]
 
 
 def _who(optimizer: Any) -> str:

@@ -22,7 +22,7 @@ class Checks:
         self, managed: Sequence[ManagedOptimizer], sync: GradientSync, phases: Phases
     ) -> None:
         self._managed, self._sync, self._phases = managed, sync, phases
-        self.means = MeanCheck(sync.collectives, sync.agreement)
+        self.means = MeanCheck(sync.collectives, sync.agreement, sync.has_pieces)
         self.optimizers = OptimizerCheck(managed, sync, phases)
         self.audit = Audit(sync.index, sync.agreement, sync.collectives.device)
         self._linearity = LinearityCheck(sync.index, sync.agreement, phases)
@@ -41,14 +41,30 @@ class Checks:
 
     @contextmanager
     def around(self, batch: BatchInfo) -> Iterator[None]:
+        """A batch that the trial is given in one call."""
+        with self.auditing(batch), self.watching(batch):
+            yield
+
+    @contextmanager
+    def auditing(self, batch: BatchInfo) -> Iterator[None]:
         windows = [optimizer.position for optimizer in self._managed]
-        ranks = self._sync.collectives.size
         may_step = any(window.end == batch.index + 1 for window in windows)
-        self.means.begin_batch(all(window.start < batch.index for window in windows))
         self.audit.begin_batch(batch, may_step, any(window.length == 1 for window in windows))
-        part = "one rank's own gradient" if ranks > 1 else "one batch's part of the window"
+        yield
+        self.audit.end_batch(batch, may_step, self._sync.collectives.size)
+
+    @contextmanager
+    def watching(self, batch: BatchInfo, follows_piece: bool = False) -> Iterator[None]:
+        """Around one call of the trial's code."""
+        windows = (optimizer.position for optimizer in self._managed)
+        self.means.begin_batch(follows_piece or all(each.start < batch.index for each in windows))
         traces = self.audit.is_auditing or self._linearity.is_due()
-        tracing = self._linearity.tracing(batch.samples, part) if traces else nullcontext()
+        tracing = self._linearity.tracing(batch.samples, self._part) if traces else nullcontext()
         with watch_cross_entropy(), tracing:
             yield
-        self.audit.end_batch(batch, may_step, ranks)
+
+    @property
+    def _part(self) -> str:
+        if self._sync.has_pieces:
+            return "one piece's own gradient"
+        return "one batch's part of the window" if self._sync.alone else "one rank's own gradient"

@@ -11,6 +11,8 @@ import torch
 from harness.collectives import Collectives
 from harness.training.data.batches import Share, batch_length
 from harness.training.data.collation import Collated, Collation, is_empty
+from harness.training.data.cutting import Cutting, Pieces, Portion
+from harness.training.data.loader import DataLoader
 
 _UNCOUNTED = (
     "the `collate_fn` seems to leave out samples, but how many cannot be seen, so its batches "
@@ -29,6 +31,7 @@ class FeedContext:
     """The trial's own `get_batch_length`, if it has one."""
     tell: Callable[[str, str], None]
     """Shows the user a text, once for each cause."""
+    cutting: Cutting | None = None
     _has_had_samples: bool = False
 
     def collation(self, collate: Callable[[Any], Any] | None) -> Collation:
@@ -72,6 +75,30 @@ class FeedContext:
         agreed = self.agree_on(share.data.batch, share.samples and self.count(share.data))
         assert agreed
         return agreed._replace(ends_epoch=share.ends_epoch)
+
+    def shares(self, loader: DataLoader) -> list[int]:
+        """Each rank's part of a full batch. All ranks call this."""
+        found = self.collectives.allgather_object((loader.batch_size or 0, loader.whole_batch_size))
+        shares, wholes = zip(*found, strict=True)
+        # A size of its own would make validation's batches, and so their sums, depend on the ranks.
+        if self.cutting and self.cutting.is_fixed and not (self.is_training or all(wholes)):
+            return [max(shares), *[0] * (len(shares) - 1)]
+        return list(shares)
+
+    def in_pieces(
+        self, portion: Portion, load: Callable[[range], Collated], may_drop: bool, **options: Any
+    ) -> Share:
+        """`load` collates the samples at some of the batch's places."""
+        assert self.cutting
+        pieces = Pieces(self.cutting, portion, load, self.count if may_drop else None, **options)
+        cut = pieces.cut()
+        share = Share(pieces, sum(piece.samples for piece in cut), portion.length, False)
+        if may_drop and self.is_training:
+            agreed = self.agree_on(cut[0].data, share.samples)
+            assert agreed
+            pieces.lent = None if agreed.data is cut[0].data else agreed.data
+            return share._replace(total_samples=agreed.total_samples)
+        return share
 
 
 class Feed(ABC):

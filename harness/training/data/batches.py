@@ -20,6 +20,7 @@ class Share(NamedTuple):
     """This rank's part of a global batch."""
 
     data: Any
+    """The batch, or its `Pieces` under `optimizations.micro_batch_size`."""
     samples: int
     """Zero when the rank has none of its own, and `data` is a stand-in to keep it in step."""
     total_samples: int

@@ -10,6 +10,7 @@ from torch.utils import data
 from harness import randomness
 from harness.training.data.batches import Share
 from harness.training.data.collation import Collated, Collation
+from harness.training.data.cutting import Portion
 from harness.training.data.epochs import announce_epoch
 from harness.training.data.loader import start_worker
 
@@ -25,11 +26,23 @@ class ShareRequest(NamedTuple):
     total_samples: int
     ends_epoch: bool
 
+    def part(self, places: range) -> "ShareRequest":
+        keys = self.keys[places.start : places.stop]
+        return self._replace(keys=keys, place=self.place + places.start)
 
-class Fetcher(data.Dataset[Share]):
+
+class PiecesRequest(NamedTuple):
+    """A whole global batch, and the pieces of it to load."""
+
+    batch: ShareRequest
+    portion: Portion
+    pieces: list[range]
+
+
+class Fetcher(data.Dataset[Any]):
     """A data set whose items are batches, so that torch's workers can serve it.
 
-    The `data` of its shares is `Collated`.
+    The `data` of its shares is `Collated`. A request for pieces is returned with those.
     """
 
     def __init__(
@@ -50,14 +63,17 @@ class Fetcher(data.Dataset[Share]):
         )
         self.is_random = False
 
-    def __getitem__(self, request: ShareRequest) -> Share:
+    def __getitem__(self, request: ShareRequest | PiecesRequest) -> Any:
+        if isinstance(request, PiecesRequest):
+            return request, {each: self.load(request.batch.part(each)) for each in request.pieces}
+        return Share(self.load(request), request.samples, request.total_samples, request.ends_epoch)
+
+    def load(self, request: ShareRequest) -> Collated:
         self.enter_epoch(request.epoch)  # A persistent worker hears of it in no other way.
         if self._is_plain and min(request.keys) >= 0:
             rows = torch.from_numpy(np.array(request.keys, np.int64))
-            batch = Collated([tensor.index_select(0, rows) for tensor in self._dataset.tensors])
-        else:
-            batch = self._load(request)
-        return Share(batch, request.samples, request.total_samples, request.ends_epoch)
+            return Collated([tensor.index_select(0, rows) for tensor in self._dataset.tensors])
+        return self._load(request)
 
     def enter_epoch(self, epoch: int) -> None:
         if self._follows_epochs and epoch != self._epoch:

@@ -29,6 +29,7 @@ from harness.training.data.batches import (
     mark_last,
     to_device,
 )
+from harness.training.data.collation import Collated
 from harness.training.data.loader import DataLoader, as_it_is
 from harness.training.data.replay import replay
 
@@ -64,10 +65,15 @@ class FastaiFeed(Feed):
         generators = randomness.PrivateStream(state, collectives.device)
         batches = generators.iterate(whole_batches(loader, collectives))
         pass_over(batches, skip, collectives)
-        for batch, is_last in mark_last(batches):
+        for index, (batch, is_last) in enumerate(mark_last(batches)):
             length = samples_in(batch, loader, self._context.batch_length)
             own = own_rows(length, collectives)
-            yield Share(rows_of(batch, own or range(1), length), len(own), length, is_last)
+            if cutting := self._context.cutting:
+                load = partial(_piece_of, batch, length)
+                share = self._context.in_pieces(cutting.portion(length, own, index), load, False)
+                yield share._replace(ends_epoch=is_last)
+            else:
+                yield Share(rows_of(batch, own or range(1), length), len(own), length, is_last)
 
 
 def is_fastai(value: Any, module: str = "fastai.data.load", name: str = "DataLoader") -> bool:
@@ -219,6 +225,10 @@ def _resize(loader: Any, size: int) -> None:
         resized = loader.new(bs=size)
         vars(loader).update(vars(resized), fake_l=loader.fake_l)
     loader.bs = size
+
+
+def _piece_of(batch: Any, length: int, rows: range) -> Collated:
+    return Collated(rows_of(batch, rows, length))
 
 
 def _nothing() -> None:

@@ -1,6 +1,6 @@
 """Feeds a rank from a data set that can be indexed, loading no sample but its own."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -13,7 +13,8 @@ from harness.errors import HarnessError
 from harness.randomness import PrivateStream, derive
 from harness.training.data.base import Feed, FeedContext
 from harness.training.data.batches import Share, cut, length_of, mark_last, pinned
-from harness.training.data.fetch import Fetcher, ShareRequest
+from harness.training.data.collation import Collated
+from harness.training.data.fetch import Fetcher, PiecesRequest, ShareRequest
 from harness.training.data.loader import DataLoader, DealingLoader, worker_options
 from harness.training.data.replay import replay
 
@@ -32,18 +33,21 @@ class IndexedFeed(Feed):
         self._deals = isinstance(loader, DealingLoader) and loader.batch_sampler is not None
         self._epochs_drawn = 0
 
-        found = collectives.allgather_object((loader.batch_size, _outline(loader.dataset)))
-        if len({outline for _, outline in found}) > 1:
+        if len(set(collectives.allgather_object(_outline(loader.dataset)))) > 1:
             raise HarnessError(
                 "the ranks' data sets differ, in length or in the subset chosen. Give every rank "
                 "the whole data set, or pass `sharded=True` to `harness.DataLoader`."
             )
-        self._shares = [share or 0 for share, _ in found]
+        self._shares = context.shares(loader)
         self.batch_size = None if loader.batch_sampler is not None else sum(self._shares)
         self.batches_per_epoch = self._count_batches()
 
         collation = context.collation(loader.collate_fn)
-        self._finished = context.recounted if collation.may_drop else _unwrapped
+        self._finished: Callable[[Any], Share] = (
+            context.recounted if collation.may_drop else _unwrapped
+        )
+        if context.cutting:
+            self._finished = partial(self._in_pieces, collation.may_drop)
         # Validation may share a data set with training, whose epoch it must leave alone.
         self._fetcher = Fetcher(
             loader.dataset, collation, seed, loader.worker_init_fn, context.is_training
@@ -89,18 +93,36 @@ class IndexedFeed(Feed):
 
     def _requests(
         self, order: Iterable[list[Any]], epoch: int, place: int
-    ) -> Iterator[ShareRequest]:
+    ) -> Iterator[ShareRequest | PiecesRequest]:
         rank, size = self._collectives.rank, self._collectives.size
-        for group, is_last in mark_last(_chunks(order, size if self._deals else 1)):
+        groups = _chunks(order, size if self._deals else 1)
+        for index, (group, is_last) in enumerate(mark_last(groups)):
             keys = list(chain.from_iterable(group))
             if self._deals:
                 shares = [*map(len, group), *[0] * (size - len(group))]
             else:
                 shares = self._shares
             own = cut(len(keys), shares, rank)
-            chosen = keys[own.start : own.stop] or keys[: len(keys) // size + 1]
-            yield ShareRequest(chosen, epoch, place + own.start, len(own), len(keys), is_last)
+            if cutting := self._context.cutting:
+                batch = ShareRequest(keys, epoch, place, len(keys), len(keys), is_last)
+                portion = cutting.portion(len(keys), own, index)
+                yield PiecesRequest(batch, portion, cutting.to_load(portion))
+            else:
+                chosen = keys[own.start : own.stop] or keys[: len(keys) // size + 1]
+                yield ShareRequest(chosen, epoch, place + own.start, len(own), len(keys), is_last)
             place += len(keys)
+
+    def _in_pieces(
+        self, may_drop: bool, fetched: tuple[PiecesRequest, dict[range, Collated]]
+    ) -> Share:
+        """Pieces of another size than the workers were asked for are loaded in this process."""
+        (batch, portion, _), loaded = fetched
+
+        def load(places: range) -> Collated:
+            return self._fetcher.load(batch.part(places))
+
+        share = self._context.in_pieces(portion, load, may_drop, loaded=loaded)
+        return share._replace(ends_epoch=batch.ends_epoch)
 
     def _default_order(self, epoch: int, skip: int) -> Iterator[list[Any]]:
         length, size = len(self._loader.dataset), sum(self._shares)
@@ -168,7 +190,7 @@ class _InTransit:
     """A share from a worker. It is no tuple, so that torch leaves the pinning to its method."""
 
     user_asked_to_pin: bool
-    share: Share
+    share: Any
 
     def pin_memory(self) -> "_InTransit":
         return replace(self, share=pinned(self.share, self.user_asked_to_pin))
@@ -177,9 +199,9 @@ class _InTransit:
 class _Queue:
     """A sampler whose contents are replaced for each epoch, so that workers can persist."""
 
-    requests: Iterator[ShareRequest]
+    requests: Iterator[Any]
 
-    def __iter__(self) -> Iterator[ShareRequest]:
+    def __iter__(self) -> Iterator[Any]:
         return self.requests
 
 

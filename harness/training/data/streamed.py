@@ -6,16 +6,17 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import fields
 from itertools import chain, islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from harness.errors import HarnessError
+from harness.errors import HarnessError, UsageError
 from harness.randomness import PrivateStream, derive
 from harness.training.data.base import Feed, FeedContext
 from harness.training.data.batches import Share, cut, digest, length_of
 from harness.training.data.bookmarks import START, Place, read
 from harness.training.data.collation import Collated, Collation, is_empty
+from harness.training.data.cutting import Portion
 from harness.training.data.epochs import announce_epoch
 from harness.training.data.loader import DataLoader, is_described, to_torch
 from harness.training.data.replay import replay
@@ -30,6 +31,10 @@ _REPLAYS = (
     "the training stream's `state_dict()` fails to bring back the same samples, as it does if it "
     "leaves out a shuffle buffer. The epoch so far is replayed instead."
 )
+_FINISHED = (
+    "optimizations.micro_batch_size: this {} yields finished batches, but pieces are cut before "
+    "they are collated. Return `harness.DataLoader` with a data set of samples and a `batch_size`."
+)
 _LOST = (
     "the training stream gives other samples than it gave before the checkpoint, so this run will "
     "differ from an unbroken one. Keep all that decides its order in its `state_dict()`."
@@ -38,6 +43,8 @@ _LOST = (
 
 class _StreamFeed(Feed):
     """Resumes a stream from its bookmarks where it has any, and replays the rest of the way."""
+
+    _collation: Collation | None
 
     def __init__(self, loader: Any, context: FeedContext, readers: int) -> None:
         self._loader, self._context, self._collectives = loader, context, context.collectives
@@ -99,6 +106,16 @@ class _StreamFeed(Feed):
         first = list(islice(batches, 1))
         return first, chain(first, batches), place.batches
 
+    def _in_pieces(self, batch: "_Uncollated", portion: Portion, offset: int = 0) -> Share:
+        collation = self._collation
+        assert collation
+
+        def load(places: range) -> Collated:
+            with PrivateStream.seeded(derive(batch.seed, places.start)):
+                return collation(batch.samples[places.start : places.stop])
+
+        return self._context.in_pieces(portion, load, collation.may_drop, offset=offset)
+
     def _verified(self, batches: _Placed, stored: Place) -> _Placed:
         for batch, place in batches:
             for worker, bookmark in stored.bookmarks.items() if place.round <= stored.round else ():
@@ -115,9 +132,11 @@ class _StreamFeed(Feed):
 class SharedStreamFeed(_StreamFeed):
     """Every rank reads the same stream, and keeps its cut of each global batch."""
 
+    _collation: Collation
+
     def __init__(self, loader: DataLoader, context: FeedContext) -> None:
         super().__init__(loader, context, readers=1)
-        self._sizes = [size or 0 for size in self._collectives.allgather_object(loader.batch_size)]
+        self._sizes = context.shares(loader)
         self._collation = context.collation(loader.collate_fn)
         self.batch_size = sum(self._sizes)
         # A stream that asks torch.distributed for its rank would be split twice.
@@ -135,7 +154,8 @@ class SharedStreamFeed(_StreamFeed):
             **{each.name: getattr(self._loader, each.name) for each in fields(DataLoader)}
         )
         loader.batch_size, loader.generator, loader.sharded = self.batch_size, None, True
-        loader.collate_fn = _Cutter(self._collation, self._sizes, self._collectives.rank)
+        collation = None if self._context.cutting else self._collation
+        loader.collate_fn = _Cutter(collation, self._sizes, self._collectives.rank)
         return loader, derive(self._context.seed, epoch)
 
     def _shares(self, epoch: int, skip: int) -> Iterator[tuple[Share, Place]]:
@@ -149,8 +169,12 @@ class SharedStreamFeed(_StreamFeed):
             )
         if skip:
             replay(islice(batches, skip - index), self._collectives)
-        for (share, _), place in batches:
-            if self._collation.may_drop:
+        for number, ((share, _), place) in enumerate(batches):
+            if cutting := self._context.cutting:
+                own = cut(share.total_samples, self._sizes, self._collectives.rank)
+                portion = cutting.portion(share.total_samples, own, number)
+                yield self._in_pieces(share.data, portion), place
+            elif self._collation.may_drop:
                 yield self._context.recounted(share), place
             else:
                 yield share._replace(data=share.data.batch), place
@@ -167,6 +191,8 @@ class OwnStreamFeed(_StreamFeed):
         self._collation = None
         if is_described(loader) and loader.batch_size is not None:
             self._collation = context.collation(loader.collate_fn)
+        elif context.cutting:
+            raise UsageError(_FINISHED.format(type(loader).__name__))
         own = getattr(loader, "batch_size", 0), length_of(loader)
         sizes, lengths = zip(*self._collectives.allgather_object(own), strict=True)
         self.batch_size = sum(sizes) if all(sizes) else None
@@ -178,7 +204,7 @@ class OwnStreamFeed(_StreamFeed):
             _reseed_generators(loader, seed)
         if self._collation:
             loader = copy.copy(loader)
-            loader.collate_fn = self._collation
+            loader.collate_fn = _with_seed if self._context.cutting else self._collation
         return loader, seed
 
     def _shares(self, epoch: int, skip: int) -> Iterator[tuple[Share, Place]]:
@@ -189,19 +215,28 @@ class OwnStreamFeed(_StreamFeed):
             replay(map(latest.append, islice(batches, skip - index)), self._collectives)
         while True:
             latest.extend(own := list(islice(batches, 1)))
-            collated, place = self._collated(latest[0][0]), latest[0][1]
-            samples = self._context.count(collated) if own else 0
-            if not (share := self._context.agree_on(collated.batch, samples, is_over=not own)):
+            if not (share := self._agreed(self._collated(latest[0][0]), is_over=not own)):
                 return
-            yield share, place
+            yield share, latest[0][1]
+
+    def _agreed(self, collated: Collated, is_over: bool) -> Share | None:
+        context, batch = self._context, collated.batch
+        if not context.cutting:
+            return context.agree_on(batch, 0 if is_over else context.count(collated), is_over)
+        if not (share := context.agree_on(batch, 0 if is_over else len(batch.samples), is_over)):
+            return None
+        portion = Portion(len(share.data.samples), range(share.samples))
+        pieces = self._in_pieces(share.data, portion, offset=self._collectives.rank << 32)
+        return pieces._replace(total_samples=share.total_samples)
 
     def _collated(self, item: Any) -> Collated:
-        return item if self._collation else Collated(item)
+        return item if isinstance(item, Collated) else Collated(item)
 
     def _refuse_copies(self, first: Any) -> None:
         collectives = self._collectives
         if collectives.size == 1 or self._allows_copies:
             return
+        first = first.samples if isinstance(first, _Uncollated) else first
         own = None if is_empty(first) else digest(first, unknown=b"%d" % collectives.rank)
         if len(set(collectives.allgather_object(own))) == 1 and own:
             raise HarnessError(
@@ -210,15 +245,28 @@ class OwnStreamFeed(_StreamFeed):
             )
 
 
+class _Uncollated(NamedTuple):
+    """A batch that is collated once it is cut into pieces, whose size a worker cannot know."""
+
+    samples: list[Any]
+    seed: int
+
+
+def _with_seed(samples: list[Any]) -> _Uncollated:
+    return _Uncollated(samples, int(torch.randint(2**31, ())))
+
+
 class _Cutter:
     """Collates this rank's cut. With the first batch goes a digest of all of its samples."""
 
-    def __init__(self, collation: Collation, shares: list[int], rank: int) -> None:
+    def __init__(self, collation: Collation | None, shares: list[int], rank: int) -> None:
         self._collation, self._shares, self._rank = collation, shares, rank
         self._is_first = True
 
     def __call__(self, samples: list[Any]) -> tuple[Share, bytes | None]:
         checksum, self._is_first = digest(samples) if self._is_first else None, False
+        if not self._collation:
+            return Share(_with_seed(samples), 0, len(samples), False), checksum
         own = cut(len(samples), self._shares, self._rank)
         chosen = samples[own.start : own.stop] or samples[: len(samples) // len(self._shares) + 1]
         # Ranks collate different samples, which must not move their streams' generators apart.

@@ -1,0 +1,1 @@
+"""The engine under `optimizations.micro_batch_size`. Start reading at `engine.py`."""

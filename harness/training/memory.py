@@ -1,0 +1,15 @@
+"""Knows an error that says that memory has run out."""
+
+import torch
+
+ADVICE = (
+    "To fit the same global batch into less memory, set `optimizations.micro_batch_size` to `auto` "
+    "or to a smaller number of samples. That may be done at a resume."
+)
+# The CPU's allocator and the GPU's libraries raise a plain RuntimeError.
+_SIGNS = "DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_plain = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    return is_plain or isinstance(error, torch.OutOfMemoryError | MemoryError)

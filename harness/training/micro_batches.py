@@ -1,0 +1,153 @@
+"""Calls the trial once for each piece of a batch, and on smaller pieces if memory runs out."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from harness import randomness
+from harness.errors import HarnessError
+from harness.formatting import count
+from harness.optim import BatchInfo, PieceEngine, PieceInfo
+from harness.training.data.batches import Share
+from harness.training.data.cutting import Piece, Pieces
+from harness.training.label_means import LabelMeans
+from harness.training.memory import is_out_of_memory
+from harness.training.metrics import Returned
+from harness.training.repeats import RepeatCheck
+from harness.training.session import Session
+
+T = TypeVar("T")
+
+_SHRANK = 512  # a vote
+_SHRUNK = (
+    "{purpose} ran out of memory, and goes on in pieces of at most {size}. The global batch is the "
+    "same."
+)
+_TOO_LARGE = (
+    "{purpose} runs out of memory on a single sample, so `optimizations.micro_batch_size: auto` "
+    "cannot help. Try `optimizations.precision: bf16`, `optimizations.shard_optimizer: true`, "
+    "activation checkpointing or a smaller model.\n{error}"
+)
+
+
+class MicroBatches:
+    """A rank that runs out of memory repeats its own work. The others wait, and then follow it."""
+
+    @classmethod
+    def of(cls, session: Session) -> "MicroBatches | None":
+        engine = session.run.engine
+        return cls(session, engine) if isinstance(engine, PieceEngine) else None
+
+    def __init__(self, session: Session, engine: PieceEngine) -> None:
+        self._session, self._run, self._engine = session, session.run, engine
+        self._repeats = RepeatCheck(session, engine)
+        self._shrunk: set[str] = set()
+        """The purposes whose size this rank has lowered, and the others have yet to hear of."""
+
+    def train(self, share: Share, batch: BatchInfo, call: Callable[[Any], Any]) -> list[Returned]:
+        """`call` is the trial's `train_batch`, on one piece's data."""
+        pieces: Pieces = share.data
+        with self._engine.batch(batch), self._repeats.around_batch():
+            while True:
+                cut = pieces.cut()
+                returned = self._attempt("training", cut, partial(self._train_on, share, cut, call))
+                if returned is not None:
+                    break
+                self._engine.undo()
+        if self._run.agreement.take(_SHRANK):
+            self._settle("training")
+        return returned
+
+    def evaluate(self, share: Share, index: int, call: Callable[[Any], Any]) -> Iterator[Returned]:
+        """`call` is the trial's `evaluate_batch`. No piece that has been evaluated is repeated."""
+        pieces: Pieces = share.data
+        waiting = pieces.cut()
+        while waiting:
+            evaluate = partial(self._evaluate, share, waiting[0], index, call)
+            if (returned := self._attempt("validation", waiting[:1], evaluate)) is not None:
+                yield returned
+                del waiting[0]
+                continue
+            pieces.drop_before(waiting[0])
+            waiting = pieces.cut()
+
+    def end_validation(self) -> None:
+        if not self._run.cuttings["validation"].is_fixed:
+            self._settle("validation")
+
+    def _train_on(
+        self, share: Share, pieces: list[Piece], call: Callable[[Any], Any]
+    ) -> list[Returned]:
+        engine, returned = self._engine, []
+        for piece in pieces:
+            self._run.collectives.heartbeat.mark(self._run.progress.batches, "train_batch")
+            batch = self._session.to_device(piece.data)
+            replay = partial(self._replay, call, batch)
+            with (
+                self._repeats.around_piece(piece is pieces[0], piece is pieces[-1]),
+                self._on_piece(share, piece, self._run.progress.batches) as means,
+                engine.piece(PieceInfo(piece.number, piece.start), piece.samples, replay),
+            ):
+                metrics = call(batch)
+            weights = engine.weight, engine.loss_weight
+            returned.append(Returned.of("train_batch", metrics, means, piece.start, *weights))
+            del metrics, batch, replay  # or they would take memory from the next piece
+        return returned
+
+    def _replay(self, call: Callable[[Any], Any], batch: Any) -> Any:
+        with self._run.reducers.discarding():
+            return call(batch)
+
+    def _evaluate(
+        self, share: Share, piece: Piece, index: int, call: Callable[[Any], Any]
+    ) -> Returned:
+        run = self._run
+        run.collectives.heartbeat.mark(run.progress.batches, "validation")
+        randomness.seed_all(randomness.derive(run.job.seed, "validation", index, piece.start))
+        with self._on_piece(share, piece, index) as means:
+            metrics = call(self._session.to_device(piece.data))
+        return Returned.of("evaluate_batch", metrics, means, piece.start)
+
+    @contextmanager
+    def _on_piece(self, share: Share, piece: Piece, batch: int) -> Iterator[LabelMeans]:
+        run, place = self._run, (batch, piece.start)
+        with run.on_share(piece.samples, share.total_samples) as means, run.reducers.at(place):
+            yield means
+
+    def _attempt(self, purpose: str, pieces: list[Piece], work: Callable[[], T]) -> T | None:
+        """None if it ran out of memory. The size is then smaller, and the metrics as before."""
+        run, cutting = self._run, self._run.cuttings[purpose]
+        if cutting.is_fixed:
+            return work()
+        largest = max(piece.size for piece in pieces)
+        undo = run.reducers.snapshot(), run.libraries.snapshot()
+        try:
+            return work()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if largest == 1:
+                raise HarnessError(_TOO_LARGE.format(purpose=purpose, error=error)) from None
+        for restore in undo:
+            restore()
+        self._shrunk.add(purpose)
+        cutting.size = -(-largest // 2)
+        if purpose == "training":
+            run.agreement.vote(_SHRANK)
+        gc.collect()  # The failed call's frames hold its activations.
+        getattr(torch.get_device_module(run.collectives.device), "empty_cache", bool)()
+        return None
+
+    def _settle(self, purpose: str) -> None:
+        """All ranks go on at the smallest size that any has come to."""
+        cutting = self._run.cuttings[purpose]
+        found = self._run.collectives.allgather_object((purpose in self._shrunk, cutting.size))
+        self._shrunk.discard(purpose)
+        if sizes := [size for has_shrunk, size in found if has_shrunk and size]:
+            cutting.size = min(sizes)
+            text = _SHRUNK.format(purpose=purpose, size=count(cutting.size, "sample"))
+            self._run.agreement.tell((_SHRUNK, purpose), text)
