@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
+
+from torch import Tensor
 
 from harness.callers import user_line
 from harness.collectives import Collectives
@@ -17,6 +20,7 @@ from harness.optim.pieces.buffers import BatchBuffers
 from harness.optim.pieces.stepper import ONCE_PER_PIECE, SCHEDULE_REMEDY, PieceStepper, StepNote
 from harness.optim.pieces.sync import PieceSync, seed_for
 from harness.optim.pieces.terms import by_owner
+from harness.optim.pieces.tree import PieceTree
 from harness.optim.stepper import Stepper
 from harness.optim.window import GradSum
 from harness.optim.wrapper import WrappedOptimizer
@@ -34,6 +38,17 @@ _AVERAGED = (
     "mean. That suits a moving average, but not a queue or a state for each sample. Update those "
     "in a callback's `on_optimizer_step_end`, or remove `optimizations.micro_batch_size`."
 )
+
+
+@dataclass
+class _Collected:
+    """What this rank's pieces of one batch have come to so far."""
+
+    tree: PieceTree
+    first: tuple[list[StepNote], dict[str, bytes]] | None = None
+    """The first one's steps, and the buffers that it left. All others should be alike."""
+    left_grads: set[int] = field(default_factory=set)
+    has_counted: bool = False
 
 
 class PieceEngine(Engine):
@@ -71,7 +86,10 @@ class PieceEngine(Engine):
         self._buffers = BatchBuffers([])
         self._found_grads: set[int] = set()
         """The parameters that have a `.grad` at the start of each piece."""
-        self._start_over()
+        self._own = _Collected(self._sync.new_tree())
+        self._steps: list[StepNote] = []
+        self._stepped_on: dict[str, list[Tensor]] = {}
+        """By optimizer, in an audit: the parameters that had a gradient at this piece's step."""
 
     @property
     def in_piece(self) -> bool:
@@ -83,7 +101,7 @@ class PieceEngine(Engine):
         return self._checks.audit.is_auditing
 
     def add_optimizer(self, name: str, optimizer: Any, **options: Any) -> WrappedOptimizer:
-        if self._phases.current is not Phase.IDLE and self.in_piece:
+        if self.in_piece:
             raise HarnessError(
                 f"{user_line()} makes an optimizer. {ONCE_PER_PIECE}, so do that in the "
                 "constructor, or in a callback's `on_training_epoch_start`."
@@ -104,7 +122,7 @@ class PieceEngine(Engine):
         sync.begin_batch(batch, accumulating=True)
         windows = [stepper.swap_sums([GradSum()]) for stepper in steppers]
         self._buffers, self._found_grads = BatchBuffers(self.models), sync.with_grad()
-        self._start_over()
+        self._own = _Collected(self._sync.new_tree())
         with self._phases.enter(Phase.BATCH), self._checks.auditing(batch):
             yield
             with self._phases.enter(Phase.WAITING):
@@ -131,11 +149,13 @@ class PieceEngine(Engine):
         sync.begin_piece(info, self._found_grads)
         for stepper in self._steppers:
             stepper.begin_piece()
-        self.weight, self.loss_weight, self._steps = samples, None, []
-        self._stepped_on: dict[str, list[Any]] = {}
+        self.weight, self.loss_weight, self._steps, self._stepped_on = samples, None, [], {}
         means.has_counted = self._has_counted
         try:
-            with self._checks.watching(info, self._first is not None), self._precision.autocast():
+            with (
+                self._checks.watching(info, self._own.first is not None),
+                self._precision.autocast(),
+            ):
                 yield
             self._phases.raise_swallowed()
             self._check_settings_stayed()
@@ -145,16 +165,16 @@ class PieceEngine(Engine):
         for stepper in self._steppers:
             terms |= stepper.take_terms()
         if samples:
-            self._tree.add(piece.number, terms)
-        self._left_grads |= sync.with_grad()
-        self._counts |= means.has_counted
-        self._first = self._first or (self._steps, prints)
-        _refuse_steps(batch.index, self._first[0], self._steps)
-        self._tell_of_buffers(batch.index, self._first[1], prints)
+            self._own.tree.add(piece.number, terms)
+        self._own.left_grads |= sync.with_grad()
+        self._own.has_counted |= means.has_counted
+        self._own.first = self._own.first or (self._steps, prints)
+        _refuse_steps(batch.index, self._own.first[0], self._steps)
+        self._tell_of_buffers(batch.index, self._own.first[1], prints)
 
     def undo(self) -> None:
         """Forget this rank's pieces of the batch, so that they can be run again."""
-        self._start_over()
+        self._own = _Collected(self._sync.new_tree())
         self._sync.forget_pieces()
         for stepper in self._steppers:
             stepper.swap_sums([GradSum()])
@@ -190,21 +210,13 @@ class PieceEngine(Engine):
         for stepper in self._steppers:
             stepper.absorb([GradSum()], sums)
 
-    def _start_over(self) -> None:
-        self._tree = self._sync.new_tree()
-        self._steps: list[StepNote] = []
-        self._first: tuple[list[StepNote], dict[str, bytes]] | None = None
-        """The steps of this rank's first piece, and the buffers that it left."""
-        self._left_grads: set[int] = set()
-        self._counts = False
-
     def _meet(self) -> dict[Any, Any]:
         """The sum of all ranks' pieces, by owner."""
         sync, agreement = self._sync, self._sync.agreement
         agreement.forget(sync.batch.index)  # Ranks have different numbers of pieces.
-        for topic, value in zip((_STEPS, _BUFFERS), self._first or (), strict=False):
+        for topic, value in zip((_STEPS, _BUFFERS), self._own.first or (), strict=False):
             agreement.claim(Claim(topic, sync.batch.index, None, value))
-        total, notes = self._tree.total((self._left_grads, self._counts))
+        total, notes = self._own.tree.total((self._own.left_grads, self._own.has_counted))
         left_grads, counts = zip(*notes, strict=True)
         sync.leave_grads(set().union(*left_grads))
         self._has_counted = self._checks.means.has_counted = any(counts)

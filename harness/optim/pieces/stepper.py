@@ -101,7 +101,8 @@ class PieceStepper(Stepper):
         """Go on with `sums`, plus this optimizer's part of a tree's total."""
         number = 0
         while (self.name, number) in total:
-            sums += [GradSum()][len(sums) > number :]
+            if number == len(sums):  # a task's first
+                sums.append(GradSum())
             by_call = total.pop((self.name, number))
             absorb(sums[number], by_call, self._sync.unit, self._sync.index.parameters)
             number += 1

@@ -19,8 +19,8 @@ def terms_of(owner: Hashable, sums: GradSum, unit: float) -> Terms:
         tensors = {i: t.coalesce() if t.is_sparse else t for i, t in each.sums.items()}
         if tensors and each.unit != unit:
             torch._foreach_mul_(list(tensors.values()), each.unit / unit)
-        counts = {"weight": each.weight, "samples": each.samples}
-        terms |= {(owner, call, key): value for key, value in {**tensors, **counts}.items()}
+        counts = ("weight", each.weight), ("samples", each.samples)
+        terms |= {(owner, call, key): value for key, value in (*tensors.items(), *counts)}
     return terms
 
 
@@ -28,9 +28,8 @@ def by_owner(total: Terms) -> dict[Any, dict[int, Terms]]:
     """Empties `total`, so that each tensor is freed once it has been used."""
     found: dict[Any, dict[int, Terms]] = defaultdict(lambda: defaultdict(dict))
     while total:
-        place: Any = next(iter(total))
-        owner, call, key = place
-        found[owner][call][key] = total.pop(place)
+        (owner, call, key), value = total.popitem()
+        found[owner][call][key] = value
     return found
 
 
@@ -43,8 +42,7 @@ def absorb(
         if terms.pop("merged", 0):
             sums.note_merged_calls()
         counts = {key: terms.pop(key) for key in ("weight", "samples")}
-        numbers: Any = sorted(map(int, terms))  # type: ignore[call-overload]
-        tensors = {i: _laid_out_as(parameters[i], terms.pop(i)) for i in numbers}
+        tensors = {i: _laid_out_as(parameters[i], terms.pop(i)) for i in sorted(terms)}
         state = counts | {"sums": tensors, "unit": unit, "is_local": False}
         sums.of_call(call, 0).absorb(state, parameters)
 

@@ -17,7 +17,7 @@ from harness.optim import gradients
 from harness.optim.replicas import split_by_size
 
 T = TypeVar("T")
-Terms = dict[Hashable, Any]
+Terms = dict[Any, Any]
 """Numbers and tensors, by any key. What a piece lacks counts as zero."""
 
 _MESSAGE_BYTES = 8 << 20

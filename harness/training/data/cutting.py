@@ -41,7 +41,7 @@ class Cutting:
     ranks: int
 
     def portion(self, length: int, own: range, index: int) -> Portion:
-        """Of batch `index`, which all ranks have. Ranks take turns in validation, where none waits."""
+        """Of batch `index`, which all ranks have. In validation, the ranks take turns."""
         if not (self.is_fixed and self.size):
             return Portion(length, own)
         dealt_before = 0 if self.is_training else index * -(-length // self.size)
