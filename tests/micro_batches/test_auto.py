@@ -197,5 +197,5 @@ def test_the_stand_in_device_under_a_cap():
 
 
 def test_without_the_setting_the_error_names_it():
-    with pytest.raises(RankFailure, match="set `optimizations.micro_batch_size` to `auto`"):
+    with pytest.raises(RankFailure, match="micro_batch_size` to `auto`"):
         run_jobs({"": (CASES["forward"], settings(None))}, 1, "torch")

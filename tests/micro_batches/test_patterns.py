@@ -156,7 +156,7 @@ REFUSED, TOLD, TOLD_AND_DEPEND_ON_RANKS = (
 )
 # A refusal on one rank leaves the others waiting, so it is tried only where all come to it.
 ON_ONE_RANK = {"SkipsSomePieces", "ClosureThatReadsSelf", "BackwardWithNoStep", "NeverZeroed"}
-ACCUMULATING = "Plain UsedEarlyInWindow ZeroGradToZero Sparse WeightedByTokens Lbfgs".split()
+ACCUMULATING = "Plain", "UsedEarlyInWindow", "ZeroGradToZero", "Sparse", "WeightedByTokens", "Lbfgs"
 CASES = [(name, 1) for name in ALL] + [(name, 3) for name in ACCUMULATING]
 
 

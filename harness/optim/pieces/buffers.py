@@ -1,7 +1,6 @@
 """Starts every piece from the batch's buffers, and averages what the pieces make of them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -91,15 +90,6 @@ class BatchBuffers:
             elif kept.module.training:
                 changed[place] = now
         return changed | {place: now for place, (now, differs) in doubtful.items() if differs}
-
-
-@contextmanager
-def unchanged_buffers(models: Sequence[nn.Module]) -> Iterator[None]:
-    buffers = BatchBuffers(models)
-    try:
-        yield
-    finally:
-        buffers.put_back()
 
 
 def _modules(model: nn.Module, number: int) -> Iterator[tuple[str, nn.Module]]:

@@ -12,6 +12,7 @@ from harness.errors import HarnessError
 from harness.optim.gradients import get_grads, zeros_for
 from harness.optim.interface import BatchInfo
 from harness.optim.phases import Phases
+from harness.optim.pieces.buffers import BatchBuffers
 from harness.optim.pieces.tree import PieceTree
 from harness.optim.policy import ReducePolicy
 from harness.optim.sync import GradientSync
@@ -75,6 +76,15 @@ class PieceSync(GradientSync):
         for index, grad in enumerate(get_grads(parameters)):
             if (grad is not None) != (index in with_grad):
                 set_grad(parameters[index], zeros_for(parameters[index]) if grad is None else None)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Around a closure in a real step, which leaves no trace in the buffers or in `.grad`."""
+        buffers, unzeroed = BatchBuffers(self.index.models), self._ledger.unzeroed()
+        yield
+        buffers.put_back()
+        self._forget_all()
+        self._ledger.carry(unzeroed)
 
     def forget_pieces(self) -> None:
         self._forget_all()
