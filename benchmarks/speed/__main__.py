@@ -17,6 +17,7 @@ from benchmarks.speed.contenders import (
     CONTENDERS,
     DDP,
     HOROVOD,
+    IN_PIECES,
     LIMIT,
     OURS_DEFAULT,
     OURS_HOROVOD,
@@ -27,7 +28,7 @@ from benchmarks.speed.workloads import Case
 
 Options = argparse.Namespace
 OURS = (OURS_DEFAULT, OURS_HOROVOD, OURS_TORCH)
-ON_TWO_RANKS = tuple(name for name in CONTENDERS if name != BARE)
+ON_TWO_RANKS = tuple(name for name in CONTENDERS if name not in (BARE, IN_PIECES))
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -111,6 +112,20 @@ def memory(options: Options) -> None:
     table("Megabytes gained from step 1,000 to step 10,000", [*OURS, DDP], [growth])
 
 
+def pieces(options: Options) -> None:
+    cases = {f"{model}, 4 pieces a rank": Case(model, 4) for model in models(options)}
+    compare(options, "Against accumulation", cases, (OURS_DEFAULT, IN_PIECES), (IN_PIECES,))
+
+    def row(count: int) -> list[str]:
+        case = Case("50M parameters", count, device=options.device, turns=4, weighs_memory=True)
+        plain, cut = (race([name], case)[name][-1].peak_megabytes for name in names)
+        return [str(count), f"{plain:.0f}", f"{cut:.0f}", f"{(cut - plain) / 193:.1f}"]
+
+    names = OURS_DEFAULT, IN_PIECES
+    header = ["Pieces a rank", *names, "Further copies of the gradients (193 MB)"]
+    table("Peak megabytes per rank", header, map(row, (2, 4, 8) if not options.only else ()))
+
+
 def scaling(options: Options) -> None:
     pairs = {
         "parameters": (Case("5M parameters"), Case("50M parameters")),
@@ -138,6 +153,7 @@ SECTIONS: dict[str, Callable[[Options], None]] = {
     "steps": steps,
     "alone": alone,
     "memory": memory,
+    "pieces": pieces,
     "scaling": scaling,
 }
 ON_REQUEST = {"overlap": overlap, "quick": partial(steps, names=(*OURS, HOROVOD, DDP, LIMIT))}

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any
@@ -154,7 +155,8 @@ class TimedTrial(harness.Trial):
         self.optimizer = context.build_optimizer("main", self.model)
 
     def build_training_data_loader(self) -> harness.DataLoader:
-        return harness.DataLoader(TensorDataset(*self.case.data()), self.case.batch_size)
+        size = self.case.batch_size * self.case.pieces
+        return harness.DataLoader(TensorDataset(*self.case.data()), size)
 
     def build_validation_data_loader(self) -> harness.DataLoader:
         return harness.DataLoader([0])
@@ -177,13 +179,21 @@ def with_harness(backend: str, case: Case, rank: int, referee: str) -> None:
         "optimizations": {"aggregation_frequency": case.accumulation, **dict(case.settings)},
         "resources": {"slots_per_trial": case.ranks, "device": case.device, "share_gpus": True},
         "distributed": {"backend": backend},
-        "searcher": {"max_length": {"batches": case.length}},
+        "searcher": {"max_length": {"batches": -(-case.length // case.pieces)}},
     }
     with tempfile.TemporaryDirectory() as folder:
         trial = partial(TimedTrial, case, referee)
         harness.run(config, trial=trial, output=f"{folder}/run", quiet=True)
 
 
+def in_pieces(case: Case, rank: int, referee: str) -> None:
+    """Each window's batches are the pieces of one batch."""
+    settings = (("micro_batch_size", case.batch_size),)
+    cut = replace(case, accumulation=1, pieces=case.accumulation, settings=settings)
+    with_harness("auto", cut, rank, referee)
+
+
+IN_PIECES = "harness, micro-batches"
 OURS_DEFAULT, OURS_HOROVOD, OURS_TORCH = "harness", "harness, Horovod", "harness, torch"
 HOROVOD, DDP, LIMIT = "hvd.DistributedOptimizer", "DDP", "no synchronisation"
 BARE = "loop with torch's DataLoader"
@@ -192,6 +202,7 @@ CONTENDERS: dict[str, Contender] = {
     OURS_DEFAULT: partial(with_harness, "auto"),
     OURS_HOROVOD: partial(with_harness, "horovod"),
     OURS_TORCH: partial(with_harness, "torch"),
+    IN_PIECES: in_pieces,
     HOROVOD: horovod_wrapper,
     DDP: ddp,
     "Accelerate": with_accelerate,

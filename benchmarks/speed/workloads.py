@@ -71,6 +71,8 @@ WORKLOADS = {
 class Case:
     workload: str
     accumulation: int = 1
+    pieces: int = 1
+    """Of the workload's size, in one rank's share of a batch."""
     ranks: int = 2
     device: str = "cpu"
     default_optimizer: bool = False

@@ -56,7 +56,7 @@ class Tight(harness.Trial):
         self.context, self.place, self.room, self.workers = context, place, room, workers
         self.data = source or data.TensorDataset(X, Y)
         self.model = context.wrap_model(make_model().double())
-        self.model.register_buffer("calls", torch.zeros((), device=context.device))
+        self.model.register_buffer("num_batches_tracked", torch.zeros((), device=context.device))
         self.optimizer = context.build_optimizer("main", self.model)
         self.samples = context.wrap_reducer(sum, "samples")
         self.validated = SumMetric(sync_on_compute=False)
@@ -82,7 +82,7 @@ class Tight(harness.Trial):
         return F.cross_entropy(self.model[3](hidden), y, CLASS_WEIGHTS.to(x.device))
 
     def train_batch(self, batch, epoch_idx, batch_idx):
-        self.model.calls += 1
+        self.model.num_batches_tracked += 1
         loss = self.loss(batch)
         self.need_room("forward", len(batch[0]))
         loss.backward()
@@ -98,7 +98,7 @@ class Tight(harness.Trial):
 
     def found(self):
         weights = [p.detach() for p in self.model.parameters()]
-        return weights, self.model.calls.item(), self.validated.compute().item()
+        return weights, self.model.num_batches_tracked.item(), self.validated.compute().item()
 
 
 class Capped(Tight):
