@@ -42,8 +42,8 @@ def train(file: str, folder: Path, ranks: int, fails_at: int = -1) -> None:
         f"optimizations.micro_batch_size={PIECES[file]}",
         f"resources.slots_per_trial={ranks}",
         f"distributed.backend={BACKENDS[ranks]}",
-        f"callbacks.failure={{callback: 'benchmarks.any_ranks:Failure', args: {{epoch: {fails_at}}}}}",
-        "max_restarts=0",
+        "callbacks.failure.callback=benchmarks.any_ranks:Failure",
+        f"callbacks.failure.args.epoch={fails_at}",
     ]
     if fails_at > 0:
         overrides.append("min_checkpoint_period={batches: 5}")
