@@ -68,6 +68,24 @@ def test_a_sound_trial_keeps_every_promise_and_leaves_nothing(command, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["experiment.yaml"]
 
 
+def test_micro_batches_are_the_remedy_for_dropout_and_batch_norm(command):
+    flags = ["--set=entrypoint=tests.micro_batches.trials:Classifier", "--steps=1"]
+    result = command("Sound", *flags, "--set=optimizations.micro_batch_size=3")
+    assert result.exit_code == 0, result.output
+    assert "2 ranks against 1: same bits" in result.output
+    assert "in the trial's own precision, with 1 CPU thread a rank" in result.output
+    assert "Validation on 2 ranks against 1: same metrics" in result.output
+    assert "A resumed run against an unbroken one: same bits" in result.output
+    without = on_ranks("Sound", flags[0].removeprefix("--set="), steps=1)
+    assert ["micro_batch_size" in cause.remedy for cause in without.suspects] == [True, True]
+
+
+def test_pieces_that_depend_on_the_rank_differ_in_their_bits():
+    finding = on_ranks("RateScaledByRanks", "optimizations.micro_batch_size=4", steps=1)
+    assert not finding.agrees
+    assert "Look for code that depends on the rank" in words(finding)
+
+
 def test_a_difference_between_ranks_exits_with_1(command):
     result = command("Contrastive", "--steps", "1", "--weights-only")
     assert result.exit_code == 1
