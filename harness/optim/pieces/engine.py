@@ -158,7 +158,7 @@ class PieceEngine(Engine):
             ):
                 yield
             self._phases.raise_swallowed()
-            self._check_settings_stayed()
+            self._check_optimizers_stayed()
         finally:
             sync.end_piece(batch)
         terms, prints = self._buffers.take_changes(samples)
@@ -238,7 +238,9 @@ class PieceEngine(Engine):
                     self._sync.agreement.tell("after step", text)
         super()._run_backward(call, caller)
 
-    def _check_settings_stayed(self) -> None:
+    def _check_optimizers_stayed(self) -> None:
+        for stepper in self._steppers:
+            stepper.refresh()  # which refuses new parameters
         for note in self._steps:
             if repr(settings_of(self._named(note.optimizer))) != repr(note.settings):
                 raise HarnessError(
