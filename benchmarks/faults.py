@@ -1,6 +1,7 @@
 """Kills training at random moments, resumes it, and compares the end with an unbroken run's.
 
-    python benchmarks/faults.py [--kills 100] [--mishaps 12] [--seed 0] [--ranks 2] [--backend auto]
+    python benchmarks/faults.py [--kills 100] [--mishaps 12] [--changes 100] [--seed 0]
+        [--ranks 2] [--backend auto]
 
 Each run is killed five times with SIGKILL: while the trial is being built or restored, a moment
 after some batch starts, or while a checkpoint is half written. The victim is a rank, or now and
@@ -8,6 +9,10 @@ then the whole command. A kill counts as survived if its run ends with the same 
 checkpoint, and the same rows of metrics. The seed fixes the plan; the scheduler has its say too.
 
 Further runs each meet one mishap in their surroundings, at a random batch, and are judged alike.
+
+Others train on three machines, with a fixed `micro_batch_size`, and each goes through ten changes:
+a machine is lost or joins. Half use `distributed.hosts`, and half torchrun, side by side. A change
+counts as survived if its run ends with the bits of an undisturbed one on a single rank.
 """
 
 import argparse
@@ -20,12 +25,14 @@ import select
 import shutil
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -40,6 +47,7 @@ from harness.runs import read_metrics
 from harness.runs.checkpoints import open_checkpoint
 
 BATCHES, KILLS_PER_RUN, KILLS_PER_COMMAND = 30, 5, 20
+CHANGES_PER_RUN = 10
 # The command's exit code after each. With 130 it has stopped at a checkpoint.
 MISHAPS = {
     "closed pipe": 0,
@@ -112,6 +120,22 @@ class Noisy(harness.Trial):
         return loss
 
 
+class Paced(Noisy):
+    """Tells a `Cluster` where it is, and waits at the batch that the file `limit` names."""
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        ranks, heartbeat = self.context.distributed, self.context._run.collectives.heartbeat
+        if ranks.rank == 0:
+            with open("progress", "a") as progress:
+                print(os.getpid(), ranks.size, batch_idx, time.time(), file=progress)
+        stopping = Path(f"stopping-at-{batch_idx}")  # Only one rank may have had the signal.
+        while batch_idx >= int(Path("limit").read_text()) and not stopping.exists():
+            if heartbeat.stop_requested:
+                stopping.touch()
+            time.sleep(0.02)
+        return super().train_batch(batch, epoch_idx, batch_idx)
+
+
 class Saboteur:
     """Carries out, once, the kill that the project's `fault-<rank>.json` describes."""
 
@@ -166,6 +190,7 @@ class Project:
     """A folder with the trial and its experiment file."""
 
     def __init__(self, path, ranks=2, backend="auto"):
+        path.mkdir(exist_ok=True)
         self.path, self.file, self.ranks = path, path / "experiment.yaml", ranks
         placement = {
             "resources": {"slots_per_trial": ranks, "device": "cpu"},
@@ -251,6 +276,62 @@ class Project:
                 part.get("engine", {}).pop("calls", None)  # Digests of the trial's code.
         return {"rows": rows} | parts
 
+    def ending_on_any_ranks(self, name):
+        """The same, less what each rank keeps for itself."""
+        ending = self.ending(name)
+        for optimizer in ending["optimizers"]["optimizers"].values():
+            del optimizer["draws"]  # Whether a step uses the generators: one rank never looks.
+        return {key: part for key, part in ending.items() if not key.startswith("rank-")}
+
+
+def in_pieces(batches):
+    """The settings of a run whose bits do not depend on its ranks."""
+    return {"optimizations.micro_batch_size": 3, "searcher.max_length.batches": batches}
+
+
+def undisturbed_ending(path, settings):
+    project = Project(path, ranks=1)
+    project.run("undisturbed", *(f"{key}={value}" for key, value in settings.items()))
+    return project.ending_on_any_ranks("undisturbed")
+
+
+def change_machines(path, changes, seed, backend):
+    """Prints how long each kind of change took, and returns how many were survived."""
+    from benchmarks import clusters  # The trial is a copy of this file, and does without them.
+
+    settings = in_pieces(CHANGES_PER_RUN * clusters.MOST_BATCHES_PER_CHANGE + BATCHES)
+    expected, seconds = undisturbed_ending(path / "undisturbed", settings), defaultdict(list)
+
+    def survived(kind, firsts):
+        total = 0
+        for first in firsts:
+            project = Project(path / f"changes-{first}", backend=backend)
+            rng, last = random.Random(f"{seed} {first}"), min(first + CHANGES_PER_RUN, changes)
+            with kind(project.path, 3, settings) as cluster:
+                for _ in range(first, last):
+                    change, took = cluster.change_at_random(rng)
+                    seconds[kind.name, change].append(took)
+                cluster.finish()
+            title = f"changes {first + 1} to {last}, {kind.name}"
+            total += (last - first) * _report(title, project.ending_on_any_ranks("run"), expected)
+        return total
+
+    firsts, kinds = range(0, changes, CHANGES_PER_RUN), (clusters.OverSsh, clusters.UnderTorchrun)
+    with ThreadPoolExecutor() as threads:
+        total = sum(threads.map(survived, kinds, (firsts[::2], firsts[1::2])))
+    print(f"Seconds until training goes on, with a host_timeout of {clusters.HOST_TIMEOUT}:")
+    for (launcher, change), took in sorted(seconds.items()):
+        figures = f"median {statistics.median(took):5.1f}  longest {max(took):5.1f}"
+        print(f"  {launcher:<18} {change:<10} {len(took):3} times  {figures}")
+    return total
+
+
+def _report(title, ending, expected):
+    differing = [part for part in expected if ending.get(part) != expected[part]]
+    verdict = f"DIFFERS in {', '.join(differing)}" if differing else "same bits"
+    print(f"{title}: {verdict}", flush=True)
+    return not differing
+
 
 def _surround(command, mishap, stack):
     """The command to run, its output, and the call that makes the mishap happen."""
@@ -298,6 +379,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--mishaps", type=int, default=2 * len(MISHAPS))
+    parser.add_argument("--changes", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--backend", default="auto", choices=["auto", "horovod", "torch"])
@@ -316,11 +398,7 @@ def main():
 
     def resumes_to_the_same_bits(name, title):
         project.run(name)
-        ending = project.ending(name)
-        differing = [part for part in expected if ending.get(part) != expected[part]]
-        verdict = f"DIFFERS in {', '.join(differing)}" if differing else "same bits"
-        print(f"{title}: {verdict}", flush=True)
-        return not differing
+        return _report(title, project.ending(name), expected)
 
     for first in range(0, options.kills, KILLS_PER_RUN):
         name, faults = f"run-{first}", project.plan(rng, victims[first : first + KILLS_PER_RUN])
@@ -331,13 +409,17 @@ def main():
         name, batch = f"mishap-{number}", rng.randrange(BATCHES - 8)
         project.run_through(name, mishap, batch)
         tally["outlived"] += resumes_to_the_same_bits(name, f"{mishap}, batch {batch}")
+    if changes := options.changes:
+        tally["changes"] = change_machines(project.path, changes, options.seed, options.backend)
 
     print(
         f"{tally['survived']} of {options.kills} kills survived. {victims.count('command')} hit "
         f"the whole command; after {tally['half written']} a checkpoint lay half written."
     )
     print(f"{tally['outlived']} of {options.mishaps} mishaps outlived.")
-    if tally["survived"] < options.kills or tally["outlived"] < options.mishaps:
+    print(f"{tally['changes']} of {changes} losses and joins of machines survived.")
+    wanted = {"survived": options.kills, "outlived": options.mishaps, "changes": changes}
+    if any(tally[key] < number for key, number in wanted.items()):
         sys.exit(f"The runs are kept in {project.path}.")
     shutil.rmtree(project.path)
 

@@ -20,7 +20,8 @@ from harness.runs.lock import holder_of
 
 _NO_RESUME = (
     "torchrun starts this command again whenever a node leaves or joins. Add --output DIR "
-    "--resume, or it will not go on from its checkpoint."
+    "--resume (to `harness.init`, `output=` and `resume=True`), or it will not go on from its "
+    "checkpoint."
 )
 _NO_RESTARTS = "The run will end when a node leaves, unless torchrun is given --max-restarts."
 _SHARED_STORE = (
