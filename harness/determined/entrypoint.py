@@ -33,6 +33,8 @@ def parse(entrypoint: str | list[str]) -> Command:
         rf"determined\.launch\.({'|'.join(_OTHER_LAUNCHERS)})\b", f"{entrypoint}"
     ):
         raise _refusal(str(Unsupported(f"{_OTHER_LAUNCHERS[found[1]]}: {found[0]}")))
+    if re.search(r"--deepspeed\b", f"{entrypoint}"):
+        raise _refusal(str(Unsupported("DeepSpeed: --deepspeed")))
     if isinstance(entrypoint, str):
         entrypoint = re.sub(r"^\s*torchrun\b", "python -m torch.distributed.run", entrypoint)
     command = Command([])

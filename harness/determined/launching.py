@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,11 @@ from harness.determined.entrypoint import Command
 from harness.determined.imports import STAND_IN
 from harness.determined.master import Master
 from harness.errors import HarnessError
+from harness.job import Interrupted
 from harness.system import temporary_environment
 from harness.torch_internals import diverted
+
+_POLL_SECONDS = 0.2
 
 
 @contextmanager
@@ -66,16 +71,67 @@ def _group_of_one(device: str) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+@contextmanager
+def keeping_horovod(ranks: Collectives) -> Iterator[None]:
+    """The ranks still need it after a script's `hvd.shutdown()`."""
+    if ranks.name != "horovod":
+        yield
+        return
+    hvd: Any = sys.modules["horovod.torch"]
+    shutdown, hvd.shutdown = hvd.shutdown, lambda: None
+    try:
+        yield
+    finally:
+        hvd.shutdown = shutdown
+
+
+@contextmanager
+def relaying_signals(master: Master, ranks: Collectives) -> Iterator[None]:
+    """A script that never asks whether to stop gets SIGTERM, and ends unless it handles that."""
+    has_ended = threading.Event()
+
+    def can_end() -> bool:
+        return not (master.is_connected or master.is_superseded)  # A library may have called.
+
+    def relay() -> None:
+        while not has_ended.wait(_POLL_SECONDS):
+            if ranks.heartbeat.stop_requested and can_end():
+                master.interrupt()
+                return os.kill(os.getpid(), signal.SIGTERM)
+
+    def end(*_: object) -> None:
+        if not can_end():
+            return ranks.heartbeat.request_stop()
+        if ranks.size > 1 and not master.serves_workers:  # The others may be in any collective.
+            raise HarnessError("A signal has ended the script, which takes no checkpoints.")
+        master.interrupt()
+        raise Interrupted
+
+    before = signal.signal(signal.SIGTERM, end)
+    threading.Thread(target=relay, daemon=True).start()
+    try:
+        with suppress(Interrupted):
+            yield
+    finally:
+        has_ended.set()
+        signal.signal(signal.SIGTERM, before)
+
+
 def run_once(command: Command, master: Master, ranks: Collectives) -> None:
     """In a child of rank 0, which has none of the ranks' groups, so that it can start its own."""
     master.serves_workers = True
     if ranks.rank:
         return
-    master.begin()
     paths = [STAND_IN, str(Path(harness.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     with workers.serving(master, cluster_info=cluster.get_cluster_info) as address:
         variables = {workers.ADDRESS: address, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
         words = [sys.executable, "-u", *["-m"] * command.is_module, *command.argv]
-        code = subprocess.call(words, env=os.environ | command.variables | variables)
-    if code:
-        raise HarnessError(f"{command.argv[0]} exited with {code}. Its output says why.")
+        with subprocess.Popen(words, env=os.environ | command.variables | variables) as script:
+            try:
+                script.wait()
+            finally:
+                script.terminate()
+    if script.returncode:
+        raise HarnessError(
+            f"{command.argv[0]} exited with {script.returncode}. Its output says why."
+        )

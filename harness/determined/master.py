@@ -62,17 +62,22 @@ class Master:
         self._log: MetricsLog | None = None
         self._validations: dict[int, Metrics] = {}
         self._steps = origin.batches
-        self._has_begun = self._gives_operations = False
+        self._gives_operations = False
         self.is_connected = self.has_recorded = False
         self.is_superseded = False
         """Set once `Trainer.fit` records the run."""
         self.serves_workers = False
         """Whether the script runs in other processes, while the ranks only wait for it."""
 
-    def begin(self) -> None:
-        if self._has_begun or not self._is_chief:
-            return
-        self._has_begun = True
+    def connect(self, storage: str | None, logs_to_tensorboard: bool) -> None:
+        """`core.init` was called with these."""
+        self._run.logs_to_tensorboard = logs_to_tensorboard
+        self._store.second_storage = storage or self._store.second_storage
+        if self._is_chief and not self.is_connected:
+            self._begin()
+        self.is_connected = True
+
+    def _begin(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
         if self._origin.use == "own" and self._origin.location:
             rows = read_metrics(self._folder.metrics_file)
@@ -81,12 +86,6 @@ class Master:
         total = length if self.configured_unit() == "batches" and not self._run.job.test else None
         size, name = (1, "single") if self.serves_workers else (ranks.size, ranks.name)
         self._run.emit(Started(name, size, ranks.device.type, self._steps, total, None))
-
-    def connect(self, storage: str | None, logs_to_tensorboard: bool) -> None:
-        """`core.init` was called with these."""
-        self.is_connected, self._run.logs_to_tensorboard = True, logs_to_tensorboard
-        self._store.second_storage = storage or self._store.second_storage
-        self.begin()
 
     def end(self) -> Outcome:
         """All ranks call it, once the script has returned."""
@@ -290,8 +289,10 @@ class Master:
         if self.serves_workers:
             return
         self._stop.by_signal |= self._run.collectives.heartbeat.stop_requested
-        news, self._unsent = (self._unsent, self._stop), []
-        for reports, stop in (self._run.collectives.gather_object(news) or [])[1:]:
+        own, self._unsent = (self._steps, self._unsent, self._stop), []
+        (self._steps, *_), *others = self._run.collectives.allgather_object(own)
+        self.set_status("in the script")
+        for _, reports, stop in others if self._is_chief else ():
             for report in reports:
                 self.report(*report)
             for name in ("by_signal", "by_script", "rejection"):
@@ -306,6 +307,10 @@ class Master:
 
     def acknowledge(self) -> None:
         self._stop.is_acknowledged = True
+
+    def interrupt(self) -> None:
+        """The script is being ended without its say."""
+        self._stop.by_signal = self._stop.is_acknowledged = True
 
     def exit_early(self, rejection: str | None) -> None:
         self._stop.by_script, self._stop.rejection = True, rejection

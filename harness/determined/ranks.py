@@ -11,7 +11,12 @@ from harness.determined.adapter import adapt
 from harness.determined.cluster import Host
 from harness.determined.context import PyTorchTrialContext
 from harness.determined.errors import own_loop
-from harness.determined.launching import as_under_torchrun, run_once
+from harness.determined.launching import (
+    as_under_torchrun,
+    keeping_horovod,
+    relaying_signals,
+    run_once,
+)
 from harness.determined.master import Master
 from harness.determined.origin import Origin
 from harness.determined.training import Training, length_of
@@ -33,7 +38,10 @@ def train(
         master = training.master
         with closing(training.context), closing(master):
             try:
-                _run_entrypoint(Host(training.context, training.fit, master), job.trial)
+                with (
+                    relaying_signals(master, collectives) if translation.is_plain else nullcontext()
+                ):
+                    _run_entrypoint(Host(training.context, training.fit, master), job.trial)
             finally:
                 cluster.host = None
             if training.outcome:
@@ -81,7 +89,7 @@ def _run_entrypoint(host: Host, trial: Callable[..., Any] | None) -> None:
     if translation.runs_once:
         return run_once(command, host.master, run.collectives)
     if translation.has_own_loop:
-        host.master.begin()
+        host.master.set_status("in the script")
         # Determined seeds nothing here, so its ranks would draw different numbers.
         randomness.seed_all((run.job.seed + run.collectives.rank) % 2**32)
     is_shared = run.collectives.size > 1
@@ -93,7 +101,8 @@ def _run_entrypoint(host: Host, trial: Callable[..., Any] | None) -> None:
         if command.trial:
             host.fit(import_object(command.trial)(context), Fit())
         else:
-            command.run()
+            with keeping_horovod(run.collectives):
+                command.run()
 
 
 def _never_fitted() -> HarnessError:

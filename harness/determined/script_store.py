@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -119,11 +118,12 @@ class ScriptStore:
     def _find(self, storage_id: str) -> ScriptCheckpoint | str:
         if found := _by_id(self._own, storage_id):
             return found
-        if self.second_storage and not os.path.isabs(storage_id):
+        is_path = "/" in storage_id
+        if self.second_storage and not is_path:
             location = (Storage(self.second_storage) / storage_id).location
             if is_determineds(location):
                 return location
-        for record in self._folder.path.parent.glob(f"*/{RECORD_FILE}"):
+        for record in () if is_path else self._folder.path.parent.glob(f"*/{RECORD_FILE}"):
             with suppress(HarnessError):  # A damaged neighbour is no concern of this run.
                 if found := _by_id(ScriptCheckpoints.of(RunFolder(record.parent)), storage_id):
                     return found

@@ -59,8 +59,9 @@ class Training:
 
     def start_from(self, name: str, use: Use) -> None:
         run = self.run_state
+        inspect = _inspect_for_script if self._state.translation.has_own_loop else _inspect
         found: Any = (
-            None if run.collectives.rank else _inspect(locate(name, [Path.cwd()]), use, run.notify)
+            None if run.collectives.rank else inspect(locate(name, [Path.cwd()]), use, run.notify)
         )
         origin, seed = run.collectives.broadcast_object(found)
         if origin.trial_id:  # A search's trials stay apart.
@@ -143,25 +144,24 @@ def _inspect(location: str, use: Use, notify: Notify) -> tuple[Origin, int | Non
     """The origin, and the seed to go on under if that must be the checkpoint's."""
     if file := state_file(location):
         return Origin(location, use, checkpoints.batches_in(file) if use == "resume" else 0), None
-    if is_determineds(location):
-        known = read_metadata(location)
-        batches = next((known[key] for key in checkpoints.PROGRESS_KEYS if key in known), 0)
-        return _of_script(location, use, batches, known.get("trial_id")), None
     checkpoint = open_checkpoint(location, notify=notify)
-    if not checkpoint.parts:
-        trial_id = checkpoint.info["trial_id"]
-        return _of_script(checkpoint.location, use, checkpoint.batches, trial_id), None
     if use == "resume":
         return Origin(checkpoint.location, use, checkpoint.batches), checkpoint.info["seed"]
     return Origin(checkpoint.location, use), None
 
 
-def _of_script(location: str, use: Use, batches: int, trial_id: Any) -> Origin:
+def _inspect_for_script(location: str, use: Use, notify: Notify) -> tuple[Origin, int | None]:
     """A script goes on from a checkpoint with its trial's id, and from any other starts anew."""
-    trial_id = trial_id if type(trial_id) is int else None
+    if is_determineds(location):
+        known = read_metadata(location)
+        batches = next((known[key] for key in checkpoints.PROGRESS_KEYS if key in known), 0)
+    else:
+        checkpoint = open_checkpoint(location, notify=notify)
+        location, batches, known = checkpoint.location, checkpoint.batches, checkpoint.info
+    trial_id = known["trial_id"] if type(known.get("trial_id")) is int else None
     if use == "resume":
-        return Origin(location, use, batches, trial_id=trial_id)
-    return Origin(location, use, trial_id=(trial_id or 0) + _OTHER_TRIALS)
+        return Origin(location, use, batches, trial_id=trial_id), None
+    return Origin(location, use, trial_id=(trial_id or 0) + _OTHER_TRIALS), None
 
 
 class _DeterminedSession(Session):

@@ -46,6 +46,7 @@ class DetCallback(TrainerCallback):
         self._evaluated: set[str] = set()
         self._resumed_at = 0
         self._is_training = False
+        self._before_extra_step: Any = None
         _check_length(searcher, args)
         _check_ranks(core_context.distributed, args)
         if searcher["name"] != "single":  # On a cluster, each trial has a container to itself.
@@ -63,7 +64,7 @@ class DetCallback(TrainerCallback):
         # The folder may have later ones: of another run, or one that a crash has cut short.
         ranks = self.core_context.distributed
         metadata = ranks.broadcast({} if ranks.rank else checkpoints.get_metadata(latest))
-        self._resumed_at = self._saved_at = metadata["steps_completed"]
+        self._resumed_at = self._saved_at = self._trained_at = metadata["steps_completed"]
         folder = os.path.join(str(args.output_dir), f"checkpoint-{self._resumed_at}")
         args.resume_from_checkpoint = folder
 
@@ -72,15 +73,35 @@ class DetCallback(TrainerCallback):
     ) -> None:
         self._is_training = True
         if self._resumed_at and not state.global_step:
-            self._saved_at = -1
+            self._saved_at = self._trained_at = -1
             self.core_context.alert(
                 f"The trial has a checkpoint at step {self._resumed_at}, but training starts over. "
                 "Call `trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)`."
             )
 
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **rest: Any
+    ) -> None:
+        """Resumed after its last step, a `Trainer` takes one more. That must change nothing."""
+        if state.global_step >= state.max_steps:
+            buffers = [(each, each.clone()) for each in rest["model"].buffers()]
+            self._before_extra_step = state.epoch, buffers
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **rest: Any
+    ) -> None:
+        if self._before_extra_step:
+            rest["model"].zero_grad(set_to_none=True)
+
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        if self._before_extra_step:
+            (state.epoch, buffers), self._before_extra_step = self._before_extra_step, None
+            for buffer, before in buffers:
+                buffer.copy_(before)
+            state.global_step -= 1
+            control.should_log = control.should_evaluate = control.should_save = False
         self._check_last_evaluation()
         if args.logging_strategy != "steps" or state.logging_steps > _LONGEST_WAIT_TO_STOP:
             self._stop_if_asked(state, control)

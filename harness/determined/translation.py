@@ -40,6 +40,8 @@ class Translation:
     """Whether the entrypoint is a script whose code does not call for `Trainer.fit`."""
     runs_once: bool = False
     """Whether that script gets one process and all the slots, as it does without a launcher."""
+    is_plain: bool = False
+    """Whether it has no call of `core.init` either, and so cannot be asked to stop."""
     time_metric: str | None = None
     has_own_unit: bool = False
     """Whether `max_length` is in batches only for want of the script's unit."""
@@ -117,6 +119,7 @@ def _settle_length_of_fit(
 def _settle_own_loop(
     raw: dict[str, Any], translation: Translation, command: entrypoint.Command, usage: Usage
 ) -> None:
+    translation.is_plain = not usage.uses_core
     slots = keys.section(raw, "resources").get("slots_per_trial")
     is_alone = slots not in (None, 0, 1) and not usage.joins_ranks
     starts_workers = usage.starts_workers or command.argv[0].startswith("torch.distributed.")

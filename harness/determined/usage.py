@@ -42,6 +42,7 @@ class Usage:
     joins_ranks: bool
     """It expects to be one of several processes."""
     starts_workers: bool
+    uses_core: bool
     is_native: bool
     refusal: Unsupported | None
     """For the first thing that we lack and that it is sure to use."""
@@ -58,7 +59,14 @@ def read_usage(entrypoint: Any, folder: Path) -> Usage:
     # A script that has a trial and no other use for it has forgotten to fit it.
     fits = uses(_FITTING) or (uses(("PyTorchTrial",)) and not uses(_OTHER_USES_OF_TRIALS))
     refusal = next(_refusals(modules, folder), None)
-    return Usage(fits, uses(_JOINING), uses(_STARTING), "harness.init" in names, refusal)
+    return Usage(
+        fits=fits,
+        joins_ranks=uses(_JOINING),
+        starts_workers=uses(_STARTING),
+        uses_core=uses(("core.init",)),
+        is_native="harness.init" in names,
+        refusal=refusal,
+    )
 
 
 class _Code:

@@ -30,6 +30,28 @@ CASES = {
     "fastai": _case("Fastai", 2),
 }
 
+CORE_PROJECT = HERE / "core_project"
+CORE_RESULTS = HERE / "determined_core_results.json"
+SCRIPTS = {
+    "own loop": ("const.yaml", "regression.py", {}),
+    "own loop, signalled": ("const.yaml", "regression.py", {"signal_at": 5}),
+    "checkpoint calls": ("const.yaml", "surface.py", {}),
+    "Trainer": ("hugging_face.yaml", "hugging_face.py", {}),
+    "Trainer, signalled": ("hugging_face.yaml", "hugging_face.py", {"signal_at": 5}),
+    "Trainer, by epochs": (
+        "hugging_face.yaml",
+        "hugging_face.py",
+        {"arguments": {"max_steps": -1, "num_train_epochs": 2, "eval_strategy": "epoch"}},
+    ),
+}
+"""Of the Core API: the experiment file, the script, and the file's `data`."""
+
+
+def script_overrides(script, data):
+    launcher = "python3 -m determined.launch.torch_distributed"
+    settings = [f"data.{name}={json.dumps(value)}" for name, value in data.items()]
+    return [f"entrypoint={launcher} python3 {script}", *settings]
+
 
 def overrides(case):
     return [
@@ -48,3 +70,19 @@ def largest_gap(ours, theirs):
     if isinstance(theirs, float) and abs(ours - theirs) >= 0:  # which a NaN is not
         return abs(ours - theirs)
     return 0.0 if ours == theirs else float("inf")
+
+
+def record_of_script(folder, record):
+    """What a Core API script has left in a run's folder, as the comparison has Determined's."""
+    from harness.runs import RunFolder, read_metrics
+    from harness.runs.script_checkpoints import ScriptCheckpoints
+
+    rows = read_metrics(folder / "metrics.jsonl")
+    return {
+        "own": record,
+        "metrics": [[row["kind"], row["batches"], row["metrics"]] for row in rows],
+        "checkpoints": [
+            [json.loads(Path(each.location, "metadata.json").read_text()), each.names]
+            for each in ScriptCheckpoints.of(RunFolder(folder)).all()
+        ],
+    }

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from harness.api.projects import open_project
+from harness.collectives.heartbeat import _STOP
 from harness.determined.imports import standing_in
 from harness.errors import HarnessError
-from harness.job import Job, Notice
+from harness.job import Job, Notice, Outcome
 from harness.launch.ranks import Placement, launch
 from harness.runs import RunFolder
 from harness.runs.metrics import read_metrics
@@ -24,6 +25,7 @@ class Run:
     notices: list[str]
     record: dict | None
     rows: list[dict]
+    outcome: Outcome | None
 
 
 def run_all(runs, scratch, ranks=1, backend="torch"):
@@ -52,10 +54,12 @@ def _run(name, words, scratch, collectives):
     job = Job(experiment.config, experiment.project, folder, seed=0)
     if collectives.rank == 0:
         RunFolder(folder).create(job.config, job.project, job.seed)
-    events, error = [], None
+    events, error, outcome = [], None, None
+    collectives.heartbeat._words[_STOP] = 0  # An earlier run may have had a signal.
+    collectives.barrier()
     try:
         with project.translation.surroundings():
-            project.work(job, collectives, events.append)
+            outcome = project.work(job, collectives, events.append)
     except HarnessError as failure:
         error = str(failure)
     if collectives.rank:
@@ -66,4 +70,5 @@ def _run(name, words, scratch, collectives):
         [event.text for event in events if isinstance(event, Notice)],
         json.loads(record.read_text()) if record.exists() else None,
         list(read_metrics(folder / "metrics.jsonl")),
+        outcome,
     )

@@ -10,7 +10,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from harness import pytorch
+from harness import evaluate, load_trial, pytorch, run
 from harness.cli import app
 from harness.determined.imports import import_from_path
 from harness.errors import HarnessError
@@ -60,10 +60,23 @@ def test_a_project_is_checked_trained_and_evaluated(file, tmp_path):
     again = harness("run", PROJECT / file, "--output", tmp_path / "run", "--resume")
     assert "nothing to do" in again.stdout
     assert "Changed" not in again.stdout
-    trial = pytorch.load_trial_from_checkpoint_path(tmp_path / "run")
+    for load in pytorch.load_trial_from_checkpoint_path, load_trial:
+        assert_has_determineds_weights(load(tmp_path / "run"))
+    assert "determined" not in sys.modules
+
+
+def assert_has_determineds_weights(trial):
     weights = [x for each in trial.model.parameters() for x in each.flatten().tolist()]
     assert largest_gap(weights, DETERMINED["classifier"]["weights"]) < 1e-9
-    assert "determined" not in sys.modules
+
+
+def test_python_takes_a_pytorch_trial_as_a_class(tmp_path):
+    with import_from_path(PROJECT):
+        from model_def import Classifier
+    result = run(PROJECT / "const.yaml", trial=Classifier, output=tmp_path / "run", quiet=True)
+    assert largest_gap(evaluate(result.folder, trial=Classifier), FINAL) < 1e-9
+    assert_has_determineds_weights(loaded := load_trial(result.folder, trial=Classifier))
+    assert type(loaded) is Classifier
 
 
 @pytest.mark.parametrize("file", ["const.yaml", "script.yaml"])
@@ -90,8 +103,8 @@ def moved_over(tmp_path, monkeypatch):
 def assert_finished_as_determined_did(folder, ranks):
     weights = json.loads((folder / "record.json").read_text())["weights"]
     assert largest_gap(weights, DETERMINED["clipped"]["weights"]) < 1e-9
-    [run] = (folder / "runs").iterdir()
-    record = RunFolder(run).record()
+    [only] = (folder / "runs").iterdir()
+    record = RunFolder(only).record()
     assert (record["state"], record["batches"], record["ranks"]) == ("completed", 12, ranks)
 
 

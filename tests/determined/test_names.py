@@ -10,11 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import pytorch
+from harness import load_trial, pytorch
 from harness.determined import checkpoints
 from harness.determined.imports import import_from_path, standing_in
 from harness.errors import UsageError
 from tests.determined.cases import CHECKPOINT, PROJECT
+from tests.determined.test_refusals import OLD_TRIAL
 
 
 def test_a_real_determined_is_hidden_and_then_back(tmp_path):
@@ -99,6 +100,37 @@ def test_reading_a_checkpoint_runs_no_code_from_it(checkpoint):
     with pytest.raises(UsageError, match="how far training had got"):
         checkpoints.batches_in(file)
     assert not witness.exists()
+
+
+def test_progress_is_read_under_its_oldest_name(checkpoint):
+    (checkpoint / "trial_state.pkl").unlink()
+    (checkpoint / "metadata.json").write_text('{"latest_batch": 7}')
+    assert checkpoints.batches_in(checkpoint / "state_dict.pth") == 7
+    (checkpoint / "metadata.json").write_text("{}")
+    (checkpoint / "workload_sequencer.pkl").write_bytes(pickle.dumps({"latest_batch": 5}))
+    assert checkpoints.batches_in(checkpoint / "state_dict.pth") == 5
+
+
+def test_load_trial_takes_determineds_checkpoint_unless_it_is_of_build_model(checkpoint):
+    stored = torch.load(checkpoint / "state_dict.pth", weights_only=False)["models_state_dict"][0]
+    trial = load_trial(checkpoint)
+    torch.testing.assert_close(trial.model.state_dict(), stored, rtol=0, atol=0)
+    assert not trial.model.training
+    (checkpoint / "code/model_def.py").write_text(f"from determined.pytorch import gone{OLD_TRIAL}")
+    with pytest.raises(UsageError, match=r"build_model API \(model_def.py:2\) is not supported"):
+        load_trial(checkpoint)
+    assert type(load_trial(checkpoint, project=PROJECT)).__name__ == "Clipped"
+
+
+def test_a_function_reducer_is_called_without_values_too():
+    with standing_in():
+        from determined.pytorch import _SimpleReducer
+    context = pytorch.CheckpointLoadContext()
+    assert isinstance(context.wrap_reducer(len, "count"), _SimpleReducer)
+    largest = context.wrap_reducer(max, "largest")
+    assert context.reduce_metrics(for_training=True) == {"count": 0}
+    largest.update(3)
+    assert context.reduce_metrics(for_training=True) == {"count": 0, "largest": 3}
 
 
 def test_a_truncated_checkpoint_is_named(checkpoint):

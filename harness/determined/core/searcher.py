@@ -43,8 +43,8 @@ class SearcherOperation:
         if self.is_completed:
             raise RuntimeError("op.report_completed() was called twice for one operation.")
         try:
-            value = float(getattr(searcher_metric, "item", lambda: searcher_metric)())
-        except (TypeError, ValueError, RuntimeError):
+            value = float(searcher_metric)
+        except (TypeError, ValueError):
             message = f"op.report_completed() takes a number, not {searcher_metric!r}."
             raise ValueError(message) from None
         self._master.complete_operation(self.length, value)

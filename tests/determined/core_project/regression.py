@@ -53,7 +53,7 @@ def main(core, info):
             if step % 3 == 0 and core.preempt.should_preempt():
                 return
         if ranks.rank == 0:
-            operation.report_completed((model(inputs) - targets).square().mean())
+            operation.report_completed((model(inputs) - targets).square().mean().item())
     if ranks.rank == 0:
         weights = [x for each in model.parameters() for x in each.flatten().tolist()]
         Path(data["record"]).write_text(json.dumps({"weights": weights}))
