@@ -31,6 +31,7 @@ from harness.formatting import nearby
 from harness.job import Event, Interrupted, Job, Started, Validated
 from harness.launch.placement import Placement
 from harness.launch.this_process import as_rank, heeding_signals
+from harness.launch.torchrun import prepare_for_restarts
 from harness.launch.trial import recording
 from harness.runs import RunFolder
 from harness.runs.lock import LOCK_FILE, lock_folder
@@ -77,6 +78,8 @@ def by_itself(
     if resume and output is None:
         raise UsageError("`resume=True` needs the folder: add `output=`.")
     config = experiment.config
+    resumed = Path(existing_or_expanded(output)) if resume and output is not None else None
+    prepare_for_restarts(Placement.from_config(config), resumed)
     with ExitStack() as stack:
         stack.enter_context(temporary_environment(config.environment.by_name))
         collectives = stack.enter_context(as_rank(placement or _placement(config)))
@@ -130,7 +133,7 @@ def _placement(config: Config) -> Placement:
 def _as_started(config: Config, ranks: int, display: Display) -> Config:
     """Without what only `harness run` can give, which the user is told."""
     slots, lacking = config.resources.slots_per_trial, []
-    if slots > 1 and slots != ranks:
+    if slots > 1 and not (config.resources.min_slots or slots) <= ranks <= slots:
         lacking.append(f"resources.slots_per_trial (this is {ranks}, not {slots})")
     if config.searcher.name != "single":
         lacking.append("the search (this is one trial, with the first value of each range)")
