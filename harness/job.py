@@ -51,6 +51,8 @@ class Started:
     batches_per_epoch: int | None
     shared_memory: bool = False
     """Whether CPU tensors are summed through it, and not by the back end."""
+    is_again: bool = False
+    """Whether it only brings another `total_batches`, as a script's next loop does."""
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ class Display:
         if isinstance(event, Notice):
             self.warn(event.text)
             return
-        if isinstance(event, Started):
+        if isinstance(event, Started) and not event.is_again:
             self._announce(event)
         with self._lock:
             self._update(number, event)

@@ -18,6 +18,8 @@ from harness.script.standalone import Settings, attach
 from harness.training.callbacks import Callback
 from harness.training.context import TrialContext
 from harness.training.data.batches import length_of
+from harness.training.data.feed import described
+from harness.training.data.loader import set_batch_sizes
 from harness.training.held.summary import SCALARS
 from harness.training.reducers import Reducer
 
@@ -51,6 +53,7 @@ class ScriptContext(TrialContext):
 
     def __init__(self, host: ScriptHost) -> None:
         super().__init__(host.run)
+        set_batch_sizes({})  # No loader is one rank's until the script has asked for its share.
         self.script = ScriptLoop(host, self)
 
     def epochs(self, count: int | None = None) -> Iterable[int]:
@@ -133,6 +136,6 @@ class _Batches:
                 yield share.data
 
     def __len__(self) -> int:
-        if (length := length_of(self._loader)) is None:
+        if (length := length_of(described(self._loader))) is None:
             raise TypeError(f"{type(self._loader).__name__} has no length")
         return length

@@ -15,6 +15,7 @@ from harness.script.command import ScriptCommand
 from harness.training.loop import Loop
 from harness.training.run_state import RunState
 from harness.training.session import Session
+from harness.training.threads import settled_threads
 
 
 @dataclass
@@ -67,7 +68,7 @@ def hosting(host: ScriptHost) -> Iterator[ScriptHost]:
 def run_script(host: ScriptHost) -> None:
     """Run the job's entrypoint, whose `harness.init()` then finds `host`."""
     command = ScriptCommand.parse(host.run.config.entrypoint or "")
-    with hosting(host), suppress(Enough):
+    with settled_threads(host.run), hosting(host), suppress(Enough):
         command.run()
     if not (host.is_taken or host.uses_horovod):
         raise HarnessError(f"entrypoint: {command.argv[0]} ended without calling `harness.init()`.")

@@ -9,7 +9,7 @@ from torch.utils import data
 from harness.errors import HarnessError
 from harness.training.data.base import Feed
 from harness.training.data.feed import described
-from harness.training.data.loader import DataLoader, batch_size_of, is_described
+from harness.training.data.loader import DataLoader, batch_size_of, is_described, set_batch_sizes
 from harness.training.own_split import whole_loader
 from harness.training.run_state import RunState
 
@@ -33,7 +33,10 @@ def for_this_rank(loader: Any, run: RunState, per_slot: int | None) -> Any:
     if all(collectives.allgather_object(whole == per_slot or not whole)):
         return loader
     share = whole // collectives.size + (collectives.rank < whole % collectives.size)
-    return _with_batch_size(loader, share)
+    set_batch_sizes({share: whole})  # by which the new loader knows the global batch
+    loader = _with_batch_size(loader, share)
+    set_batch_sizes({per_slot: run.config.hyperparameters["global_batch_size"]} if per_slot else {})
+    return loader
 
 
 def _with_batch_size(loader: DataLoader, size: int) -> DataLoader:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from harness import randomness
@@ -19,6 +19,7 @@ from harness.callers import user_line
 from harness.errors import HarnessError, UsageError
 from harness.job import Ending, Interrupted
 from harness.optim import BatchInfo, EngineObserver, ManagedOptimizer
+from harness.script import notices
 from harness.script.host import ScriptHost
 from harness.script.loaders import for_this_rank
 from harness.script.memo import KEY, Memo, ScriptPlace
@@ -28,6 +29,7 @@ from harness.training.callbacks import Callback
 from harness.training.context import TrialContext
 from harness.training.data.batches import Share
 from harness.training.data.replay import ReplayInterrupted
+from harness.training.held.summary import Summary
 from harness.training.label_means import LabelMeans
 from harness.training.loop import Loop
 from harness.training.metrics import held, plain
@@ -35,6 +37,7 @@ from harness.training.reducers import Reducer
 from harness.training.script_trial import ScriptTrial
 
 _FOR_GOOD = sys.maxsize  # The epoch of a loop that the script has left by `break`.
+_MOST_GENERATORS = 16  # A script without `epochs` has a loop for each epoch.
 
 
 @dataclass
@@ -53,13 +56,13 @@ class _OpenBatch:
 class _Pass:
     """One call of `batches`."""
 
-    shares: Iterator[Share] | None
     epoch: int
     """As the run counts them: one for each pass."""
-    first_batch: int
+    shares: Iterator[Share] | None = None
     is_over: bool = False
     is_between_batches: bool = False
     """Whether a validation has ended the batch that the script is still in."""
+    has_trained: bool = False
 
 
 class _RunIsOver(BaseException):
@@ -95,20 +98,22 @@ class ScriptLoop(EngineObserver):
         self.is_over = False
         """Whether the `with` block has been left."""
         self.per_slot_batch_size: int | None = None
-        self._stack = ExitStack()
-        self._place = ScriptPlace()
-        self.lengths: list[int | None] = []
-        """The epochs that each loop has asked for."""
-        self._is_in_loop = self._is_in_epoch = self._is_training = self._is_announced = False
+        self._stack, self._place = ExitStack(), ScriptPlace()
+        self._is_in_loop = self._is_in_epoch = self._is_training = self._is_closing_window = False
+        self._left_loop_with: dict[str, Any] | None = None
+        """The generators at a `break` from the loop, which the script's next call will end."""
         self._pass: _Pass | None = None
         self._batch: _OpenBatch | None = None
         self._last_batch: BatchInfo | None = None
         self._given: dict[str, Any] = {}
         """The loaders that are in use, as the script gave them."""
-        self._untracked = Untracked(self.run.agreement.tell)
-        self._generators_at_break: dict[str, Any] | None = None
+        self._announced: list[int | None] = []
         self._early_rows: list[dict[str, Any]] = []
-        self._has_left_loop, self._is_saved = False, True
+        self._validated_weights: str | None = None
+        self._is_saved = True
+        self._may_read_ahead = False
+        """Whether a pass has begun with a batch in which nothing was trained."""
+        self._untracked = Untracked(self.run.agreement.tell)
         self.trial.callbacks[KEY] = _MemoKeeper(self._remember)
 
     @cached_property
@@ -134,11 +139,15 @@ class ScriptLoop(EngineObserver):
 
     @cached_property
     def _schedules(self) -> ScriptSchedules:
-        return ScriptSchedules(self.loop.session, self.memo.spans, self.lengths)
+        return ScriptSchedules(self.loop.session, self.memo.spans, self.trial.lengths)
 
     @property
     def has_begun(self) -> bool:
         return "loop" in vars(self)
+
+    @property
+    def _is_in_batch(self) -> bool:
+        return bool(self._batch and not self._batch.is_left)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -174,8 +183,7 @@ class ScriptLoop(EngineObserver):
                 yield epoch
             except GeneratorExit:
                 if self._is_in_loop and self._place.loop == number:
-                    self._has_left_loop = True
-                    self._generators_at_break = randomness.get_state(self._context.device)
+                    self._left_loop_with = randomness.get_state(self._context.device)
                 raise
             if self._place.loop != number or not self._is_in_loop:
                 raise HarnessError(
@@ -190,7 +198,7 @@ class ScriptLoop(EngineObserver):
         self.end_loop()
         self.run.engine.track_parameters()
         self._place, self._is_in_loop = ScriptPlace(self._place.loop + 1), True
-        self.lengths.append(count)
+        self.trial.lengths.append(count)
         first, end = 0, _FOR_GOOD if count is None else count
         if stored := self.pending:
             first = stored.place.epoch if stored.place.loop == self._place.loop else _FOR_GOOD
@@ -214,12 +222,14 @@ class ScriptLoop(EngineObserver):
         if not self._is_in_loop:
             return
         self._end_epoch()
-        self._is_in_loop = self._has_left_loop = False
+        self._is_in_loop = False
         self._keep_generators(f"after loop {self._place.loop}")
         if self.pending:
             if self.pending.place.loop <= self._place.loop:
                 self._refuse_place()
             return
+        if self.ending and self.memo.is_after_loop:
+            return  # The run ended in an earlier loop, from which a longer one would go on.
         self._flush()
         self.loop.reporter.report()
         self.memo.place = self._place if is_complete else ScriptPlace(self._place.loop, _FOR_GOOD)
@@ -241,12 +251,12 @@ class ScriptLoop(EngineObserver):
 
     def shares(self, loader: Any) -> Generator[Share, None, None]:
         """Outside `epochs`, this is a loop of one epoch."""
-        if self._pass and self._batch and not self._batch.is_left:
+        if self._is_in_batch:
             raise HarnessError(
                 f"{user_line()}: `context.batches` was called inside another loop over it. Draw "
                 "from one loader at a time, whose samples hold both parts."
             )
-        if self._is_in_epoch and not self._has_left_loop:
+        if self._is_in_epoch and not self._left_loop_with:
             return (yield from self._shares_of_pass(loader))
         if self.ending:
             self.leave()
@@ -288,15 +298,15 @@ class ScriptLoop(EngineObserver):
         self._schedules.start(here := self._schedules.span_from(place.epoch))
         if not self.run.job.test:
             loop.total_batches = self._schedules.end_of(here)
+        if self._announced[-1:] != [loop.total_batches]:
+            loop.announce(is_again=bool(self._announced))
+            self._announced.append(loop.total_batches)
         if self.run.collectives.rank == 0:
             self._untracked.look(loop.session.held.look)
-        if not self._is_announced:
-            self._is_announced = True
-            loop.announce()
-        self._tell_of_settings()
+        notices.tell_of_settings(self.run)
         self._start_training()
         self.ending = "completed" if loop.has_run_its_length() else None
-        self._pass = _Pass(None, progress.epoch, progress.batches)
+        self._pass = _Pass(progress.epoch)
         loop.reporter.restart_clock()
 
     def next_batch(self) -> Share | None:
@@ -307,6 +317,7 @@ class ScriptLoop(EngineObserver):
             return None
         current.is_between_batches = False
         if not self.holds_checkpoints:
+            self._check_validated_weights()
             self.ending = loop.do_what_is_due()
         if self.ending == "interrupted":
             loop.checkpoint()
@@ -319,8 +330,9 @@ class ScriptLoop(EngineObserver):
                 raise loop.lack_of_data()
             return None
         info = loop.begin_batch(share)
-        if share.ends_epoch and self._place.epoch + 1 == self.lengths[-1]:
+        if share.ends_epoch and self._place.epoch + 1 == self.trial.lengths[-1]:
             info = info._replace(is_last=True)
+        self._last_batch = info
         share = share._replace(data=loop.session.to_device(share.data))
         with ExitStack() as stack:
             means = stack.enter_context(state.on_share(share.samples, share.total_samples))
@@ -336,17 +348,16 @@ class ScriptLoop(EngineObserver):
             batch.surroundings.__exit__(GeneratorExit, GeneratorExit(), None)
 
     def end_batch(self) -> None:
-        batch, self._batch, engine = self._batch, None, self.run.engine
-        if not (batch and self._pass):
+        batch, self._batch, engine, current = self._batch, None, self.run.engine, self._pass
+        if not (batch and current):
             return
-        if not batch.is_left:
-            batch.surroundings.close()
-        elif engine.has_worked:
-            engine.end_batch()
-        else:
+        if batch.is_left and not engine.has_worked:
             return  # as after `if step == limit: break`
-        self._last_batch, self._is_saved = batch.info, False
-        self._pass.is_over = batch.share.ends_epoch
+        self._close_windows(engine.end_batch if batch.is_left else batch.surroundings.close)
+        if not current.has_trained:
+            current.has_trained = engine.has_worked
+            self._may_read_ahead |= not current.has_trained
+        current.is_over, self._is_saved = batch.share.ends_epoch, False
         self.loop.end_batch(batch.share, batch.metrics, batch.means)
         self.ending = self.ending or self.loop.after_batch(batch.share.ends_epoch)
 
@@ -354,13 +365,15 @@ class ScriptLoop(EngineObserver):
         """One that is cut short still counts as an epoch."""
         self.end_batch()
         current, self._pass, progress = self._pass, None, self.run.progress
+        if current and current.is_over and not current.has_trained:
+            notices.tell_of_idle_pass(self.run)
         if not (current and current.shares) or progress.epoch != current.epoch:
             return
         loop = self.loop
         progress.cut_epoch_short()
         loop.session.callbacks.call("on_training_epoch_end", current.epoch)
         loop.owes_checkpoint |= loop.checkpoints.is_due(ended_epoch=True)
-        if self._place.epoch + 1 == self.lengths[-1] or loop.has_run_its_length():
+        if self._place.epoch + 1 == self.trial.lengths[-1] or loop.has_run_its_length():
             self._flush()
         self._step_schedulers()
         if loop.has_run_its_length():
@@ -368,11 +381,15 @@ class ScriptLoop(EngineObserver):
 
     def on_step(self, optimizer: ManagedOptimizer) -> None:
         self._schedules.tell_if_run_out(optimizer.name)
+        if self._is_closing_window or self._is_in_batch:
+            return
         if self._pass and self._pass.is_between_batches:
             raise HarnessError(
                 f"{user_line()} steps optimizer {optimizer.name!r} after `context.validate`, which "
                 "has ended the batch. Validate at the end of the loop's body."
             )
+        if optimizer.position.length > 1 or self._may_read_ahead:
+            notices.tell_of_step_outside(self.run, optimizer.name)
 
     def _on_late_optimizer(self, optimizer: ManagedOptimizer) -> None:
         if self._pass:
@@ -386,8 +403,16 @@ class ScriptLoop(EngineObserver):
             each.position.start < batches < each.position.end for each in engine.optimizers
         )
         if is_open and self._last_batch:
-            engine.flush(self._last_batch)
+            self._close_windows(partial(engine.flush, self._last_batch._replace(index=batches - 1)))
             self._step_schedulers()
+
+    def _close_windows(self, close: Callable[[], None]) -> None:
+        """The steps that this takes are not the script's own."""
+        self._is_closing_window = True
+        try:
+            close()
+        finally:
+            self._is_closing_window = False
 
     def _step_schedulers(self) -> None:
         for scheduler in self.run.schedulers:
@@ -423,8 +448,8 @@ class ScriptLoop(EngineObserver):
         Otherwise go through `loop.validation.shares()` inside `loop.validation.evaluating()`, or
         find the metrics in any other way, and call `end_validation`.
         """
-        loop, is_in_batch = self.loop, bool(self._batch and not self._batch.is_left)
-        if self._has_left_loop:
+        loop, is_in_batch = self.loop, self._is_in_batch
+        if self._left_loop_with:
             self.end_loop()
         elif self._batch and not is_in_batch:
             self.end_pass()
@@ -445,11 +470,24 @@ class ScriptLoop(EngineObserver):
         """Record the metrics, which are the same on all ranks, and let the searcher judge them."""
         loop, found = self.loop, {name: plain(value) for name, value in metrics.items()}
         loop.judge(dict(found))
-        self._is_saved = False
+        self._is_saved, self._validated_weights = False, self._digest_of_weights()
         if loop.agrees_to_stop():
             self.ending = self.ending or "stopped"
         loop.reporter.restart_clock()
         return self._kept(found)
+
+    def _check_validated_weights(self) -> None:
+        """Before a checkpoint is given the metric: the script may have pruned or loaded since."""
+        validated, self._validated_weights = self._validated_weights, None
+        progress, metric = self.run.progress, self.run.config.searcher.metric
+        if validated and validated != self._digest_of_weights():
+            progress.validated_at = None
+            if metric in progress.metrics and progress.metrics[metric] == progress.best_metric:
+                self.run.agreement.tell("not the validated", notices.NOT_THE_VALIDATED)
+
+    def _digest_of_weights(self) -> str:
+        weights = self.run.engine.named_parameters().values()
+        return "".join(Summary(each).digest for each in weights)
 
     def _kept(self, metrics: dict[str, Any]) -> dict[str, Any]:
         memo = self.memo
@@ -474,19 +512,19 @@ class ScriptLoop(EngineObserver):
                 parameter.requires_grad = name not in stored.frozen
         self.pending = None
         if self.run.collectives.rank == 0 and not stored.is_after_loop:
-            walk, is_in_epoch = (
-                self.loop.session.held.look(),
-                self.run.progress.batches_in_epoch > 0,
+            walk = self.loop.session.held.look()
+            self._untracked.at_resume(
+                stored.untracked, walk, self.run.progress.batches_in_epoch > 0
             )
-            self._untracked.at_resume(stored.untracked, walk, is_in_epoch)
 
     def _keep_generators(self, key: str) -> None:
         """Code that a resumed script runs again from here draws what it drew the first time."""
         collectives, device = self.run.collectives, self._context.device
-        own, self._generators_at_break = self._generators_at_break, None
+        own, self._left_loop_with = self._left_loop_with, None
         if not self.pending:
             gathered = collectives.gather_object(own or randomness.get_state(device))
-            self.memo.generators[key] = gathered or []
+            kept = [each for each in self.memo.generators.items() if each[0] != key]
+            self.memo.generators = dict([*kept[1 - _MOST_GENERATORS :], (key, gathered or [])])
         elif states := self.memo.generators.get(key):
             randomness.set_state(states[collectives.rank % len(states)], device)
 
@@ -502,6 +540,7 @@ class ScriptLoop(EngineObserver):
     def save(self) -> None:
         """After a loop, unless nothing has been trained or validated since the last time."""
         if self._is_training and not (self._is_saved or self.holds_checkpoints):
+            self._check_validated_weights()
             self.loop.note_ending(self.ending)
             self.loop.checkpoint()
             self._is_saved = True
@@ -521,51 +560,21 @@ class ScriptLoop(EngineObserver):
         raise Interrupted
 
     def _finish(self) -> None:
-        if not self.has_begun:
-            return self._tell_of_no_batches()
-        self.end_loop()
-        if self.pending:
-            self._refuse_place()
-        self.save()
-        self._tell_of_settings()
-        self._tell_of_ending()
-        self._host.outcome = self.loop.outcome(self.ending or "completed")
-
-    # What the user is told
-
-    def _tell_of_settings(self) -> None:
-        config, progress, tell = self.run.config, self.run.progress, self.run.agreement.tell
-        searcher = config.searcher
-        # ASHA sets a period of its own.
-        has_period = config.min_validation_period and searcher.name != "adaptive_asha"
-        if has_period or config.perform_initial_validation:
-            key = "min_validation_period" if has_period else "perform_initial_validation"
-            tell("validations", f"{key} has no effect: a script calls `context.validate` itself.")
-        is_judged = progress.best_metric is not None or searcher.metric in progress.metrics
-        if progress.metrics and not is_judged:
-            text = (
-                f"searcher.metric is {searcher.metric!r}, but validation has given only "
-                f"{', '.join(map(str, progress.metrics))}. Without it, no checkpoint is the best."
-            )
-            tell("searcher's metric", text)
-
-    def _tell_of_no_batches(self) -> None:
-        if self.run.engine.optimizers:
-            self.run.notify(
-                "the script took no batch from `context.batches`, so none was cut among ranks, "
-                "counted or checkpointed. Loop over `context.batches(loader)`."
-            )
-
-    def _tell_of_ending(self) -> None:
-        run, length = self.run, self.run.config.searcher.max_length
-        if not run.progress.batches or run.job.test or self.ending == "stopped":
-            return
-        self.loop.session.tell_of_unbuilt()
-        if not (length.is_open or self.ending or self.memo.place.epoch == _FOR_GOOD):
-            run.notify(
-                f"the script ended before searcher.max_length, which is {length.value} "
-                f"{length.unit}. To train for that long, give `context.epochs()` no number."
-            )
+        run = self.run
+        if self.has_begun:
+            self.end_loop()
+            if self.pending:
+                self._refuse_place()
+            self.save()
+            self._host.outcome = self.loop.outcome(self.ending or "completed")
+        notices.tell_of_settings(run)
+        if not run.progress.batches:
+            if run.engine.optimizers and not run.progress.metrics:
+                run.notify(notices.NO_BATCHES)
+        elif not run.job.test and self.ending != "stopped":
+            self.loop.session.tell_of_unbuilt()
+            if not (self.ending or self.memo.place.epoch == _FOR_GOOD):
+                notices.tell_of_short_run(run)
 
 
 class _MemoKeeper(Callback):

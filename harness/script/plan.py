@@ -7,11 +7,11 @@ from harness.collectives import SingleProcess
 from harness.errors import HarnessError
 from harness.job import Event, Job
 from harness.project import enter_project
-from harness.script.context import ScriptContext
 from harness.script.host import Enough, ScriptHost, run_script
 from harness.training.loop import Loop
 from harness.training.offline import Plan, plan_of
 from harness.training.run_state import RunState
+from harness.training.script_trial import ScriptTrial
 
 
 def describe_script(job: Job) -> Plan:
@@ -21,8 +21,8 @@ def describe_script(job: Job) -> Plan:
     class PlanningLoop(Loop):
         """Ends the script in place of announcing that it trains."""
 
-        def announce(self) -> NoReturn:
-            epochs = cast(ScriptContext, self.session.context).script.lengths[-1]
+        def announce(self, is_again: bool = False) -> NoReturn:
+            epochs = cast(ScriptTrial, self.session.trial).lengths[-1]
             plans.append(replace(plan_of(self.session, self.total_batches, events), epochs=epochs))
             raise Enough
 

@@ -20,6 +20,7 @@ class ScriptProject(Project):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__(experiment)
         self.work = _train
+        refuse_micro_batches(experiment)
         try:
             command = ScriptCommand.parse(experiment.config.entrypoint or "")
         except Problem as problem:
@@ -36,6 +37,18 @@ class ScriptProject(Project):
         if config.searcher.max_length.is_open and plan.epochs:
             config = amend(config, {"searcher.max_length": {"epochs": plan.epochs}})
         return config, plan
+
+
+def refuse_micro_batches(experiment: Experiment) -> None:
+    for values in experiment.points_to_check():
+        if experiment.resolve(values).optimizations.micro_batch_size:
+            raise experiment.error(
+                ("optimizations", "micro_batch_size"),
+                "a script's loop body cannot be run once for each piece. To save memory, give the "
+                "loader a smaller batch_size and set optimizations.aggregation_frequency; for the "
+                "same bits on any number of ranks, write a `harness.Trial`",
+                values,
+            )
 
 
 def _train(*arguments: Any) -> Outcome:

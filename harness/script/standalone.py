@@ -37,8 +37,10 @@ from harness.runs import RunFolder
 from harness.runs.lock import LOCK_FILE, lock_folder
 from harness.runs.paths import existing_or_expanded
 from harness.script.host import ScriptHost, current_host, hosting
+from harness.script.project import refuse_micro_batches
 from harness.system import temporary_environment
 from harness.training.run_state import RunState
+from harness.training.threads import settled_threads
 
 Settings = str | os.PathLike[str] | Mapping[str, Any] | None
 _FLAGS_AS_ARGUMENTS = {"--resume": "`resume=True`", "--output": "`output=`"}
@@ -77,6 +79,7 @@ def by_itself(
     """Joins the ranks and heeds signals. Rank 0 holds the folder, and writes record and report."""
     if resume and output is None:
         raise UsageError("`resume=True` needs the folder: add `output=`.")
+    refuse_micro_batches(experiment)
     config = experiment.config
     resumed = Path(existing_or_expanded(output)) if resume and output is not None else None
     prepare_for_restarts(Placement.from_config(config), resumed)
@@ -101,6 +104,7 @@ def by_itself(
             host = ScriptHost(RunState(claimed, collectives, observer), is_managed=False)
         if collectives.rank == 0:
             stack.enter_context(_recording(host, folder, display))
+        stack.enter_context(settled_threads(host.run))
         yield stack.enter_context(hosting(host))
 
 

@@ -315,7 +315,7 @@ class Loop:
         is_validated = self.session.is_script or progress.validated_at == progress.batches
         return "completed" if self.has_run_its_length() and is_validated else None
 
-    def announce(self) -> None:
+    def announce(self, is_again: bool = False) -> None:
         session, collectives = self.session, self.state.collectives
         self.state.emit(
             Started(
@@ -326,6 +326,7 @@ class Loop:
                 total_batches=self.total_batches,
                 batches_per_epoch=session.training_feed.batches_per_epoch,
                 shared_memory=collectives.local_sums is not None,
+                is_again=is_again,
             )
         )
 

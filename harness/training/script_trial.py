@@ -19,6 +19,8 @@ class ScriptTrial(Trial):
         self.callbacks: dict[str, Callback] = {}
         self.names: dict[int, str] = {}
         """What the script's variables call its objects, by their ids."""
+        self.lengths: list[int | None] = []
+        """The epochs that each of its loops has asked for."""
         self.loader: Any = None
         self.reducer: Reducer | Mapping[str, Reducer] = Reducer.AVG
 

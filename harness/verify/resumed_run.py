@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from harness.collectives import Collectives
+from harness.collectives.agreement import Request
 from harness.job import Ending, Event, Job, Notice
 from harness.optim import BatchInfo, fingerprint
 from harness.project import enter_project
@@ -15,6 +16,7 @@ from harness.script.host import Enough, ScriptHost, run_script
 from harness.training.data.batches import Share, digest
 from harness.training.data.cutting import own_data
 from harness.training.loop import Loop
+from harness.training.periods import Recurring
 from harness.training.run_state import RunState
 from harness.training.session import Session, open_session
 from harness.verify.names import Names
@@ -59,6 +61,7 @@ class _ShortLoop(Loop):
 
     def __init__(self, session: Session, run: RunSpec) -> None:
         super().__init__(session)
+        self.checkpoints = Recurring(session, None, Request.CHECKPOINT)  # A script has a default.
         self._steps, self._validates = run.steps, run.validates
         self.threads = torch.get_num_threads()
         self.digests: dict[int, list[bytes]] = {}

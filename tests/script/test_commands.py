@@ -73,7 +73,7 @@ def test_one_run_goes_from_launcher_to_launcher_through_a_fault_under_each():
     assert (code, other) == (130, (130, "")), output
     assert "in 2 ranks over Horovod" in output
     assert "from the checkpoint at batch 4" in output
-    assert (record()["state"], record()["batches"]) == ("interrupted", 9)
+    assert (record()["state"], record()["batches"]) == ("interrupted", 8)
 
     horovodrun = [BIN / "horovodrun", "--gloo", "-np", "2"]
     code, output = finish(start([*horovodrun, *SCRIPT], FAULT="raise:13"))
@@ -98,13 +98,13 @@ def test_harness_run_restarts_it_in_the_commands_folder(monkeypatch):
     assert not Path("run").exists()
     assert_has_the_serial_weights()
     with pytest.raises(harness.UsageError, match="run it with `initial_weights`"):
-        harness.evaluate("mine")
+        harness.load_trial("mine")
 
 
 def test_asha_stops_its_poor_trials():
     searcher = {"name": "adaptive_asha", "max_trials": 4, "max_concurrent_trials": 1}
     searcher |= {"max_length": {"epochs": 4}, "mode": "aggressive", "divisor": 2}
-    rates = {"lr": {"type": "log", "minval": -3, "maxval": -1}}
+    rates = {"lr": {"type": "log", "minval": -3, "maxval": -1, "base": 10}}
     result = harness.run(EXPERIMENT | {"searcher": searcher, "hyperparameters": rates})
     assert (result.best.state, result.best.batches) == ("completed", 20)
     stopped = [trial.batches for trial in result.trials if trial.state == "stopped"]
@@ -122,7 +122,9 @@ def test_check_shows_the_scripts_length_and_trains_nothing():
 @pytest.mark.slow
 def test_verify_passes_the_ranks_and_finds_a_variable_that_resuming_loses():
     result = command("verify", "--steps", "2", entrypoint="python train.py --forgetful")
-    print(result.output)
+    verdicts = re.findall(r"(?m)^\S.*: (\w+ \w+)$", result.output)
+    assert verdicts == ["same weights", "same metrics", "same weights", "different bits"]
+    assert "Resumed after batch 7" in result.output
     assert result.exit_code == 1
     assert "give it to `context.track`" in " ".join(result.output.split())
     assert not Path("final.pt").exists()
@@ -150,3 +152,12 @@ def test_a_seed_from_before_init_is_kept():
     torch.manual_seed(5)
     with harness.init():
         assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(5))
+
+
+def test_micro_batches_are_refused_before_anything_starts():
+    pieces = {"optimizations": {"micro_batch_size": 4}}
+    with pytest.raises(harness.UsageError, match="aggregation_frequency"):
+        harness.run(EXPERIMENT | pieces)
+    with pytest.raises(harness.UsageError, match="aggregation_frequency"), harness.init(pieces):
+        pass
+    assert not Path("runs").exists()

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 import harness
 from harness.collectives import SingleProcess
+from harness.training.data.batches import mark_last
 from tests.caching import once
 from tests.exactness import serial
 from tests.exactness.patterns import Plain, SamAsClosure, mlp
@@ -148,6 +149,12 @@ def test_the_best_checkpoint_has_the_weights_that_were_validated(tmp_path):
     assert (ran.outcome.metrics, ran.notices) == ({"loss": 1.0, "test_loss": -1.0}, [])
 
 
+def test_initial_weights_are_there_for_a_validation_before_the_loop(tmp_path):
+    trained = run_script(SingleProcess(), partial(plain, 1), folder=tmp_path)
+    ran = alone(lambda context: Parts(context).validate(), {"initial_weights": str(tmp_path)})
+    assert (ran.found, ran.notices) == (trained.outcome.metrics["loss"], [])
+
+
 # Schedules
 
 
@@ -257,9 +264,26 @@ def second_loop_of_a_schedule(context):
         context.step_optimizer(context.optimizers[0])
 
 
+def reads_ahead(context):
+    parts = Parts(context)
+    for batch, _ in mark_last(context.batches(parts.loader)):
+        parts.train(batch)
+
+
+def prunes_after_validating(context):
+    parts = Parts(context)
+    for _ in context.epochs(1):
+        parts.train_epoch()
+        parts.validate()
+        parts.model[0].weight.data[0] = 0
+
+
 @pytest.mark.parametrize(
     ("script", "config", "words"),
     [
+        (reads_ahead, {}, "steps optimizer 'optimizer_0' outside the body"),
+        (prunes_after_validating, {}, "does not count as the best"),
+        (lambda context: list(context.batches(Parts(context).loader)), {}, "nothing was trained"),
         (partial(plain, 1), {"searcher": {"max_length": {"epochs": 2}}}, "ended before searcher"),
         (partial(plain, 1), {"searcher": {"metric": "error"}}, "has given only loss"),
         (partial(plain, 1), {"min_validation_period": {"batches": 2}}, "has no effect"),
@@ -368,7 +392,9 @@ LOADERS = {
 
 def with_loader(make, context):
     parts = Parts(context)
-    parts.train_epoch(make(context))
+    parts.train_epoch(loader := make(context))
+    if not isinstance(loader.dataset, Stream):
+        assert context.count_steps(loader, epochs=2) == 2 * len(context.batches(loader)) == 6
     return parts.weights()
 
 

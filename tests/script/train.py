@@ -45,11 +45,11 @@ with harness.init(SETTINGS, output="run", resume=True) as context:
         for batch in context.batches(loader):
             first_batch = context.get_initial_batch()
             strike(context)
-            if "--forgetful" in sys.argv:
-                decay["factor"] *= 0.9
             (loss_of(batch)["loss"] * decay["factor"]).backward()
             optimizer.step()
             optimizer.zero_grad()
+            if "--forgetful" in sys.argv and context.current_train_batch() % 3 == 2:
+                decay["factor"] *= 0.9
         context.validate(loader, loss_of)
     if context.distributed.rank == 0:
         torch.save([p.detach() for p in model.parameters()], Path("final.pt"))
