@@ -16,7 +16,7 @@ from harness.script.loaders import for_this_rank
 from harness.script.loop import ScriptLoop
 from harness.script.standalone import Settings, attach
 from harness.training.callbacks import Callback
-from harness.training.context import TrialContext
+from harness.training.context import Model, TrialContext
 from harness.training.data.batches import length_of
 from harness.training.data.feed import described
 from harness.training.data.loader import set_batch_sizes
@@ -105,6 +105,13 @@ class ScriptContext(TrialContext):
             setattr(script.trial.tracked, name, value)
             if script.has_begun:
                 script.loop.session.held.take_tracked(name)
+
+    def wrap_model(self, model: Model) -> Model:
+        known = len(self.models)
+        super().wrap_model(model)
+        if self.script.has_begun and len(self.models) > known:
+            self.script.loop.session.held.take_latest_model()
+        return model
 
     def wrap_learner(self, learn: T) -> T:
         """Make a fastai `Learner` train through this context. Returns the same object."""

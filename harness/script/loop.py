@@ -317,7 +317,8 @@ class ScriptLoop(EngineObserver):
             return None
         current.is_between_batches = False
         if not self.holds_checkpoints:
-            self._check_validated_weights()
+            if self._forget_outdated_validation():
+                notices.tell_of_changed_weights(state)
             self.ending = loop.do_what_is_due()
         if self.ending == "interrupted":
             loop.checkpoint()
@@ -476,14 +477,12 @@ class ScriptLoop(EngineObserver):
         loop.reporter.restart_clock()
         return self._kept(found)
 
-    def _check_validated_weights(self) -> None:
-        """Before a checkpoint is given the metric: the script may have pruned or loaded since."""
+    def _forget_outdated_validation(self) -> bool:
+        """Or a checkpoint would get its metric, though the script has pruned or loaded since."""
         validated, self._validated_weights = self._validated_weights, None
-        progress, metric = self.run.progress, self.run.config.searcher.metric
-        if validated and validated != self._digest_of_weights():
-            progress.validated_at = None
-            if metric in progress.metrics and progress.metrics[metric] == progress.best_metric:
-                self.run.agreement.tell("not the validated", notices.NOT_THE_VALIDATED)
+        if is_outdated := bool(validated and validated != self._digest_of_weights()):
+            self.run.progress.validated_at = None
+        return is_outdated
 
     def _digest_of_weights(self) -> str:
         weights = self.run.engine.named_parameters().values()
@@ -540,7 +539,7 @@ class ScriptLoop(EngineObserver):
     def save(self) -> None:
         """After a loop, unless nothing has been trained or validated since the last time."""
         if self._is_training and not (self._is_saved or self.holds_checkpoints):
-            self._check_validated_weights()
+            self._forget_outdated_validation()
             self.loop.note_ending(self.ending)
             self.loop.checkpoint()
             self._is_saved = True

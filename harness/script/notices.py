@@ -7,7 +7,7 @@ NO_BATCHES = (
     "the script took no batch from `context.batches`, so none was cut among ranks, counted or "
     "checkpointed. Loop over `context.batches(loader)`."
 )
-NOT_THE_VALIDATED = (
+_CHANGED_WEIGHTS = (
     "the weights changed between the best validation and its checkpoint, which therefore does not "
     "count as the best. Validate after the change."
 )
@@ -29,6 +29,12 @@ def tell_of_idle_pass(run: RunState) -> None:
 
 def tell_of_step_outside(run: RunState, optimizer: str) -> None:
     run.agreement.tell("step outside", _OUTSIDE.format(user_line(), optimizer))
+
+
+def tell_of_changed_weights(run: RunState) -> None:
+    value = run.progress.metrics.get(run.config.searcher.metric)
+    if value is not None and value == run.progress.best_metric:
+        run.agreement.tell("changed weights", _CHANGED_WEIGHTS)
 
 
 def tell_of_settings(run: RunState) -> None:

@@ -106,6 +106,15 @@ def two_loops(context):
     return parts.weights(), [p.detach() for p in average.parameters()]
 
 
+def a_second_model(context):
+    first = Parts(context)
+    first.train_epoch()
+    second = Parts(context, copy.deepcopy(first.model))
+    for _ in context.epochs(2):
+        second.train_epoch()
+    return first.weights(), second.weights()
+
+
 def breaks(context):
     parts = Parts(context)
     for epoch in context.epochs(9):
@@ -181,6 +190,7 @@ def draws_at_random(context):
 WITH_SERIAL_TWIN = [
     code_around_each_epoch,
     two_loops,
+    a_second_model,
     breaks,
     two_passes_in_an_epoch,
     without_epochs,

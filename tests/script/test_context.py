@@ -272,7 +272,7 @@ def reads_ahead(context):
 
 def prunes_after_validating(context):
     parts = Parts(context)
-    for _ in context.epochs(1):
+    for _ in context.epochs(2):
         parts.train_epoch()
         parts.validate()
         parts.model[0].weight.data[0] = 0

@@ -120,6 +120,10 @@ class HeldState:
         slots = self._baseline.rebase(self.look(), f"{_TRACKED}.{name}")
         self._baseline.kept |= {n for n, s in slots.items() if not s.home and can_store(s.value)}
 
+    def take_latest_model(self) -> None:
+        """A script has wrapped it since the run began."""
+        self._baseline.rebase(self.look(), f"model_{len(self._run.engine.models) - 1}")
+
     def change_loader(self, loader: Any, feed: Feed) -> None:
         """A script has given its first loader, or another."""
         self._loader = self._loaders[LOADER] = loader
