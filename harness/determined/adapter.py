@@ -8,7 +8,7 @@ from typing import Any
 from harness.determined import checkpoints, data
 from harness.determined.callbacks import AdaptedCallback
 from harness.determined.context import PyTorchTrialContext
-from harness.determined.errors import InvalidExperimentException
+from harness.determined.errors import InvalidExperimentException, refuse_build_model
 from harness.determined.trial import PyTorchCallback, PyTorchTrial
 from harness.errors import UsageError
 from harness.training.callbacks import Callback, overrides
@@ -22,6 +22,7 @@ def adapt(trial: Any, context: PyTorchTrialContext) -> Trial:
     name = type(trial).__name__
     if not isinstance(trial, PyTorchTrial):
         raise UsageError(f"entrypoint: {name} is not a subclass of `pytorch.PyTorchTrial`.")
+    refuse_build_model(trial, context.models)
     if not context.optimizers:
         raise InvalidExperimentException(
             f"{name} has no optimizer. Call `context.wrap_optimizer` in its constructor."

@@ -1,6 +1,6 @@
 """`determined.errors`, and the way that what we lack is refused."""
 
-from inspect import signature
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from harness.errors import HarnessError, UsageError
@@ -8,7 +8,7 @@ from harness.project import ObjectNotFound
 
 _SUPPORTED = "only PyTorchTrial, the Core API and DetCallback are"
 BUILD_MODEL = (
-    "it went with Determined 0.13. Call `context.wrap_model` and `wrap_optimizer` in the trial's "
+    "Determined dropped it in 0.14. Call `context.wrap_model` and `wrap_optimizer` in the trial's "
     "constructor; that trial loads the old checkpoints"
 )
 
@@ -28,9 +28,9 @@ class Unsupported(ObjectNotFound, ImportError):
         super().__init__(f"{name} is not supported: {advice}. See docs/from-determined.md.")
 
 
-def refuse_build_model(trial: Any) -> None:
-    """Until 0.12, Determined built the model and the optimizer, and passed the model around."""
-    if hasattr(trial, "build_model") and "model" in signature(trial.train_batch).parameters:
+def refuse_build_model(trial: Any, models: Sequence[Any]) -> None:
+    """Before 0.14, Determined built the model and the optimizer, and passed the model around."""
+    if hasattr(trial, "build_model") and not models:
         raise Unsupported("Determined's build_model API", BUILD_MODEL)
 
 

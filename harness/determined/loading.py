@@ -109,7 +109,6 @@ def _build(
 ) -> Any:
     stored = checkpoints.read(os.fspath(path))
     if make:
-        refuse_build_model(make)
         trial = make(context, **options)
     elif refusal := read_usage(source.trial, source.code).refusal:
         raise refusal
@@ -121,8 +120,8 @@ def _build(
         )
     else:
         with import_from_path(source.code):
-            refuse_build_model(found := import_object(source.trial))
-            trial = found(context, **options)
+            trial = import_object(source.trial)(context, **options)
+    refuse_build_model(trial, context.models)
     checkpoints.load_models(context.models, stored, os.fspath(path))
     return trial
 

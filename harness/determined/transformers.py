@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -13,6 +14,7 @@ from harness.errors import HarnessError, UsageError
 
 __all__ = ["DetCallback"]
 
+_EVENTS = re.compile(r"runs/[^/]+/events\.out\.")  # TensorBoard's, and not the harness's runs
 _TIMINGS = ("_runtime", "_per_second", "_compilation_time")
 _LONGEST_WAIT_TO_STOP = 100
 """Steps. Where the `Trainer` logs more often, it stops at a log, so that no mean loss is split."""
@@ -156,7 +158,7 @@ class DetCallback(TrainerCallback):
             args.output_dir,
             {"steps_completed": step, "trial_id": self.info.trial.trial_id},
             shard=True,
-            selector=lambda name: name.startswith((folder, "runs/")),
+            selector=lambda name: name.startswith(folder) or bool(_EVENTS.match(name)),
         )
 
     def on_train_end(

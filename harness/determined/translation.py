@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from harness.config import Problem
 from harness.config.fields import is_command
+from harness.config.models import Optimizations
 from harness.determined import entrypoint, keys
 from harness.determined.imports import standing_in
 from harness.determined.origin import Origin, Use, locate
@@ -92,13 +93,11 @@ def translate(
     if command.trial:
         raw["entrypoint"] = command.trial
         translation.variables += [f"{name}={value}" for name, value in command.variables.items()]
-    elif has_trial:
-        pass
-    elif not command.is_module and not (home / command.argv[0]).is_file():
+    elif command.argv and not command.is_module and not (home / command.argv[0]).is_file():
         raise Problem(("entrypoint",), f"{home / command.argv[0]} does not exist")
     elif translation.has_own_loop:
         _settle_own_loop(raw, translation, command, usage)
-    else:
+    elif not has_trial:
         _settle_length_of_fit(searcher, translation, overrides)
     keys.keep_text_literal(raw)
     return translation
@@ -136,7 +135,8 @@ def _settle_own_loop(
     searcher, settings = keys.section(raw, "searcher"), keys.section(raw, "optimizations")
     unread = [key for key in ("callbacks", "initial_weights", "optimizers") if raw.get(key)]
     unread += ["searcher.early_stopping"] * bool(searcher.get("early_stopping"))
-    unread += [f"optimizations.{key}" for key in settings]
+    defaults = Optimizations().model_dump()  # A run's own config.yaml spells them out.
+    unread += [f"optimizations.{key}" for key, x in settings.items() if x != defaults.get(key)]
     if unread:
         translation.notices += [f"Ignored, since the script has its own loop: {', '.join(unread)}."]
 

@@ -113,8 +113,11 @@ def _refusals(modules: dict[str, _Code], folder: Path) -> Iterator[Unsupported]:
 
 
 def _has_build_model_api(node: ast.AST) -> bool:
-    body = node.body if isinstance(node, ast.ClassDef) else []
-    methods = {each.name: each for each in body if isinstance(each, ast.FunctionDef)}
+    if not isinstance(node, ast.ClassDef) or "PyTorchTrial" not in str(
+        list(map(ast.unparse, node.bases))
+    ):
+        return False
+    methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
     if not methods.keys() >= {"build_model", "optimizer", "train_batch"}:
         return False
     return any(each.arg == "model" for each in methods["train_batch"].args.args)

@@ -29,6 +29,8 @@ RUNS = {
     },
     "signalled": [CONST, "data.signal_at=5"],
     "signalled'": [CONST],
+    "remote": [CONST, "checkpoint_storage.url=memory://store", "data.signal_at=5"],
+    "remote'": [CONST, "checkpoint_storage.url=memory://store"],
     "failed": [CONST, "data.fail_at=9"],
     "failed'": [CONST],
     "warm": [CONST, "searcher.source_checkpoint_uuid={scratch}/own loop", "data.signal_at=2"],
@@ -101,7 +103,13 @@ def test_a_script_with_its_own_group_gives_the_serial_weights(runs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "unbroken"), [("signalled", "own loop"), ("failed", "own loop"), ("paused", "Trainer")]
+    ("name", "unbroken"),
+    [
+        ("signalled", "own loop"),
+        ("remote", "own loop"),
+        ("failed", "own loop"),
+        ("paused", "Trainer"),
+    ],
 )
 def test_a_resumed_script_ends_as_an_unbroken_one(runs, name, unbroken):
     first, resumed = runs[name], runs[f"{name}'"]

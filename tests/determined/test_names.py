@@ -119,6 +119,9 @@ def test_load_trial_takes_determineds_checkpoint_unless_it_is_of_build_model(che
     (checkpoint / "code/model_def.py").write_text(f"from determined.pytorch import gone{OLD_TRIAL}")
     with pytest.raises(UsageError, match=r"build_model API \(model_def.py:2\) is not supported"):
         load_trial(checkpoint)
+    old = type("Old", (), {"__init__": lambda *_: None, "build_model": None})
+    with pytest.raises(UsageError, match="build_model API is not supported"):
+        pytorch.load_trial_from_checkpoint_path(checkpoint, trial_class=old)
     assert type(load_trial(checkpoint, project=PROJECT)).__name__ == "Clipped"
 
 
