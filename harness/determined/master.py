@@ -6,6 +6,8 @@ Its methods take and give plain values, so that `workers` can offer them to othe
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 import shutil
 from collections.abc import Callable, Iterable
@@ -20,6 +22,7 @@ from harness.determined.translation import Translation
 from harness.errors import HarnessError, InvalidHP
 from harness.job import Ending, Outcome, Progress, Started, Validated
 from harness.runs import RunFolder
+from harness.runs.files import to_strict_json
 from harness.runs.metrics import MetricsLog, read_metrics
 from harness.runs.summary import SEARCH_FILE, read_search
 from harness.training.run_state import RunState
@@ -68,6 +71,24 @@ class Master:
         """Set once `Trainer.fit` records the run."""
         self.serves_workers = False
         """Whether the script runs in other processes, while the ranks only wait for it."""
+
+    def earlier_outcome(self) -> Outcome | None:
+        """All ranks call it. Without a length in the file, only this tells that a run is done."""
+        record = self._folder.record() if self._is_chief else {}
+        ending = record.get("script_ending") or {}
+        outcome = None
+        if ending.get("settings") == self._settings and self._searcher.max_length.is_open:
+            self.notify(
+                "A trial has finished already, so its script is not run again. To go on, set "
+                "searcher.max_length or change a hyperparameter."
+            )
+            known = ("batches", "metrics", "checkpoint", "best_metric", "best_checkpoint")
+            outcome = Outcome(
+                ending["state"], **{key: record[key] for key in known if key in record}
+            )
+        elif ending:
+            self._folder.update(script_ending=None)
+        return self._run.collectives.broadcast_object(outcome)
 
     def connect(self, storage: str | None, logs_to_tensorboard: bool) -> None:
         """`core.init` was called with these."""
@@ -337,6 +358,10 @@ class Master:
         ending = self._stop.ending
         if ending != "interrupted":
             self._store.prune()
+        if ending != "interrupted" and not self._stop.rejection:
+            done = {"state": ending, "settings": self._settings}
+            metrics = next(reversed(self._validations.values()), {})
+            self._folder.update(script_ending=done, batches=self._steps, metrics=metrics)
         if self._validations and self._best_metric() is None and self._translation.is_managed:
             self._tell_of_missing_metric()
         record = self._folder.record()
@@ -348,6 +373,14 @@ class Master:
             best_metric=self._best_metric(),
             best_checkpoint=record.get("best_checkpoint"),
         )
+
+    @cached_property
+    def _settings(self) -> str:
+        """A digest, first taken before the script can change them in place."""
+        settings = json.dumps(
+            to_strict_json([self._run.config.hyperparameters, self._run.config.data])
+        )
+        return hashlib.sha256(settings.encode()).hexdigest()
 
     def _tell_of_missing_metric(self) -> None:
         names = dict.fromkeys(name for each in self._validations.values() for name in each)

@@ -36,6 +36,8 @@ def train(
     with enter_project(job.project):
         training = Training(translation, RunState(job, collectives, observer))
         master = training.master
+        if translation.has_own_loop and (earlier := master.earlier_outcome()):
+            return earlier
         with closing(training.context), closing(master):
             try:
                 with (

@@ -44,6 +44,13 @@ RUNS = {
     "wrong metric": [TRAINER, "searcher.metric=accuracy"],
     "wrong length": [TRAINER, "searcher.max_length={batches: 5}"],
     "plain": [CONST, "entrypoint=python3 plain.py {scratch}/plain.txt", TWO],
+    "done": [CONST, "entrypoint=python3 plain.py {scratch}/done.txt", "searcher.max_length=null"],
+    "done'": [
+        CONST,
+        "entrypoint=python3 plain.py {scratch}/done.txt",
+        "searcher.max_length=null",
+        "data.record={scratch}/done.json",
+    ],
     "waiting": [CONST, "entrypoint=python3 plain.py {scratch}/waiting.txt --wait", TWO],
     "launched": [CONST, *script_overrides("plain.py {scratch}/launched.txt", {}), TWO],
     "own workers": [CONST, "entrypoint=python3 own_workers.py", TWO],
@@ -170,6 +177,11 @@ def test_a_script_may_use_horovod_and_report_from_every_rank(tmp_path):
     run = run_all({"horovod": words}, tmp_path, ranks=2, backend="horovod")["horovod"]
     assert [row["metrics"] for row in run.rows] == [{"error": 3.0}, {"rank-1/error": 3.0}]
     assert run.outcome.best_metric == 3.0
+
+
+def test_a_finished_script_is_not_run_again(runs):
+    assert runs["done'"].outcome == runs["done"].outcome
+    assert len((runs["done"].folder.parent / "done.txt").read_text().split()) == 2  # one a rank
 
 
 def test_a_signal_ends_a_script_that_cannot_be_asked_to_stop(runs):
