@@ -19,7 +19,7 @@ from harness.optim import AccumulationSchedule, LossScaler, ManagedOptimizer
 from harness.training.compiling import compile_in_place
 from harness.training.data.batches import to_device
 from harness.training.data.lengths import foresee
-from harness.training.data.loader import set_batch_sizes
+from harness.training.data.loader import PerSlot, set_batch_sizes
 from harness.training.distributed import Ranks
 from harness.training.reducers import MetricReducer
 from harness.training.run_state import RunState
@@ -196,7 +196,8 @@ class TrialContext:
 
     def get_per_slot_batch_size(self) -> int:
         """This rank's share of the global batch. Shares may differ by one."""
-        return self._share_out(self.get_global_batch_size())
+        share = self._share_out(self.get_global_batch_size())
+        return PerSlot(share) if self._run.config.optimizations.has_fixed_pieces else share
 
     def count_steps(self, loader: Any, optimizer: Any = None) -> int:
         """The real optimizer steps of the whole run, if it trains on `loader`.

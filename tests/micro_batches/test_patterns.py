@@ -156,6 +156,7 @@ REFUSED, TOLD, TOLD_AND_DEPEND_ON_RANKS = (
 )
 # A refusal on one rank leaves the others waiting, so it is tried only where all come to it.
 ON_ONE_RANK = {"SkipsSomePieces", "ClosureThatReadsSelf", "BackwardWithNoStep", "NeverZeroed"}
+BATCHES = 9
 ACCUMULATING = "Plain", "UsedEarlyInWindow", "ZeroGradToZero", "Sparse", "WeightedByTokens", "Lbfgs"
 CASES = [(name, 1) for name in ALL] + [(name, 3) for name in ACCUMULATING]
 
@@ -163,7 +164,7 @@ CASES = [(name, 1) for name in ALL] + [(name, 3) for name in ACCUMULATING]
 @once
 def trained(ranks):
     cases = [case for case in CASES if ranks == 1 or case[0] not in ON_ONE_RANK]
-    jobs = {case: job(ALL[case[0]], case[1], micro_batch_size=2) for case in cases}
+    jobs = {case: job(ALL[case[0]], case[1], micro_batch_size=2, batches=BATCHES) for case in cases}
     return run_jobs(jobs, ranks, "torch")
 
 
@@ -179,6 +180,7 @@ def test_it_is_exact_told_or_refused(name, frequency):
     else:
         assert one.notices == three[0].notices == []
         if name != "DrawsRandomNumbers":  # whose generator is seeded for each step
-            assert_same_weights([one], serial.train(ALL[name], frequency), ALL[name].tolerance)
+            expected = serial.train(ALL[name], frequency, batches=BATCHES)
+            assert_same_weights([one], expected, ALL[name].tolerance)
     if name not in TOLD_AND_DEPEND_ON_RANKS:
         assert_same_weights(three, one.found, tolerance=0)

@@ -12,7 +12,7 @@ from harness.collectives import Collectives
 from harness.training.data.batches import Share, batch_length
 from harness.training.data.collation import Collated, Collation, is_empty
 from harness.training.data.cutting import Cutting, Pieces, Portion
-from harness.training.data.loader import DataLoader
+from harness.training.data.loader import DataLoader, PerSlot
 
 _UNCOUNTED = (
     "the `collate_fn` seems to leave out samples, but how many cannot be seen, so its batches "
@@ -78,12 +78,12 @@ class FeedContext:
 
     def shares(self, loader: DataLoader) -> list[int]:
         """Each rank's part of a full batch. All ranks call this."""
-        found = self.collectives.allgather_object((loader.batch_size or 0, loader.whole_batch_size))
-        shares, wholes = zip(*found, strict=True)
+        shares = self.collectives.allgather_object(int(loader.batch_size or 0))
+        is_own_size = not (self.is_training or isinstance(loader.batch_size, PerSlot))
         # A size of its own would make validation's batches, and so their sums, depend on the ranks.
-        if self.cutting and self.cutting.is_fixed and not (self.is_training or all(wholes)):
+        if self.cutting and self.cutting.is_fixed and is_own_size:
             return [max(shares), *[0] * (len(shares) - 1)]
-        return list(shares)
+        return shares
 
     def in_pieces(
         self, portion: Portion, load: Callable[[range], Collated], may_drop: bool, **options: Any

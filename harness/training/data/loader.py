@@ -19,6 +19,10 @@ def set_batch_sizes(sizes: dict[int, int]) -> None:
     _batch_sizes = sizes
 
 
+class PerSlot(int):
+    """A rank's share of the global batch, as against a number that equals it by chance."""
+
+
 @dataclass(eq=False, repr=False)
 class DataLoader:
     """Takes the arguments of torch's `DataLoader`.
