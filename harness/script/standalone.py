@@ -21,6 +21,7 @@ from harness.config import Config, Experiment, load
 from harness.config.amend import amend, as_single
 from harness.config.fields import is_command
 from harness.config.references import escaped
+from harness.devices import has_gpu
 from harness.errors import HarnessError, UsageError
 from harness.experiment import recap
 from harness.experiment.display import Display
@@ -44,6 +45,8 @@ from harness.training.threads import settled_threads
 
 Settings = str | os.PathLike[str] | Mapping[str, Any] | None
 _FLAGS_AS_ARGUMENTS = {"--resume": "`resume=True`", "--output": "`output=`"}
+_our_seed: int | None = None
+"""That an earlier run in this process has set, as in a notebook."""
 
 
 @contextmanager
@@ -129,8 +132,8 @@ def _load(source: Settings, overrides: Sequence[str]) -> Experiment:
 def _placement(config: Config) -> Placement:
     placement = replace(Placement.from_config(config), hosts=())
     if dist.is_initialized() and dist.get_world_size() > 1:  # The script has dealt out the GPUs.
-        own = int(os.environ.get("LOCAL_RANK", 0))
-        return replace(placement, backend="torch", gpus=(own,), share_gpus=True)
+        own = (int(os.environ.get("LOCAL_RANK", 0)),) if has_gpu() else None
+        return replace(placement, backend="torch", gpus=own, share_gpus=True)
     return placement
 
 
@@ -189,10 +192,12 @@ def _for_a_script(error: UsageError) -> UsageError:
 @contextmanager
 def _own_seed_kept(collectives: Collectives) -> Iterator[None]:
     """A script that has seeded torch draws what it would have drawn without the harness."""
-    # Unseeded, torch starts from 64 random bits.
-    has_seeded = collectives.broadcast_object(torch.initial_seed() < 2**32)
+    global _our_seed
+    seed = torch.initial_seed()  # 64 random bits, if nobody has seeded
+    has_seeded = collectives.broadcast_object(seed < 2**32 and seed != _our_seed)
     with randomness.preserved(collectives.device) if has_seeded else nullcontext():
         yield
+    _our_seed = None if has_seeded else torch.initial_seed()
     random.setstate(collectives.broadcast_object(random.getstate()))  # PCGrad shuffles with it.
 
 

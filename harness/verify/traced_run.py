@@ -98,7 +98,7 @@ def _make_session(run: RunSpec, state: RunState, context: TrialContext, trial: A
     return session
 
 
-class _Uncollated:
+class _LooseSamples:
     """A batch's samples, in a form that moving and pinning leave alone."""
 
     def __init__(self, samples: list[Any]) -> None:
@@ -128,7 +128,7 @@ class _UncollatedSession(_TracedSession):
             raise HarnessError("the loader yields finished batches, which cannot be made into one.")
         self._counting = self.feed_context("training")
         self._collation = self._counting.collation(loader.collate_fn)
-        return replace(loader, collate_fn=_Uncollated)
+        return replace(loader, collate_fn=_LooseSamples)
 
     def feed(self, loader: Any, purpose: str) -> Feed:
         if purpose != "training":

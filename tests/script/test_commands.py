@@ -154,6 +154,15 @@ def test_a_seed_from_before_init_is_kept():
         assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(5))
 
 
+def test_each_run_of_an_unseeded_script_in_one_process_draws_the_same():
+    torch.seed()
+    draws = []
+    for _ in range(2):
+        with harness.init():
+            draws.append(torch.rand(()))
+    assert draws[0] == draws[1]
+
+
 def test_micro_batches_are_refused_before_anything_starts():
     pieces = {"optimizations": {"micro_batch_size": 4}}
     with pytest.raises(harness.UsageError, match="aggregation_frequency"):
