@@ -35,6 +35,7 @@ from harness.training.loop import Loop
 from harness.training.metrics import held, plain
 from harness.training.reducers import Reducer
 from harness.training.script_trial import ScriptTrial
+from harness.training.state import SCRIPT_ADVICE
 
 _FOR_GOOD = sys.maxsize  # The epoch of a loop that the script has left by `break`.
 _MOST_GENERATORS = 16  # A script without `epochs` has a loop for each epoch.
@@ -503,6 +504,10 @@ class ScriptLoop(EngineObserver):
     def _restore(self) -> None:
         stored, engine = self.pending, self.run.engine
         assert stored
+        if missing := sorted(stored.spans.keys() - {each.name for each in engine.optimizers}):
+            raise UsageError(
+                f"the checkpoint's optimizer {missing[0]!r} is missing.{SCRIPT_ADVICE}"
+            )
         self._schedules.start(None)
         self.loop.resume()
         self._start_training()

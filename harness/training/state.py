@@ -35,9 +35,9 @@ _ADVICE = (
     "\nIf a hook changes the models or optimizers during training, make that change again in the "
     "trial's `load_state_dict`."
 )
-_ADVICE_FOR_A_SCRIPT = (
+SCRIPT_ADVICE = (
     "\nA resumed script skips the epochs that it has done. If one of those changes the models or "
-    "optimizers, make that change in the first epoch from there on, or between two loops."
+    "optimizers, make the change between two loops, or `if epoch >= n` and it is not made yet."
 )
 
 
@@ -117,7 +117,7 @@ def capture(session: Session) -> dict[str, Snapshot] | None:
 def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     """All ranks call this. Only rank 0 has the checkpoint, so no file system need be shared."""
     run, collectives, context = session.run, session.run.collectives, session.context
-    advice = _ADVICE_FOR_A_SCRIPT if session.is_script else _ADVICE
+    advice = SCRIPT_ADVICE if session.is_script else _ADVICE
 
     def part(name: str) -> Delivery:
         return Delivery(collectives, checkpoint.open_part(name) if checkpoint else None)

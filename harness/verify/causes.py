@@ -17,6 +17,7 @@ _SAME_BITS = (
     "For the same bits on any number of ranks, set `optimizations.micro_batch_size` to a number of "
     "samples."
 )
+_SYNC = "`optimizations.sync_batch_norm: true`"
 _NO_NOISE = (
     "For equal weights, set dropout to 0, and draw other noise in the data set, which is seeded "
     "per sample."
@@ -36,11 +37,13 @@ def suspects(comparison: Comparison, *, syncs_batch_norm: bool) -> Iterator[Caus
     """What ran that is known to depend on the cut, and that a deterministic run switches off."""
     trace, across_ranks = comparison.traces[0], comparison.run.ranks > 1
     if trace.batch_norms and not (across_ranks and syncs_batch_norm):
+        in_pieces = (
+            f"{_SAME_BITS} Or, for the statistics of the whole batch, set {_SYNC} in its place."
+        )
         yield Cause(
             f"BatchNorm takes its statistics from one {_piece(comparison)}'s samples.",
             f"{_listed(trace.batch_norms)} ran in training mode.",
-            f"{_SAME_BITS} Or, for the statistics of the whole batch, set "
-            "`optimizations.sync_batch_norm: true` in its place."
+            (f"Set {_SYNC}." if trace.is_script else in_pieces)
             if across_ranks
             else "Use GroupNorm or LayerNorm, or keep BatchNorm in eval mode. Or accept it, and "
             "keep each batch large enough for good statistics.",
@@ -51,7 +54,7 @@ def suspects(comparison: Comparison, *, syncs_batch_norm: bool) -> Iterator[Caus
             "otherwise.",
             f"{_listed(trace.random_draws)} drew random numbers.",
             "None is needed: the runs differ as those of two seeds do. "
-            + (_SAME_BITS if across_ranks else _NO_NOISE),
+            + (_SAME_BITS if across_ranks and not trace.is_script else _NO_NOISE),
         )
 
 

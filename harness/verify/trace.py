@@ -121,6 +121,7 @@ class Trace:
     """The modules or lines that drew from torch's generators."""
     draws_outside_torch: bool = False
     shards_own_data: bool = False
+    is_script: bool = False
     replicas_differ: str | None = None
     settings: dict[int, dict[str, float]] = field(default_factory=dict)
     """By batch: the optimizers' numbers, such as `lr`, as its real steps found them."""

@@ -168,6 +168,7 @@ class _TracedLoop(Loop, EngineObserver):
         trace = self._trace
         trace.notices += self._take_notices()
         trace.frequency = longest_window(self.session)
+        trace.is_script = self.session.is_script
         trace.shards_own_data = isinstance(self.session.training_feed, OwnStreamFeed)
         return trace
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from tests.exactness import serial
 from tests.exactness.patterns import mlp, sgd
@@ -176,6 +176,24 @@ def goes_on_after_an_exception(context):
     return parts.weights()
 
 
+class Drifting(IterableDataset):
+    """Has no length, and a state that runs on from epoch to epoch."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter((x * self.passes, y) for x, y in DATA)
+
+
+def reads_a_stream(context):
+    parts, loader = Parts(context), DataLoader(Drifting(), 4)
+    for _ in context.epochs(2):
+        parts.train_epoch(loader)
+    parts.train_epoch(loader)
+    return parts.weights()
+
+
 def draws_at_random(context):
     """It has no serial twin: the order and the dropout are the harness's."""
     parts = Parts(context, nn.Sequential(nn.Dropout(0.2), mlp()))
@@ -190,6 +208,7 @@ def draws_at_random(context):
 WITH_SERIAL_TWIN = [
     code_around_each_epoch,
     two_loops,
+    reads_a_stream,
     a_second_model,
     breaks,
     two_passes_in_an_epoch,

@@ -371,6 +371,25 @@ def test_a_script_that_no_longer_reaches_its_checkpoint_is_refused():
     assert "taken in epoch 2 of the script's loop number 1" in shorter
 
 
+def test_an_optimizer_from_a_skipped_epoch_must_be_made_again():
+    def script(is_due, context, kill_at=None):
+        parts = Parts(context)
+        for epoch in context.epochs(3):
+            if is_due(epoch, len(context.optimizers)):
+                parts.optimizer = context.wrap_optimizer(torch.optim.Adam(parts.model.parameters()))
+            for batch in context.batches(parts.loader):
+                if context.current_train_batch() == kill_at:
+                    raise Killed
+                parts.train(batch)
+        return parts.weights()
+
+    once = partial(script, lambda epoch, _: epoch == 1)
+    mended = partial(script, lambda epoch, made: epoch >= 1 and made == 1)
+    _, refused, resumed = in_turn((partial(once, kill_at=9), {}), (once, {}), (mended, {}))
+    assert "'optimizer_1' is missing" in refused
+    assert_same_bits(resumed.found, alone(once).found)
+
+
 # Several ranks
 
 

@@ -12,7 +12,8 @@ from tests.exactness.test_patterns import check
 from tests.script.support import NO_CHECKPOINTS, launch, run_script
 
 # On three ranks, two have no sample of an epoch's last batch.
-SETUPS = {1: (2, "horovod"), 3: (3, "torch")}
+SETUPS = {(2, "horovod"): 3, (3, "torch"): 1}
+"""With the aggregation frequency of each."""
 
 
 class Kit:
@@ -42,12 +43,12 @@ def run_pattern(make, frequency, collectives):
 
 
 @once
-def trained(frequency):
-    works = {name: partial(run_pattern, make, frequency) for name, make in PATTERNS.items()}
-    return launch(works, *SETUPS[frequency])
+def trained(setup):
+    works = {name: partial(run_pattern, make, SETUPS[setup]) for name, make in PATTERNS.items()}
+    return launch(works, *setup)
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-@pytest.mark.parametrize("frequency", SETUPS)
-def test_gives_the_serial_weights(frequency, name):
-    check(trained(frequency)[name], name, frequency)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_gives_the_serial_weights(setup, name):
+    check(trained(setup)[name], name, SETUPS[setup])
