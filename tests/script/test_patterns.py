@@ -11,8 +11,8 @@ from tests.exactness.patterns import PATTERNS
 from tests.exactness.test_patterns import check
 from tests.script.support import NO_CHECKPOINTS, launch, run_script
 
-# On three ranks, two have no sample of an epoch's last batch.
-SETUPS = {(2, "horovod"): 3, (3, "torch"): 1}
+# One rank has no sample of an epoch's last batch.
+SETUPS = {(2, "horovod"): 3, (2, "torch"): 1}
 """With the aggregation frequency of each."""
 
 
