@@ -118,3 +118,20 @@ def test_a_quick_test_is_refused_and_does_not_train_for_real(tmp_path):
     with pytest.raises(HarnessError, match="can be run, but not tested"):
         run(tmp_path, OURS, slots=1, test=True)
     assert not (tmp_path / "out").exists()
+
+
+def test_settings_that_have_no_effect_are_told(tmp_path, capfd):
+    run(tmp_path, OURS, slots=1, settings={"optimizations": {"aggregation_frequency": 2}})
+    assert "have no effect on a Horovod script" in capfd.readouterr().out
+
+
+def test_a_script_may_not_have_its_gradients_reduced_twice(tmp_path):
+    script = """if True:
+        import torch, harness, harness.horovod as hvd
+        hvd.init()
+        with harness.init() as context:
+            model = context.wrap_model(torch.nn.Linear(1, 1))
+            hvd.DistributedOptimizer(torch.optim.SGD(model.parameters()))
+    """
+    with pytest.raises(HarnessError, match=r"train\.py:6: .* Use `context\.wrap_optimizer`"):
+        run(tmp_path, script, slots=1)
