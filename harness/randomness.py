@@ -27,10 +27,16 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def seed_all(seed: int, for_python: int | None = None) -> None:
-    random.seed(seed if for_python is None else for_python)
-    np.random.seed(seed)
+def seed_all(seed: int) -> None:
+    seed_host(seed)
     torch.manual_seed(seed)
+
+
+def seed_for_device(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` is slow: it notes its caller's stack for each idle kind of device."""
+    seed_host(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed_all(seed)
 
 
 def get_state(device: torch.device = CPU) -> dict[str, Any]:

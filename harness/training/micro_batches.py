@@ -107,7 +107,8 @@ class MicroBatches:
     ) -> Returned:
         run = self._run
         run.collectives.heartbeat.mark(run.progress.batches, "validation")
-        randomness.seed_all(randomness.derive(run.job.seed, "validation", index, piece.start))
+        seed = randomness.derive(run.job.seed, "validation", index, piece.start)
+        randomness.seed_for_device(seed, run.collectives.device)
         with self._on_piece(share, piece, index) as means:
             metrics = call(self._session.to_device(piece.data))
         return Returned.of("evaluate_batch", metrics, means, piece.start)

@@ -11,7 +11,7 @@ from torch import Tensor
 from harness import randomness
 from harness.optim.closures import HeldClosure, HeldClosures, as_number
 from harness.optim.gradients import clone, get_grads, set_grads
-from harness.optim.pieces.sync import PieceSync, seed_for
+from harness.optim.pieces.sync import PieceSync
 from harness.optim.pieces.terms import absorb, by_owner, terms_of
 from harness.optim.window import GradSum
 
@@ -54,5 +54,5 @@ class PieceClosures(HeldClosures):
             randomness.preserved(sync.collectives.device),
             nullcontext() if sync.in_piece else sync.evaluating(),
         ):
-            seed_for(held.batch)
+            sync.seed_for(held.batch)
             return self._call(held)

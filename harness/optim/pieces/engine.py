@@ -18,7 +18,7 @@ from harness.optim.engine import Engine
 from harness.optim.interface import BatchInfo, Phase, PieceInfo
 from harness.optim.pieces.buffers import BatchBuffers
 from harness.optim.pieces.stepper import ONCE_PER_PIECE, SCHEDULE_REMEDY, PieceStepper, StepNote
-from harness.optim.pieces.sync import PieceSync, seed_for
+from harness.optim.pieces.sync import PieceSync
 from harness.optim.pieces.terms import by_owner
 from harness.optim.pieces.tree import PieceTree
 from harness.optim.stepper import Stepper
@@ -130,7 +130,7 @@ class PieceEngine(Engine):
             self._buffers.apply(total["buffers"][0])
             for stepper, window in zip(steppers, windows, strict=True):
                 stepper.absorb(window, total)
-            seed_for(batch)
+            sync.seed_for(batch)
             order = {note.optimizer: place for place, note in enumerate(self._steps)}
             for stepper in sorted(steppers, key=lambda each: order.get(each.name, len(order))):
                 stepper.finish_batch()

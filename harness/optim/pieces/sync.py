@@ -1,5 +1,6 @@
 """What `.grad` counts for inside a piece, where nothing is sent, whatever the number of ranks."""
 
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -60,11 +61,18 @@ class PieceSync(GradientSync):
         self.stand_at(piece)
         self._ledger.begin_batch()
         self.leave_grads(with_grad)
-        seed_for(piece)
+        self.seed_for(piece)
 
     def end_piece(self, batch: BatchInfo) -> None:
         self._ledger.drain_zeroing()
         self.stand_at(batch)
+
+    def seed_for(self, batch: BatchInfo) -> None:
+        """Python's `random` is alike in all pieces, as on all ranks: trials decide with it."""
+        start = batch.piece.start if batch.piece else None
+        seed = randomness.derive(batch.seed, batch.index, start)
+        randomness.seed_for_device(seed, self.collectives.device)
+        random.seed(randomness.derive(batch.seed, batch.index, batch.piece is None))
 
     def with_grad(self) -> set[int]:
         grads = enumerate(get_grads(self.index.parameters))
@@ -111,12 +119,3 @@ class PieceSync(GradientSync):
 
     def _are_local(self, sums: GradSum, local: bool) -> bool:
         return False
-
-
-def seed_for(batch: BatchInfo) -> None:
-    """Python's `random` is alike in all pieces, as on all ranks: trials decide with it."""
-    start = batch.piece.start if batch.piece else None
-    randomness.seed_all(
-        randomness.derive(batch.seed, batch.index, start),
-        for_python=randomness.derive(batch.seed, batch.index, batch.piece is None),
-    )
