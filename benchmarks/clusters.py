@@ -21,7 +21,7 @@ from tests.launch.machines import network_of, ssh_server
 LOSSES = ("SIGTERM", "SIGKILL", "dead link")
 HOST_TIMEOUT = 4
 MOST_BATCHES_PER_CHANGE = 12
-PATIENCE = 600
+PATIENCE = 300
 
 
 class Position(NamedTuple):
@@ -174,7 +174,7 @@ class OverSsh(Cluster):
 
 
 class UnderTorchrun(Cluster):
-    """torchrun's elastic mode, with its own waits cut from 30 and 15 seconds to 3 and 5."""
+    """torchrun's elastic mode, with its own waits cut from 30 and 15 seconds to 3 and 12."""
 
     name = "torchrun"
 
@@ -187,7 +187,8 @@ class UnderTorchrun(Cluster):
     def bring_back(self, machine):
         machine.kill()
         machine.mend_link()
-        waits = "last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=5"
+        # With much less, torchrun takes a busy node for dead, and both sides go on alone.
+        waits = "last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=12"
         torchrun = [
             *("-m", "torch.distributed.run", f"--nnodes=1:{self.size}", "--max-restarts=100"),
             *("--rdzv-backend=c10d", f"--rdzv-endpoint={self.machines[1].address}"),

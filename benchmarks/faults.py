@@ -11,7 +11,7 @@ checkpoint, and the same rows of metrics. The seed fixes the plan; the scheduler
 Further runs each meet one mishap in their surroundings, at a random batch, and are judged alike.
 
 Others train on three machines, with a fixed `micro_batch_size`, and each goes through ten changes:
-a machine is lost or joins. Half use `distributed.hosts`, and half torchrun, side by side. A change
+a machine is lost or joins. Half use `distributed.hosts`, and half torchrun. A change
 counts as survived if its run ends with the bits of an undisturbed one on a single rank.
 """
 
@@ -48,6 +48,7 @@ from harness.runs.checkpoints import open_checkpoint
 
 BATCHES, KILLS_PER_RUN, KILLS_PER_COMMAND = 30, 5, 20
 CHANGES_PER_RUN = 10
+RUNS_AT_ONCE = 5  # Much of a change is spent in waiting.
 # The command's exit code after each. With 130 it has stopped at a checkpoint.
 MISHAPS = {
     "closed pipe": 0,
@@ -302,23 +303,24 @@ def change_machines(path, changes, seed, backend):
     settings = in_pieces(CHANGES_PER_RUN * clusters.MOST_BATCHES_PER_CHANGE + BATCHES)
     expected, seconds = undisturbed_ending(path / "undisturbed", settings), defaultdict(list)
 
-    def survived(kind, firsts):
-        total = 0
-        for first in firsts:
-            project = Project(path / f"changes-{first}", backend=backend)
-            rng, last = random.Random(f"{seed} {first}"), min(first + CHANGES_PER_RUN, changes)
+    def survived(first, kind):
+        project = Project(path / f"changes-{first}", backend=backend)
+        rng, last = random.Random(f"{seed} {first}"), min(first + CHANGES_PER_RUN, changes)
+        title = f"changes {first + 1} to {last}, {kind.name}"
+        try:
             with kind(project.path, 3, settings) as cluster:
                 for _ in range(first, last):
                     change, took = cluster.change_at_random(rng)
                     seconds[kind.name, change].append(took)
                 cluster.finish()
-            title = f"changes {first + 1} to {last}, {kind.name}"
-            total += (last - first) * _report(title, project.ending_on_any_ranks("run"), expected)
-        return total
+        except AssertionError:
+            print(f"{title}: DID NOT GO ON; see {project.path / 'output'}", flush=True)
+            return 0
+        return (last - first) * _report(title, project.ending_on_any_ranks("run"), expected)
 
-    firsts, kinds = range(0, changes, CHANGES_PER_RUN), (clusters.OverSsh, clusters.UnderTorchrun)
-    with ThreadPoolExecutor() as threads:
-        total = sum(threads.map(survived, kinds, (firsts[::2], firsts[1::2])))
+    kinds = itertools.cycle([clusters.UnderTorchrun, clusters.OverSsh])
+    with ThreadPoolExecutor(RUNS_AT_ONCE) as threads:
+        total = sum(threads.map(survived, range(0, changes, CHANGES_PER_RUN), kinds))
     print(f"Seconds until training goes on, with a host_timeout of {clusters.HOST_TIMEOUT}:")
     for (launcher, change), took in sorted(seconds.items()):
         figures = f"median {statistics.median(took):5.1f}  longest {max(took):5.1f}"
