@@ -1,6 +1,10 @@
 """What a script is told of settings that it leaves unused, and of batches that it misuses."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from harness.callers import user_line
+from harness.config.models import Optimizations
 from harness.training.run_state import RunState
 
 NO_BATCHES = (
@@ -51,6 +55,18 @@ def tell_of_settings(run: RunState) -> None:
             f"{', '.join(map(str, progress.metrics))}. Without it, no checkpoint is the best."
         )
         run.agreement.tell("searcher's metric", text)
+
+
+def tell_of_unread_settings(run: RunState, given: Mapping[str, Any]) -> None:
+    """Those of the script's that change the arithmetic, and of which the file says nothing."""
+    used, defaults = run.config.optimizations.model_dump(), Optimizations().model_dump()
+    own = given.get("optimizations")
+    for key, value in own.items() if isinstance(own, Mapping) else ():
+        if value != used.get(key) == defaults.get(key):
+            run.notify(
+                f"the script gives `harness.init` optimizations.{key}={value!r}, but the "
+                "experiment file replaces its settings. To keep that, set it in the file."
+            )
 
 
 def tell_of_short_run(run: RunState) -> None:

@@ -37,6 +37,7 @@ from harness.launch.trial import recording
 from harness.runs import RunFolder
 from harness.runs.lock import LOCK_FILE, lock_folder
 from harness.runs.paths import existing_or_expanded
+from harness.script import notices
 from harness.script.host import ScriptHost, current_host, hosting
 from harness.script.project import refuse_micro_batches
 from harness.system import temporary_environment
@@ -69,6 +70,8 @@ def attach(
             "all of the script's loops."
         )
     host.is_taken = True
+    if isinstance(source, Mapping):
+        notices.tell_of_unread_settings(host.run, source)
     yield host
 
 

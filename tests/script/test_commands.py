@@ -117,6 +117,8 @@ def test_check_shows_the_scripts_length_and_trains_nothing():
     assert "4 epochs = 20 batches (5 per epoch)" in output
     assert "7 steps of 3 batches" in output
     assert not Path("final.pt").exists()
+    assert "warning" not in output
+    assert "aggregation_frequency=3, but" in command("check", optimizations={}).output
 
 
 @pytest.mark.slow
