@@ -27,7 +27,8 @@ class LearnerFeed(Feed):
 
     def __init__(self, loader: Any, collectives: Collectives) -> None:
         self.source, self._collectives = loader, collectives
-        self.batch_size, self.batches_per_epoch = None, len(loader)
+        self.batch_size = getattr(loader, "bs", None) or getattr(loader, "batch_size", None)
+        self.batches_per_epoch = len(loader)
         self.at_start: dict[str, Any] | None = None
         """The generators as the pass found them, from which a resumed run loads it again."""
         self._batches: Iterator[Any] = iter(())

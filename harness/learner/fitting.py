@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from enum import Enum, auto
 from typing import Any
 
+import torch
 from fastai.callback.core import (
     CancelEpochException,
     CancelFitException,
@@ -18,14 +19,15 @@ from fastai.callback.tracker import TerminateOnNaNCallback
 from fastai.callback.training import GradientClip
 
 from harness import randomness
-from harness.callers import user_line
 from harness.errors import HarnessError
 from harness.learner.feed import EndOfData, LearnerFeed, equalize_generators
 from harness.learner.forward import SharedForward
 from harness.learner.optimizers import LearnerOptimizers
 from harness.learner.state import LearnerState, history_of, load_history
+from harness.learner.validation import LearnerValidation
 from harness.script.context import ScriptContext
-from harness.training.data.from_fastai import overriding, samples_in, whole_batches
+from harness.training.data.from_fastai import samples_in, whole_batches
+from harness.training.overriding import overriding
 from optimizer_registry.families.state import plain
 
 _CANCELS = CancelTrainException, CancelValidException, CancelEpochException, CancelFitException
@@ -37,12 +39,12 @@ _LOST = (
     "and make those in its constructor."
 )
 _TOO_EARLY = (
-    "{}: the Learner is evaluated before the fit in which the run resumes. Earlier fits are "
+    "the Learner is evaluated before the fit in which the run resumes. Earlier fits are "
     "skipped, so the weights are not those that they gave. `learn.recorder` has their metrics."
 )
 
 
-class Stage(Enum):
+class Purpose(Enum):
     """What the Learner's batches are for."""
 
     ALONE = auto()
@@ -59,7 +61,7 @@ class Fitting:
         self.script, self.run = context.script, context.script.run
         self.rank = self.run.collectives.rank
         self.optimizers = LearnerOptimizers(context, self.run, learn)
-        self.stage = Stage.ALONE
+        self.purpose = Purpose.ALONE
         self._state = LearnerState(learn)
         self._key = f"learner {len(self.script.before_saving)}"
         self._fits = 0
@@ -83,9 +85,13 @@ class Fitting:
     def fit(self, run_with_events: Callable[[], None]) -> None:
         learn, script = self._learn, self.script
         if script.is_over:
-            raise HarnessError(f"{user_line()}: fit the Learner inside `with harness.init()`.")
+            raise HarnessError("fit the Learner inside `with harness.init()`.")
         self._take_model()
-        self.optimizers.wrapped()
+        if (optimizer := self.optimizers.managed()).family.needs_closure:
+            raise HarnessError(
+                f"optimizer {optimizer.name!r} needs a closure, as SAM and LBFGS do, which a "
+                "Learner never passes. Choose another, or train it in a `harness.Trial`."
+            )
         self._state.meet_callbacks()
         self._epochs, self._rows = script.begin_loop(learn.n_epoch), []
         self._fits += 1
@@ -144,31 +150,26 @@ class Fitting:
 
     # Passes
 
-    def in_stage(self, stage: Stage) -> AbstractContextManager[None]:
-        return overriding(self, stage=stage if self._is_fitting else Stage.ALONE)
+    def with_purpose(self, purpose: Purpose) -> AbstractContextManager[None]:
+        return overriding(self, purpose=purpose if self._is_fitting else Purpose.ALONE)
 
-    def evaluating_alone(self) -> AbstractContextManager[None]:
-        if self.script.pending and not self._is_fitting:
-            self.run.agreement.tell("too early", _TOO_EARLY.format(user_line()))
-        return self.in_stage(Stage.ALONE)
-
-    @contextmanager
-    def validating(self) -> Iterator[None]:
-        script, device = self.script, self.run.collectives.device
-        if self.is_finding_rate or not self._is_fitting:
-            yield
-            return
+    def validate(self, run_with_events: Callable[[], None], is_of_fit: bool) -> None:
+        script = self.script
+        if not (is_of_fit and self._is_fitting) or self.is_finding_rate:
+            if script.pending and not self._is_fitting:
+                self.run.agreement.tell("too early", _TOO_EARLY)
+            with self.with_purpose(Purpose.ALONE):
+                return run_with_events()
         script.begin_validation()
-        with self.in_stage(Stage.VALIDATION), script.loop.validation.evaluating():
-            yield
-            generators = randomness.get_state(device)
-        randomness.set_state(generators, device)  # A Learner's validation does move them.
-        self._learn.model.eval()
-        if metrics := self._validation_metrics():
-            script.end_validation(metrics)
+        own = LearnerValidation(script.loop.session, self._learn, run_with_events)
+        with overriding(script.loop, validation=own):
+            with self.with_purpose(Purpose.VALIDATION):
+                metrics = script.loop.evaluate()
+            if metrics:
+                script.end_validation(metrics)
 
     def all_batches(self) -> None:
-        self._train() if self.stage is Stage.TRAINING else self._validate()
+        self._train() if self.purpose is Purpose.TRAINING else self._evaluate()
 
     def _train(self) -> None:
         learn, script, run = self._learn, self.script, self.run
@@ -197,7 +198,7 @@ class Fitting:
         learn, run, self._samples = self._learn, self.run, samples
         # Under the experiment file's accumulation they clip once, at the real step.
         clips = (each for each in learn.cbs if isinstance(each, GradientClip) and each.run)
-        self._clips = list(clips) if self.optimizers.accumulates() else []
+        self._clips = list(clips) if self.optimizers.managed().position.length > 1 else []
         with ExitStack() as stack:
             for clip in self._clips:
                 stack.enter_context(overriding(clip, run=False))
@@ -207,41 +208,31 @@ class Fitting:
         if learn.loss is not None and not self.is_finding_rate:
             self.script.log({"loss": learn.loss.detach().mean()})
 
-    def _validate(self) -> None:
+    def _evaluate(self) -> None:
         learn, run = self._learn, self.run
         equalize_generators(learn.dl, run.collectives)
         for number, batch in enumerate(whole_batches(learn.dl, run.collectives)):
             run.collectives.heartbeat.mark(run.progress.batches, "validation")
             self._samples = samples_in(batch, learn.dl)
-            learn.one_batch(number, batch)
+            learn.one_batch(number, self.script.loop.session.to_device(batch))
             if run.job.test:
                 break
-
-    def _validation_metrics(self) -> dict[str, Any]:
-        """By the Recorder's names. `loss`, the searcher's default, is `valid_loss` too."""
-        recorder = vars(self._learn).get("recorder")
-        if not recorder or recorder.cancel_valid or not recorder.valid_metrics:
-            return {}
-        count = len(self._learn.metrics) + 1
-        names = recorder.metric_names[: -1 if recorder.add_time else None][-count:]
-        found = dict(zip(names, recorder.log[-count:], strict=True))
-        found = {name: value for name, value in found.items() if value is not None}
-        if self.run.config.searcher.metric == "loss" and "valid_loss" in found:
-            found = {"loss": found.pop("valid_loss")} | found
-        return found
 
     # A batch
 
     def shared_forward(self) -> SharedForward | None:
         run = self.run
-        if self.stage is Stage.ALONE or run.collectives.size == 1:
+        if self.purpose is Purpose.ALONE or run.collectives.size == 1:
             return None
-        place = run.progress.batches, self.stage.name, self._learn.iter
+        place = run.progress.batches, self.purpose.name, self._learn.iter
         return SharedForward(run, self._samples, randomness.derive(run.job.seed, *place))
 
     def backward(self) -> None:
         """Every rank has the whole batch's loss, so no mean needs a weight of its own."""
         loss, seed = self._learn.loss_grad, None
+        if loss.dtype is torch.float64 and (recorder := vars(self._learn).get("recorder")):
+            # `harness verify` trains in float64, which the Recorder cannot add to its float32 zero.
+            recorder.smooth_loss.val = recorder.smooth_loss.val.double()
         if self._has(_EXPECT_NON_FINITE) and loss.ndim == 0:
             # The engine stops the run for a number that is not finite, but leaves a vector alone.
             loss, seed = loss.expand(2), loss.new_full([2], 0.5)

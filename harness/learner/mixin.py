@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 from fastai.callback.progress import CSVLogger
 from fastai.learner import CancelEpochException, Learner
 from fastcore.xtras import join_path_file
+from fastprogress import fastprogress
 
 from harness.errors import HarnessError
-from harness.learner.fitting import Fitting, Stage
+from harness.learner.fitting import Fitting, Purpose
 from harness.script.context import ScriptContext
-from harness.training.data.from_fastai import overriding
+from harness.training.overriding import overriding
 
 T = TypeVar("T")
 
@@ -52,7 +53,10 @@ class LearnerMixin(Learner):
 
     def _with_events(self, f: Callable[[], None], event_type: str, *rest: Any) -> None:
         run = partial(super()._with_events, f, event_type, *rest)
-        self._fitting.fit(run) if event_type == "fit" else run()
+        if event_type != "fit":
+            return run()
+        with _without_console_bars():
+            self._fitting.fit(run)
 
     def _do_fit(self) -> None:
         with self._fitting.epochs() as epochs:
@@ -60,16 +64,16 @@ class LearnerMixin(Learner):
                 self._with_events(self._do_epoch, "epoch", CancelEpochException)
 
     def _do_epoch_train(self) -> None:
-        with self._fitting.in_stage(Stage.TRAINING):
+        with self._fitting.with_purpose(Purpose.TRAINING):
             super()._do_epoch_train()
 
     def _do_epoch_validate(self, ds_idx: int = 1, dl: Any = None) -> None:
         # `validate` and `get_preds` name their loader, and a logger may call them on one rank.
-        with self._fitting.validating() if dl is None else self._fitting.evaluating_alone():
-            super()._do_epoch_validate(ds_idx, dl)
+        run = partial(super()._do_epoch_validate, ds_idx, dl)
+        self._fitting.validate(run, is_of_fit=dl is None)
 
     def all_batches(self) -> None:
-        if self._fitting.stage is Stage.ALONE:
+        if self._fitting.purpose is Purpose.ALONE:
             return super().all_batches()
         self.n_iter = len(self.dl)
         self._fitting.all_batches()
@@ -163,3 +167,15 @@ def _seen_as(rank: int) -> Iterator[None]:
     finally:
         for name, value in before.items():
             os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+@contextmanager
+def _without_console_bars() -> Iterator[None]:
+    """The run shows its own progress. fastai's table stays."""
+    bar = fastprogress.ConsoleProgressBar
+    fill, bar.fill = bar.fill, ""  # Even a hidden bar prints this once.
+    try:
+        with overriding(fastprogress, NO_BAR=True):
+            yield
+    finally:
+        bar.fill = fill

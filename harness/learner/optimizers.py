@@ -9,8 +9,8 @@ from torch import Tensor
 from harness.config import Problem
 from harness.optim import ManagedOptimizer, WrappedOptimizer
 from harness.training.context import TrialContext
-from harness.training.data.from_fastai import overriding
 from harness.training.held.hyperparameters import families_in
+from harness.training.overriding import overriding
 from harness.training.run_state import RunState
 
 
@@ -62,10 +62,9 @@ class LearnerOptimizers:
         learn.opt = self._context.wrap_optimizer(learn.opt)
         return learn.opt
 
-    def accumulates(self) -> bool:
+    def managed(self) -> ManagedOptimizer:
         engine = self._run.engine
-        managed = engine.optimizers[engine.wrapped_optimizers.index(self.wrapped())]
-        return managed.position.length > 1
+        return engine.optimizers[engine.wrapped_optimizers.index(self.wrapped())]
 
     def _recipe(self) -> str | None:
         """`main` or the only entry, of those that are not built yet."""

@@ -8,7 +8,12 @@ from fastai.learner import Recorder
 from fastcore.foundation import L
 
 from harness import randomness
-from harness.training.data.from_fastai import load_order_state, order_state
+from harness.training.data.from_fastai import (
+    columns_of,
+    load_order_state,
+    order_state,
+    require_columns,
+)
 from harness.training.held.changes import Baseline
 from harness.training.held.walk import Walk
 from optimizer_registry.families.state import plain
@@ -19,7 +24,7 @@ _ARGUMENTS = "n_epoch", "lr", "wd"  # The script gives these again.
 
 
 class LearnerState:
-    """Its counters, its loaders' generators, and whatever its callbacks have changed.
+    """Its counters, its loaders' generators, and what has changed in its callbacks and its loss.
 
     Callbacks are known by the order in which `fit` first met them.
     """
@@ -32,7 +37,7 @@ class LearnerState:
         """Before they run, so that all that they change is seen."""
         learn, known = self._learn, {id(each) for each, _ in self._held.values()}
         has_own_state = Recorder, ProgressCallback
-        found = [each for each in learn.cbs if not isinstance(each, has_own_state)]
+        found = [learn.loss_func, *(cb for cb in learn.cbs if not isinstance(cb, has_own_state))]
         if getattr(vars(learn).get("recorder"), "train_metrics", False):
             found += learn.metrics
         for each in found:
@@ -45,12 +50,19 @@ class LearnerState:
         for name, (each, baseline) in self._held.items():
             entries, lost = baseline.changes(self._walk(name, each, baseline.walk))
             entries.pop(f"{name}.learn", None)
-            held[name] = {"values": entries, "lost": lost}
+            # A trial's flag is dropped along with a new object, but `before_fit` makes that again.
+            flags = {
+                key: value
+                for key, value in getattr(each, "__dict__", {}).items()
+                if isinstance(value, bool) and lost.pop(f"{name}.{key}", "")
+            }
+            held[name] = {"values": entries, "flags": flags, "lost": lost}
         numbers = {name: each for name, each in vars(learn).items() if type(each) in (int, float)}
         scaler = vars(learn).get("scaler")
         return {
             "numbers": {name: each for name, each in numbers.items() if name not in _ARGUMENTS},
             "orders": [order_state(loader) for loader in learn.dls.loaders],
+            "columns": columns_of(learn.dls.train),
             "scaler": scaler and scaler.state_dict(),
             "held": held,
         }
@@ -58,6 +70,7 @@ class LearnerState:
     def load_state_dict(self, state: State) -> list[str]:
         """Returns the names of what the user's own callbacks have lost."""
         learn, missing = self._learn, []
+        require_columns(learn.dls.train, state["columns"])
         vars(learn).update(state["numbers"])
         for loader, order in zip(learn.dls.loaders, state["orders"], strict=False):
             load_order_state(loader, order)
@@ -69,6 +82,8 @@ class LearnerState:
                 continue
             each, baseline = self._held[name]
             lost = baseline.restore(stored["values"], self._walk(name, each, baseline.walk))
+            for key, value in stored["flags"].items():
+                setattr(each, key, value)
             slots = self._walk(name, each, baseline.walk).slots
             for slot, digest in stored["lost"].items():
                 lost += [] if slot in slots and slots[slot].summary.digest == digest else [slot]
@@ -80,11 +95,12 @@ class LearnerState:
         learn = self._learn
         parts = {"learn": learn, "dls": learn.dls, "opt": learn.opt, "loss": learn.loss_func}
         parts |= {f"dls[{number}]": each for number, each in enumerate(learn.dls.loaders)}
-        parts |= {f"learn.{each.name}": each for each in learn.cbs if each is not root}
+        parts |= {f"learn.{each.name}": each for each in learn.cbs}
         parts |= dict(learn.model.named_modules(prefix="model"))
         parts |= learn.model.state_dict(prefix="model.", keep_vars=True)
+        others = {n: part for n, part in parts.items() if part is not None and part is not root}
         with randomness.preserved():
-            return Walk({name: root}, {n: p for n, p in parts.items() if p is not None}, earlier)
+            return Walk({name: root}, others, earlier)
 
 
 def history_of(learn: Any) -> State:

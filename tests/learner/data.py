@@ -65,14 +65,14 @@ def images(bs=BATCH_SIZE, num_workers=0):
     return block.dataloaders(range(len(pixels)), bs=bs, num_workers=num_workers, drop_last=False)
 
 
-def table(bs=BATCH_SIZE):
+def table(bs=BATCH_SIZE, columns="abd"):
     x, y = samples()
-    frame = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "sign": (x[:, 2] > 0).long(), "y": y})
+    frame = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "d": x[:, 3], "sign": x[:, 2] > 0, "y": y})
     return TabularDataLoaders.from_df(
         frame,
         procs=[Categorify, Normalize],
         cat_names=["sign"],
-        cont_names=["a", "b"],
+        cont_names=list(columns),
         y_names="y",
         y_block=CategoryBlock,
         valid_idx=list(range(TRAINING, len(frame))),

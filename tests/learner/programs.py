@@ -50,13 +50,15 @@ def run(function, wrap, folder):
     """What it ends with: the weights, the Recorder's figures, and whatever else it returns."""
     set_seed(1)
     learn, *returned = function(lambda learn: wrap(_in_folder(learn, folder)))
+    return {"weights": dict(learn.model.state_dict()), "returned": returned, **figures(learn)}
+
+
+def figures(learn):
     recorder = learn.recorder
     return {
-        "weights": dict(learn.model.state_dict()),
         "values": [list(row) for row in recorder.values],
         "losses": [loss.item() for loss in recorder.losses],
         "rates": [float(rate) for rate in recorder.lrs],
-        "returned": returned,
     }
 
 
@@ -108,7 +110,8 @@ def fit(wrap):
 def fine_tune(wrap):
     learn = wrap(classifier())
     learn.fine_tune(2, 0.05)
-    return learn, learn.get_preds()[0].tolist(), list(learn.validate())
+    recorded = figures(learn)  # which evaluating clears
+    return learn, recorded, learn.get_preds()[0].tolist(), list(learn.validate())
 
 
 @program
@@ -126,6 +129,16 @@ def other_optimizers_in_turn(wrap):
     learn.opt_func = partial(OptimWrapper, opt=torch.optim.AdamW)
     learn.fit(1, reset_opt=True)
     return (learn,)
+
+
+@program
+def two_learners(wrap):
+    first = wrap(classifier())
+    first.fit(1)
+    second = wrap(classifier())
+    second.fit(2)
+    first.fit(1)
+    return first, figures(second)
 
 
 @program
@@ -172,6 +185,26 @@ def mixed_precision(wrap):
     learn = wrap(classifier(loss_func=in_double, cbs=[MixedPrecision(), GradientClip(0.2)]))
     learn.fit(2)
     return (learn,)
+
+
+class ScalingOnCpu(MixedPrecision):
+    """fastai turns its scaler off without a GPU."""
+
+    def before_fit(self):
+        super().before_fit()
+        self.learn.scaler = torch.amp.GradScaler("cpu", 2.0**126, growth_interval=2)
+
+
+@program
+def loss_scaling_with_overflows(wrap):
+    def large(pred, y):
+        return 64 * nn.functional.cross_entropy(pred.double(), y)
+
+    learn = wrap(classifier(loss_func=large, cbs=[ScalingOnCpu(), GradientClip(0.2)]))
+    learn.fit(3)
+    steps = learn.opt.state[learn.model[0].weight]["step"]
+    assert 0 < steps < 12
+    return learn, steps
 
 
 @program

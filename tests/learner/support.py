@@ -15,6 +15,7 @@ from harness.config import load
 from harness.job import Job, Notice
 from harness.runs import RunFolder, read_metrics
 from harness.script.host import ScriptHost, hosting
+from harness.system import temporary_environment
 from harness.training.run_state import RunState
 from tests.jobs import ROOT
 from tests.learner import programs
@@ -28,9 +29,11 @@ class Result:
     rows: list[dict]
 
 
-def on_rank(function, config, folder, collectives):
+def on_rank(script, config, folder, collectives):
     """An error of ours comes back as text."""
-    with tempfile.TemporaryDirectory() as scratch:
+    # As under torchrun, where fastai would act on these itself.
+    place = {"RANK": str(collectives.rank), "WORLD_SIZE": str(collectives.size)}
+    with tempfile.TemporaryDirectory() as scratch, temporary_environment(place):
         folder = Path(collectives.broadcast_object(folder or scratch))
         config = load({"entrypoint": "python train.py"} | dict(config), project=ROOT).config
         if collectives.rank == 0:
@@ -39,7 +42,7 @@ def on_rank(function, config, folder, collectives):
         host = ScriptHost(RunState(Job(config, ROOT, folder, 0), collectives, events.append))
         try:
             with hosting(host), harness.init() as context, redirect_stdout(io.StringIO()) as out:
-                found = programs.run(function, context.wrap_learner, folder)
+                found = script(context)
         except harness.HarnessError as error:
             return str(error)
         collectives.barrier()
@@ -49,7 +52,10 @@ def on_rank(function, config, folder, collectives):
 
 
 def wrapped(group, function, config=(), folder=None):
-    return group.run(partial(on_rank, function, config, folder))
+    def script(context):
+        return programs.run(function, context.wrap_learner, context.get_run_folder())
+
+    return group.run(partial(on_rank, script, config, folder))
 
 
 def alone(function):
@@ -63,4 +69,4 @@ def assert_same(results, expected, tolerance=1e-9):
     for result in results[1:]:
         torch.testing.assert_close(result.found, results[0].found, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(results[0].found, expected, rtol=0, atol=tolerance, equal_nan=True)
-    assert results[0].notices == []
+    assert not results[0].notices, results[0].notices

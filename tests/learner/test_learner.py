@@ -10,6 +10,11 @@ from fastai.learner import Learner, load_learner
 from fastai.optimizer import OptimWrapper, RAdam
 from fastai.tabular.learner import TabularLearner, tabular_learner
 
+from harness.config import load
+from harness.job import Job
+from harness.runs import RunFolder
+from harness.script.host import train
+from tests.jobs import ROOT
 from tests.learner import data
 from tests.learner.programs import PROGRAMS, DoubleSmoothing, Spoiling, classifier
 from tests.learner.support import alone, assert_same, wrapped
@@ -79,6 +84,18 @@ def test_the_run_records_the_recorders_metrics(groups):
     recorded = [row["metrics"] for row in first.rows if row["kind"] == "validation"]
     names = "loss", "accuracy", "f1_score"
     assert recorded == [dict(zip(names, row[1:], strict=True)) for row in first.found["values"]]
+
+
+@pytest.mark.slow
+def test_the_example_learns(groups, tmp_path):
+    def work(collectives):
+        project = ROOT / "examples" / "fastai_learner"
+        config = load(project / "experiment.yaml", ["hyperparameters.epochs=1"]).config
+        if collectives.rank == 0:
+            RunFolder(tmp_path).create(config, project, 0)
+        return train(Job(config, project, tmp_path, 0), collectives, lambda event: None)
+
+    assert groups(2, "horovod").run(work)[0].best_metric > 0.8
 
 
 # Output and files
@@ -163,6 +180,7 @@ REFUSED = {
     "the loss is nan": (trained(Spoiling), {}),
     "sets its optimizer's rates": (trained(), main("torch.SGD", schedule={"lr": "cosine"})),
     "`splitter` forms the groups": (trained(), main("torch.SGD", no_decay=["biases"])),
+    "a Learner never passes": (trained(), main("torch.SGD", wrappers=["sam"])),
     "holds them all": (trained(), main("torch.SGD") | {"optimizations": {"shard_optimizer": True}}),
 }
 

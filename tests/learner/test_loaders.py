@@ -8,7 +8,10 @@ from torch import nn
 
 import harness
 from tests.learner import data
+from tests.learner.support import on_rank
 from tests.training.trials import settings, train_here, until
+
+pytestmark = pytest.mark.slow
 
 KINDS = {
     "vectors": data.vectors,
@@ -91,6 +94,26 @@ def test_batch_transforms_are_applied_and_validation_is_not_augmented():
 def test_the_per_slot_batch_size_gives_the_global_batch_too(groups, kind):
     trial = partial(Recording, lambda context: KINDS[kind](bs=context.get_per_slot_batch_size()))
     assert_same_batches(groups(3, "torch").train(trial, CONFIG), train_here(trial, CONFIG))
+
+
+def test_a_script_may_loop_over_them(groups):
+    def script(context):
+        optimizer = context.wrap_optimizer(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+        seen = []
+        for x, _ in context.batches(data.images().train):
+            seen.append(context.distributed.all_gather(x.as_subclass(torch.Tensor)))
+            optimizer.step()
+        return seen
+
+    one, three = (groups(n, "torch").run(partial(on_rank, script, {}, None))[0] for n in (1, 3))
+    assert list(map(len, three.found)) == [7, 7, 7, 2]
+    torch.testing.assert_close(three.found, one.found, rtol=0, atol=0)
+
+
+def test_a_table_whose_columns_have_changed_places_is_not_resumed(tmp_path):
+    train_here(*until(2, recording(data.table), CONFIG, tmp_path))
+    swapped = recording(partial(data.table, columns="bad"))
+    assert "Pass `cont_names=['a', 'b', 'd']`" in train_here(swapped, CONFIG, tmp_path)
 
 
 def with_training(loader_for):

@@ -10,11 +10,14 @@ from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.tabular.learner import tabular_learner
 
 import harness
 from tests.learner import data
-from tests.learner.programs import PROGRAMS, classifier, mixing
+from tests.learner.programs import PROGRAMS, DoubleCrossEntropy, classifier, mixing
 from tests.learner.support import assert_same, wrapped
+
+pytestmark = pytest.mark.slow
 
 
 class Failing(Callback):
@@ -22,8 +25,8 @@ class Failing(Callback):
 
     order = -20
 
-    def __init__(self, batches):
-        self.countdown = iter(range(batches, -1, -1)).__next__
+    def __init__(self, countdown):
+        self.countdown = countdown
 
     def before_batch(self):
         if self.training and not self.countdown():
@@ -31,7 +34,11 @@ class Failing(Callback):
 
 
 def failing(program, batches):
-    return lambda wrap: program(lambda learn: wrap(learn.add_cb(Failing(batches))))
+    def run(wrap):
+        countdown = iter(range(batches, -1, -1)).__next__
+        return program(lambda learn: wrap(learn.add_cb(Failing(countdown))))
+
+    return run
 
 
 class Averaging(Callback):
@@ -55,10 +62,20 @@ class Averaging(Callback):
         self.model.load_state_dict(self.average.state_dict())
 
 
+class Warming(DoubleCrossEntropy):
+    """A loss with state."""
+
+    calls = 0
+
+    def forward(self, pred, y):
+        self.calls += 1
+        return super().forward(pred * min(self.calls / 100, 1), y)
+
+
 def everything(wrap, dropout=0.2, accumulation=16):
     callbacks = [mixing(MixUp), GradientClip(0.5), CSVLogger()]
     callbacks += [GradientAccumulation(accumulation)] if accumulation else []
-    learn = wrap(classifier(data.weighted(), dropout, cbs=callbacks))
+    learn = wrap(classifier(data.weighted(), dropout, cbs=callbacks, loss_func=Warming()))
     learn.recorder.train_metrics = True
     rate = learn.lr_find(1e-3, 10, num_it=10, show_plot=False).valley
     learn.fine_tune(3, rate, cbs=[SaveModelCallback(), EarlyStoppingCallback(patience=3)])
@@ -109,8 +126,10 @@ def test_the_files_optimizer_within_a_window(groups, tmp_path):
     assert_resumes(groups(3, "torch"), program, config, [19, 6], tmp_path)
 
 
-@pytest.mark.parametrize("name", ["augmented_images", "language_model"])
-def test_loaders_and_models_with_state(groups, name, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["augmented_images", "language_model", "loss_scaling_with_overflows", "two_learners"]
+)
+def test_state_beside_the_callbacks(groups, name, tmp_path):
     assert_resumes(groups(3, "torch"), PROGRAMS[name], {}, [7], tmp_path)
 
 
@@ -127,3 +146,27 @@ def test_a_fit_that_the_files_length_has_ended_goes_on_under_a_longer_one(groups
     assert len(short[0].found["values"]) == 2
     longer = wrapped(group, program, {"searcher": {"max_length": {"epochs": 20}}}, tmp_path)
     assert_same(longer, wrapped(group, program)[0].found, tolerance=0)
+
+
+def test_a_table_whose_columns_have_changed_places_is_not_resumed(groups, tmp_path):
+    def program(columns, wrap):
+        learn = wrap(tabular_learner(data.table(columns=columns), layers=[2]))
+        learn.fit(1)
+        return (learn,)
+
+    wrapped(groups(3, "torch"), partial(program, "abd"), folder=tmp_path)
+    refusal = wrapped(groups(3, "torch"), partial(program, "bad"), folder=tmp_path)[0]
+    assert "Pass `cont_names=['a', 'b', 'd']`" in refusal
+
+
+def test_the_run_tells_of_an_evaluation_before_its_checkpoint(groups, tmp_path):
+    def program(wrap):
+        learn = wrap(classifier())
+        learn.fit(1)
+        learn.validate()
+        learn.fit(1)
+        return (learn,)
+
+    assert wrapped(groups(3, "torch"), program, folder=tmp_path)[0].notices == []
+    [notice] = wrapped(groups(3, "torch"), program, folder=tmp_path)[0].notices
+    assert "is evaluated before the fit" in notice

@@ -7,7 +7,6 @@ as fastai makes it, and only the finished tensors are cut.
 import random
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, repeat
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from harness import randomness
 from harness.collectives import Collectives
-from harness.errors import HarnessError
+from harness.errors import HarnessError, UsageError
 from harness.training.data.base import Feed, FeedContext
 from harness.training.data.batches import (
     Share,
@@ -32,10 +31,15 @@ from harness.training.data.batches import (
 from harness.training.data.collation import Collated
 from harness.training.data.loader import DataLoader, as_it_is
 from harness.training.data.replay import replay
+from harness.training.overriding import overriding
 
 _OTHER_BATCHES = (
-    "the fastai loader gives each rank other batches. Build the same `DataLoaders` on every rank, "
-    "with a `seed=` for a random split, and leave out `DistributedDL`: the harness cuts each batch."
+    "the fastai loader gives each rank other batches. Build the same `DataLoaders` on every rank: "
+    "give a random split a `seed=` and a table its `cont_names`, and leave out `DistributedDL`."
+)
+_OTHER_COLUMNS = (
+    "the table's continuous columns are in another order than at the checkpoint, as fastai orders "
+    "them anew in each process. Pass `cont_names={}`."
 )
 _SAMPLES_SECOND = (
     "a batch of {size} samples has the shape {shape}, and cannot be cut among ranks. Put the "
@@ -52,6 +56,12 @@ class FastaiFeed(Feed):
         if loader.bs:  # It may have passed for the per-slot size on some ranks only.
             _resize(loader, min(self._collectives.allgather_object(loader.bs)))
         self.batch_size, self.batches_per_epoch = loader.bs, length_of(loader)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return {"columns": columns} if (columns := columns_of(self._loader)) else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        require_columns(self._loader, (state or {}).get("columns", []))
 
     def _epoch_from(self, epoch: int, skip: int) -> Generator[Share, None, None]:
         loader, collectives = self._loader, self._collectives
@@ -151,18 +161,15 @@ def load_order_state(loader: Any, state: dict[str, Any]) -> None:
         loader.generator.set_state(state["generator"])
 
 
-@contextmanager
-def overriding(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Give one object these attributes for a while."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
+def columns_of(loader: Any) -> list[str]:
+    is_table = is_fastai(loader, "fastai.tabular.core", "TabDataLoader")
+    return list(map(str, loader.dataset.cont_names)) if is_table else []
+
+
+def require_columns(loader: Any, stored: list[str]) -> None:
+    """Left out, `cont_names` comes from a set, and the weights would meet the wrong columns."""
+    if (columns := columns_of(loader)) != stored and sorted(columns) == sorted(stored):
+        raise UsageError(_OTHER_COLUMNS.format(stored))
 
 
 @dataclass
