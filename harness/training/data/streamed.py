@@ -106,7 +106,7 @@ class _StreamFeed(Feed):
         first = list(islice(batches, 1))
         return first, chain(first, batches), place.batches
 
-    def _in_pieces(self, batch: "_Uncollated", portion: Portion, offset: int = 0) -> Share:
+    def _in_pieces(self, batch: "_RawBatch", portion: Portion, offset: int = 0) -> Share:
         collation = self._collation
         assert collation
 
@@ -236,7 +236,7 @@ class OwnStreamFeed(_StreamFeed):
         collectives = self._collectives
         if collectives.size == 1 or self._allows_copies:
             return
-        first = first.samples if isinstance(first, _Uncollated) else first
+        first = first.samples if isinstance(first, _RawBatch) else first
         own = None if is_empty(first) else digest(first, unknown=b"%d" % collectives.rank)
         if len(set(collectives.allgather_object(own))) == 1 and own:
             raise HarnessError(
@@ -245,15 +245,15 @@ class OwnStreamFeed(_StreamFeed):
             )
 
 
-class _Uncollated(NamedTuple):
+class _RawBatch(NamedTuple):
     """A batch that is collated once it is cut into pieces, whose size a worker cannot know."""
 
     samples: list[Any]
     seed: int
 
 
-def _with_seed(samples: list[Any]) -> _Uncollated:
-    return _Uncollated(samples, int(torch.randint(2**31, ())))
+def _with_seed(samples: list[Any]) -> _RawBatch:
+    return _RawBatch(samples, int(torch.randint(2**31, ())))
 
 
 class _Cutter:
