@@ -36,7 +36,7 @@ def open_project(
     translations = []
 
     def adapt(raw: dict[str, Any]) -> dict[str, Any]:
-        if not (trial or folder):
+        if not (trial or folder or "PYTHONPATH" in str(raw)):
             _check_code_is_in(home, raw.get("entrypoint"))
         if is_pytorch_trial(trial) if trial else needs_translation(raw, home):
             from harness.determined.translation import translate

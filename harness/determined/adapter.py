@@ -35,6 +35,11 @@ def adapt(trial: Any, context: PyTorchTrialContext) -> Trial:
     return (_ByBatch if by_batch else _AllAtOnce)(trial, context)
 
 
+def original_of(trial: Trial) -> Trial | PyTorchTrial:
+    """What `adapt` was given."""
+    return trial.original if isinstance(trial, _Adapted) else trial
+
+
 class _Adapted(Trial):
     """Calls the original's methods as Determined does."""
 

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -98,7 +99,9 @@ def has_code(start: str | Path, folder: Path) -> bool:
     if isinstance(start, Path):
         return os.path.isfile(folder / start)
     top = start.partition(".")[0]
-    return bool(_places_of(top, folder))
+    # An editable install has a finder of its own.
+    is_installed = top in sys.modules or (top.isidentifier() and find_spec(top))
+    return bool(is_installed or _places_of(top, folder))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from harness import randomness
 from harness.collectives import SingleProcess
 from harness.config.fields import is_command
 from harness.determined import checkpoints, cluster, ranks
+from harness.determined.adapter import original_of
 from harness.determined.context import DeterminedState, PyTorchTrialContext
 from harness.determined.detection import memo_of, state_file
 from harness.determined.errors import refuse_build_model
@@ -95,9 +96,10 @@ def load_trial(
 
     try:
         with translation.surroundings():
-            return offline.load_trial(path, project=project, trial=make, device=device).original
+            loaded = offline.load_trial(path, project=project, trial=make, device=device)
     finally:
         cluster.host = None
+    return original_of(loaded)
 
 
 def _build(

@@ -10,7 +10,7 @@ import hashlib
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -63,6 +63,7 @@ class Master:
         self._stop = _Stop()
         self._unsent: list[Report] = []
         self._log: MetricsLog | None = None
+        self._rows = 0
         self._validations: dict[int, Metrics] = {}
         self._steps = origin.batches
         self._gives_operations = False
@@ -79,8 +80,8 @@ class Master:
         outcome = None
         if ending.get("settings") == self._settings and self._searcher.max_length.is_open:
             self.notify(
-                "A trial has finished already, so its script is not run again. To go on, set "
-                "searcher.max_length or change a hyperparameter."
+                "A trial has finished already, so its script is not run again. To go on, change "
+                "its arguments, hyperparameters or `data`."
             )
             known = ("batches", "metrics", "checkpoint", "best_metric", "best_checkpoint")
             outcome = Outcome(
@@ -100,9 +101,7 @@ class Master:
 
     def _begin(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
-        if self._origin.use == "own" and self._origin.location:
-            rows = read_metrics(self._folder.metrics_file)
-            self._note_validations(row for row in rows if row["batches"] <= self._origin.batches)
+        self._take_over_rows(None, 0)
         ranks, length = self._run.collectives, self._length
         total = length if self.configured_unit() == "batches" and not self._run.job.test else None
         size, name = (1, "single") if self.serves_workers else (ranks.size, ranks.name)
@@ -168,27 +167,26 @@ class Master:
     def _append(self, group: str, steps: int, metrics: Metrics) -> None:
         self._claim()
         if self._log is None:
-            self._log = self._open_log(group, steps)
+            self._take_over_rows(group, steps)
+            self._log = self._folder.metrics_log(keep_rows=self._rows)
         self._log.tensorboard = self._run.logs_to_tensorboard
         self._log.append(group, steps, _epoch(metrics), metrics)
+        self._rows += 1
         if group in ("training", "validation"):
             self._steps = max(self._steps, steps)
 
-    def _open_log(self, group: str, steps: int) -> MetricsLog:
-        """Only a resumed script's first report shows which rows it is going to make again."""
-        kept = []
-        is_resumed = self._origin.use == "own" and self._origin.location
-        for row in read_metrics(self._folder.metrics_file) if is_resumed else ():
-            is_later = row["batches"] > self._origin.batches and row["batches"] >= steps
-            if is_later or (row["kind"] == group and row["batches"] >= steps):
-                break
-            kept.append(row)
-        self._note_validations(kept)
-        return self._folder.metrics_log(keep_rows=len(kept))
+    def _take_over_rows(self, group: str | None, steps: int) -> None:
+        """Of a resumed run, those that the script will not make again, as its first report shows.
 
-    def _note_validations(self, rows: Iterable[Metrics]) -> None:
-        self._validations = {}
-        for row in rows:
+        A report at step 0 shows nothing, since scripts give a baseline whenever they start.
+        """
+        origin = self._origin
+        self._rows, self._validations = 0, {}
+        for row in read_metrics(self._folder.metrics_file) if origin.storage_id else ():
+            is_later = self._rows >= origin.rows and row["batches"] > origin.batches
+            if row["batches"] >= steps and (is_later or (steps and row["kind"] == group)):
+                break
+            self._rows += 1
             if row["kind"] == "validation":
                 self._validations.setdefault(row["batches"], {}).update(row["metrics"])
 
@@ -245,7 +243,9 @@ class Master:
             self._log.sync()
         metrics = self._validations.get(steps, {})
         metric = _numbers(metrics).get(self._searcher.metric)
-        location = self._store.add(storage_id, steps, files, metadata, metric, metrics)
+        location = self._store.add(
+            storage_id, steps, files, metadata, metric, metrics=metrics, rows=self._rows
+        )
         self._steps = max(self._steps, steps)
         self._folder.update(batches=self._steps)
         self._run.collectives.heartbeat.mark(steps, "in the script")
@@ -355,12 +355,11 @@ class Master:
         return sorted(rung for rung in rungs if rung >= period.value)
 
     def _conclude(self) -> Outcome:
-        ending = self._stop.ending
+        ending, metrics = self._stop.ending, next(reversed(self._validations.values()), {})
         if ending != "interrupted":
             self._store.prune()
         if ending != "interrupted" and not self._stop.rejection:
             done = {"state": ending, "settings": self._settings}
-            metrics = next(reversed(self._validations.values()), {})
             self._folder.update(script_ending=done, batches=self._steps, metrics=metrics)
         if self._validations and self._best_metric() is None and self._translation.is_managed:
             self._tell_of_missing_metric()
@@ -368,7 +367,7 @@ class Master:
         return Outcome(
             state=ending,
             batches=self._steps,
-            metrics=next(reversed(self._validations.values()), {}),
+            metrics=metrics,
             checkpoint=record.get("checkpoint"),
             best_metric=self._best_metric(),
             best_checkpoint=record.get("best_checkpoint"),
@@ -377,10 +376,9 @@ class Master:
     @cached_property
     def _settings(self) -> str:
         """A digest, first taken before the script can change them in place."""
-        settings = json.dumps(
-            to_strict_json([self._run.config.hyperparameters, self._run.config.data])
-        )
-        return hashlib.sha256(settings.encode()).hexdigest()
+        config = self._run.config
+        settings = to_strict_json([config.entrypoint, config.hyperparameters, config.data])
+        return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
 
     def _tell_of_missing_metric(self) -> None:
         names = dict.fromkeys(name for each in self._validations.values() for name in each)

@@ -26,6 +26,8 @@ class Origin:
     """What a Core API script knows it by, if not by its location."""
     trial_id: int | None = None
     """In place of the job's. By it a script tells its own checkpoints from another trial's."""
+    rows: int = 0
+    """How many rows of metrics a Core API script had reported by then."""
 
 
 def locate(name: str, folders: Sequence[Path]) -> str:

@@ -59,14 +59,11 @@ class ScriptStore:
         files: dict[str, str],
         metadata: dict[str, Any],
         metric: float | None,
-        metrics: dict[str, Any],
+        **info: Any,
     ) -> str:
         job, ranks = self._run.job, self._run.collectives
-        info: dict[str, Any] = {
-            "config": job.config.model_dump(mode="json"),
-            "project": str(job.project),
-        }
-        info |= {"seed": job.seed, "trial_id": self._trial_id, "metrics": metrics}
+        info |= {"config": job.config.model_dump(mode="json"), "project": str(job.project)}
+        info |= {"seed": job.seed, "trial_id": self._trial_id}
         info |= {"ranks": ranks.size, "backend": ranks.name}
         (file := self._scratch() / METADATA).write_text(json.dumps(metadata, indent=2))
         files = files | {METADATA: str(file)}

@@ -130,7 +130,8 @@ class Training:
         if not (own := not latest.parts and ScriptCheckpoints.of(folder).newest(run.notify)):
             return Origin(latest.location, "own", latest.batches)
         stored = own.checkpoint
-        return Origin(stored.location, "own", stored.batches, own.id, stored.info["trial_id"])
+        trial_id, rows = stored.info["trial_id"], stored.info["rows"]
+        return Origin(stored.location, "own", stored.batches, own.id, trial_id, rows)
 
 
 def length_of(fit: Fit, translation: Translation) -> dict[str, int] | None:

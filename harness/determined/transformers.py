@@ -74,6 +74,15 @@ class DetCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._is_training = True
+        # On a cluster the folder starts empty, so scripts go on from whatever they find in it.
+        found = os.path.join(str(args.output_dir), f"checkpoint-{state.global_step}")
+        is_asked_for = args.resume_from_checkpoint and not self._resumed_at
+        is_foreign = state.global_step not in (0, self._saved_at) and os.path.isdir(found)
+        if is_foreign and not is_asked_for:
+            raise UsageError(
+                f"The Trainer has resumed from {found}, which this trial has not stored. "
+                f"Remove {args.output_dir}, or give the Trainer another output_dir."
+            )
         if self._resumed_at and not state.global_step:
             self._saved_at = self._trained_at = -1
             self.core_context.alert(
@@ -151,8 +160,14 @@ class DetCallback(TrainerCallback):
         if (step := state.global_step) == self._saved_at:
             return
         self._saved_at, folder = step, f"checkpoint-{step}/"
+        path = os.path.join(str(args.output_dir), folder)
+        if not any(self.core_context.distributed.allgather(os.path.isdir(path))):
+            raise HarnessError(
+                f"{path} was removed before it could be stored. `save_total_limit` does that if "
+                f"another run has left later checkpoints in {args.output_dir}: remove those."
+            )
         if self.user_data is not None and state.is_world_process_zero:
-            with open(os.path.join(str(args.output_dir), folder, "my_data.json"), "w") as file:
+            with open(os.path.join(path, "my_data.json"), "w") as file:
                 json.dump(self.user_data, file)
         self.core_context.checkpoint.upload(
             args.output_dir,
@@ -190,16 +205,19 @@ class DetCallback(TrainerCallback):
 
 def _check_length(searcher: dict[str, Any], args: TrainingArguments) -> None:
     """ASHA's rungs would be wrong, or the run would claim a length that it does not have."""
-    key = "max_time" if "max_time" in searcher else "max_length"
     length = searcher.get("max_length")
     if searcher.get("time_metric", "batches") not in ("batches", "epochs") or length is None:
         return
     own = {"batches": args.max_steps} if args.max_steps > 0 else {"epochs": args.num_train_epochs}
     if length != own:
         [(unit, amount)] = own.items()
+        [(given_unit, given)] = length.items()
+        setting = f"`max_length: {{{unit}: {amount:.12g}}}`"
+        if "max_time" in searcher:
+            setting = f"`time_metric: {unit}` and `max_time: {amount:.12g}`, and no max_length"
         raise UsageError(
-            f"searcher.{key} is {length}, but the TrainingArguments say {amount:g} {unit}. "
-            f"Make them agree, as with `max_length: {{{unit}: {amount:g}}}`."
+            f"The searcher's length is {given} {given_unit}, but the TrainingArguments say "
+            f"{amount:.12g} {unit}. Make them agree, as with {setting}."
         )
 
 

@@ -66,11 +66,11 @@ def translate(
     """
     if has_trial and is_command(raw.get("entrypoint")):
         del raw["entrypoint"]
-    usage = read_usage(None if has_trial else raw["entrypoint"], home)
-    if usage.refusal:  # First, since mending anything else would be in vain.
-        raise Problem(("entrypoint",), str(usage.refusal))
     translation = Translation(variables=keys.take_variables(raw))
-    with translation.surroundings():
+    with translation.surroundings():  # The script's name may have a variable in it.
+        usage = read_usage(None if has_trial else raw["entrypoint"], home)
+        if usage.refusal:  # First, since mending anything else would be in vain.
+            raise Problem(("entrypoint",), str(usage.refusal))
         command = entrypoint.Command([]) if has_trial else entrypoint.parse(raw["entrypoint"])
     if usage.is_native and not command.trial:
         raise Problem(

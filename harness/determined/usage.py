@@ -16,7 +16,7 @@ _OTHER_APIS = {
     "determined.core.DistributedContext.from_deepspeed": "DeepSpeed",
     "determined.core.DistributedContext.from_tf_config": "Keras",
     "determined.estimator": "TensorFlow's Estimator",
-    "determined.experimental.core_v2": "Detached mode",
+    "determined.experimental.core_v2.init": "Detached mode",
     "determined.keras": "Keras",
     "determined.pytorch.deepspeed": "DeepSpeed",
     "determined.pytorch.dsat": "DeepSpeed",
@@ -30,6 +30,7 @@ _JOINING = ("core.init", ".init_process_group", "hvd.init", "horovod.torch.init"
 _STARTING = (
     *("multiprocessing.spawn", "multiprocessing.start_processes", "multiprocessing.Process"),
     *("multiprocessing.get_context", "subprocess.Popen", "core.DistributedContext()"),
+    "core.DummyDistributedContext()",
 )
 
 
@@ -42,6 +43,7 @@ class Usage:
     joins_ranks: bool
     """It expects to be one of several processes."""
     starts_workers: bool
+    """It starts its own, or says that it has none."""
     uses_core: bool
     is_native: bool
     refusal: Unsupported | None

@@ -7,7 +7,7 @@ at one batch: the first has the batch's folder, and each later one a folder insi
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -46,8 +46,24 @@ class ScriptCheckpoint:
     def location(self) -> str:
         return f"{self.checkpoint.location}/{self.folder}".rstrip("/")
 
+    @property
+    def paths(self) -> list[str]:
+        """Of its files, within the checkpoint's folder."""
+        return [self.folder + name for name in self.names]
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        """As the manifest has it."""
+        return {"id": self.id, "number": self.number, "folder": self.folder, "names": self.names}
+
     def verify(self) -> None:
-        self.checkpoint.verify(*(self.folder + name for name in self.names))
+        self.checkpoint.verify(*self.paths)
+
+    def is_whole(self) -> bool:
+        with suppress(DamagedCheckpoint):
+            self.verify()
+            return True
+        return False
 
 
 def held_by(checkpoint: Checkpoint) -> list[ScriptCheckpoint]:
@@ -55,16 +71,16 @@ def held_by(checkpoint: Checkpoint) -> list[ScriptCheckpoint]:
     return [ScriptCheckpoint(checkpoint, **each) for each in checkpoint.info.get(_ENTRIES, ())]
 
 
-def chunks_of(storage: Storage, name: str) -> Iterator[bytes]:
-    with storage.open(name) as file:
-        yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+def _files_of(stored: list[ScriptCheckpoint]) -> dict[str, Fingerprint]:
+    return {path: each.checkpoint.files[path] for each in stored for path in each.paths}
 
 
 def copy_file(source: str, target: Storage, name: str) -> Fingerprint:
     """`source` is a path or a URL, and `name` may have folders in it."""
     folder, _, last = name.rpartition("/")
-    chunks = chunks_of(Storage(os.path.dirname(source)), os.path.basename(source))
-    return write_chunks(target / folder if folder else target, last, chunks)
+    with Storage(os.path.dirname(source)).open(os.path.basename(source)) as file:
+        chunks = iter(lambda: file.read(CHUNK_BYTES), b"")
+        return write_chunks(target / folder if folder else target, last, chunks)
 
 
 class ScriptCheckpoints(RunCheckpoints):
@@ -96,9 +112,7 @@ class ScriptCheckpoints(RunCheckpoints):
         if not (highest := self.latest(on_damage)):
             return None
         for each in reversed(self.all()):
-            with suppress(DamagedCheckpoint):
-                if each.checkpoint.batches != highest.batches:
-                    each.verify()
+            if each.checkpoint.batches == highest.batches or each.is_whole():
                 return each
         return None
 
@@ -111,7 +125,9 @@ class ScriptCheckpoints(RunCheckpoints):
         info: Mapping[str, Any],
     ) -> ScriptCheckpoint:
         """Store copies of `files`, which gives the path of each by its name."""
-        storage, earlier = self._folder(batches), self._open(batches)
+        storage, found = self._folder(batches), self._open(batches)
+        # One that is damaged would spoil the new one too.
+        earlier = [each for each in held_by(found) if each.is_whole()] if found else []
         number = max((each.number for each in self.all()), default=0) + 1
         folder = f"{id}/" if earlier or MANIFEST in files else ""
         try:
@@ -127,11 +143,10 @@ class ScriptCheckpoints(RunCheckpoints):
                 f"Cannot write checkpoint {storage.location}: {reason(error)}. "
                 "Earlier checkpoints are intact: mend the storage, then resume the run."
             ) from None
-        entries = earlier.info[_ENTRIES] if earlier else []
-        entries += [{"id": id, "number": number, "folder": folder, "names": sorted(files)}]
+        entry = {"id": id, "number": number, "folder": folder, "names": sorted(files)}
+        entries = [*(each.entry for each in earlier), entry]
         self._damaged.discard(batches)
-        written |= earlier.files if earlier else {}
-        self._publish(batches, metric, {**info, _ENTRIES: entries}, written)
+        self._publish(batches, metric, {**info, _ENTRIES: entries}, _files_of(earlier) | written)
         self._update(checkpoint=storage.location)
         return held_by(Checkpoint(storage))[-1]
 
@@ -141,13 +156,12 @@ class ScriptCheckpoints(RunCheckpoints):
             self._publish(batches, metric, checkpoint.info, checkpoint.files)
 
     def delete(self, stored: ScriptCheckpoint) -> None:
-        checkpoint, names = stored.checkpoint, {stored.folder + name for name in stored.names}
-        if others := [each for each in checkpoint.info[_ENTRIES] if each["id"] != stored.id]:
-            files = {name: each for name, each in checkpoint.files.items() if name not in names}
-            info = checkpoint.info | {_ENTRIES: others}
-            self._publish(checkpoint.batches, checkpoint.metric, info, files)
-            for name in names:
-                (self._root / checkpoint.location.rpartition("/")[2]).remove(name)
+        checkpoint = stored.checkpoint
+        if others := [each for each in held_by(checkpoint) if each.id != stored.id]:
+            info = checkpoint.info | {_ENTRIES: [each.entry for each in others]}
+            self._publish(checkpoint.batches, checkpoint.metric, info, _files_of(others))
+            for path in stored.paths:
+                self._folder(checkpoint.batches).remove(path)
             return
         # The record goes first, or a crash would leave it naming a checkpoint that is missing.
         rest = [each.checkpoint for each in self.all() if each.id != stored.id]

@@ -1,5 +1,6 @@
 """The commands on a Determined project, and its script under plain `python`."""
 
+import copy
 import json
 import os
 import runpy
@@ -8,9 +9,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
-from harness import evaluate, load_trial, pytorch, run
+from harness import Trial, evaluate, load_trial, pytorch, run
 from harness.cli import app
 from harness.determined.imports import import_from_path
 from harness.errors import HarnessError
@@ -77,6 +79,15 @@ def test_python_takes_a_pytorch_trial_as_a_class(tmp_path):
     assert largest_gap(evaluate(result.folder, trial=Classifier), FINAL) < 1e-9
     assert_has_determineds_weights(loaded := load_trial(result.folder, trial=Classifier))
     assert type(loaded) is Classifier
+
+    class MovedOver(Trial):
+        def __init__(self, context):
+            self.model = context.wrap_model(copy.deepcopy(loaded.model))
+            torch.nn.init.zeros_(next(self.model.parameters()))
+
+        train_batch = build_training_data_loader = build_validation_data_loader = None
+
+    assert_has_determineds_weights(load_trial(result.folder, trial=MovedOver))
 
 
 @pytest.mark.parametrize("file", ["const.yaml", "script.yaml"])

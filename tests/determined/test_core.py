@@ -33,14 +33,18 @@ RUNS = {
     "remote'": [CONST, "checkpoint_storage.url=memory://store"],
     "failed": [CONST, "data.fail_at=9"],
     "failed'": [CONST],
+    "baseline": [CONST, "data.baseline=true", "data.fail_at=9"],
+    "baseline'": [CONST, "data.baseline=true"],
     "warm": [CONST, "searcher.source_checkpoint_uuid={scratch}/own loop", "data.signal_at=2"],
     "warm'": [CONST, "searcher.source_checkpoint_uuid={scratch}/own loop"],
     "moved": [CONST, "latest_checkpoint={scratch}/own loop, signalled"],
     "pruned": [CONST, "checkpoint_storage.save_trial_latest=1"],
     "paused": [TRAINER, "data.signal_at=5"],
     "paused'": [TRAINER],
+    "stale": [TRAINER, "data.record={scratch}/paused.json", "data.resume=true"],
+    "removed": [TRAINER, "data.remove=true", "data.arguments.save_steps=1"],
     "late signal": [TRAINER, CONSTANT, "data.signal_at=11"],
-    "late signal'": [TRAINER, CONSTANT],
+    "late signal'": [TRAINER, CONSTANT, "searcher.max_length={batches: 11}"],
     "wrong metric": [TRAINER, "searcher.metric=accuracy"],
     "wrong length": [TRAINER, "searcher.max_length={batches: 5}"],
     "plain": [CONST, "entrypoint=python3 plain.py {scratch}/plain.txt", TWO],
@@ -48,6 +52,12 @@ RUNS = {
     "done'": [
         CONST,
         "entrypoint=python3 plain.py {scratch}/done.txt",
+        "searcher.max_length=null",
+        "data.record={scratch}/done.json",
+    ],
+    "done''": [
+        CONST,
+        "entrypoint=python3 plain.py {scratch}/more.txt",
         "searcher.max_length=null",
         "data.record={scratch}/done.json",
     ],
@@ -132,6 +142,20 @@ def test_a_resumed_script_ends_as_an_unbroken_one(runs, name, unbroken):
     assert [row[:2] for row in rows_of(resumed)] == [row[:2] for row in rows_of(runs[unbroken])]
 
 
+def test_reports_that_come_at_every_start_cost_no_earlier_metrics(runs):
+    run, unbroken = runs["baseline'"], runs["own loop"]
+    assert [row for row in rows_of(run) if row[1] not in (0, 1000)] == rows_of(unbroken)
+    assert run.outcome.best_metric == unbroken.outcome.best_metric
+
+
+def test_the_trainer_does_not_go_on_from_what_another_run_has_left(runs):
+    assert "checkpoint-6, which this trial has not stored" in runs["stale"].error
+
+
+def test_an_empty_checkpoint_is_not_stored_for_one_that_is_gone(runs):
+    assert "checkpoint-1/ was removed before it could be stored" in runs["removed"].error
+
+
 def test_the_trainer_is_complete_at_its_last_step_whatever_comes_then(runs):
     assert runs["late signal"].outcome.state == "completed"
     assert runs["late signal'"].record == runs["late signal"].record
@@ -179,7 +203,8 @@ def test_a_script_may_use_horovod_and_report_from_every_rank(tmp_path):
     assert run.outcome.best_metric == 3.0
 
 
-def test_a_finished_script_is_not_run_again(runs):
+def test_a_finished_script_is_run_again_only_if_its_settings_change(runs):
+    assert (runs["done"].folder.parent / "more.txt").exists()
     assert runs["done'"].outcome == runs["done"].outcome
     assert len((runs["done"].folder.parent / "done.txt").read_text().split()) == 2  # one a rank
 

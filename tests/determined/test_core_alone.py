@@ -99,6 +99,14 @@ def test_a_damaged_checkpoint_is_refused_and_passed_over():
     assert "Using the one at batch 1" in told[0]
 
 
+def test_a_step_that_is_stored_again_replaces_its_damaged_checkpoint():
+    with core.init() as context:
+        store(context, 2, "two")
+        (only_run().path / "checkpoints/batch-000000002/state").write_text("TWO")
+        again = store(context, 2, "again")
+    assert ScriptCheckpoints.of(only_run()).newest(pytest.fail).id == again
+
+
 @pytest.mark.parametrize("storage", ["shared", "memory://shared"])
 def test_the_scripts_own_storage_gets_a_copy_that_outlives_the_run(tmp_path, storage):
     with core.init(checkpoint_storage=storage) as context:

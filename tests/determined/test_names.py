@@ -42,6 +42,7 @@ def test_a_real_determined_is_hidden_and_then_back(tmp_path):
     [
         ("import determined.pytorch.deepspeed", "determined.pytorch.deepspeed"),
         ("from determined.pytorch.lightning import LightningAdapter", "pytorch.lightning"),
+        ("from determined.core import DummyTrainContext as D; D()", "DummyTrainContext"),
         ("import determined as det; det.keras.TFKerasTrial", "determined.keras"),
         ("import determined as det; det.experimental.client.login()", "client.login"),
         ("from determined.horovod import hvd; hvd.DistributedOptimizer", "DistributedOptimizer"),

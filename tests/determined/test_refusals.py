@@ -1,5 +1,9 @@
 """What is read from a project's source before it runs: its folder, its kind, and what we lack."""
 
+import sys
+from importlib.util import spec_from_file_location
+from types import SimpleNamespace
+
 import pytest
 
 from harness.api.projects import open_project
@@ -49,6 +53,7 @@ def test_another_api_is_the_one_complaint(tmp_path, code, entrypoint, words):
     [
         MAIN.format("if FAST: det.core.DistributedContext.from_deepspeed()"),
         MAIN.format("if SLOW: return\n    det.keras.load()"),
+        "from determined.experimental import core_v2",
         DET + "def unused():\n    import determined.keras",
         DET + "try:\n    import helper\nexcept ImportError:\n    pass",
     ],
@@ -63,6 +68,7 @@ def test_what_may_never_run_is_not_refused(tmp_path, code):
         ("print()", True, True),
         (DET + "det.core.init()", True, False),
         ("import torch.distributed as d\nd.init_process_group()", True, False),
+        (DET + "det.core.init(distributed=det.core.DummyDistributedContext())", True, True),
         (DET + "import torch.multiprocessing as mp\nmp.spawn(det.core.init)", True, True),
         ("from determined.pytorch import init as begin\nimport subprocess\nbegin()", False, False),
     ],
@@ -70,6 +76,12 @@ def test_what_may_never_run_is_not_refused(tmp_path, code):
 def test_a_script_without_a_launcher_gets_the_ranks_that_it_expects(tmp_path, code, own_loop, once):
     translation = opened(tmp_path, code, resources={"slots_per_trial": 2}).translation
     assert (translation.has_own_loop, translation.runs_once) == (own_loop, once)
+
+
+def test_a_script_whose_name_has_a_variable_is_read(tmp_path):
+    environment = {"environment_variables": ["STAGE=train"]}
+    code, entrypoint = DET + "det.pytorch.init()", "python3 $STAGE.py"
+    assert not opened(tmp_path, code, entrypoint, environment=environment).translation.has_own_loop
 
 
 def test_a_native_script_is_not_determineds(tmp_path):
@@ -108,3 +120,20 @@ def test_a_file_in_a_sub_folder_is_told_of_its_project(tmp_path, monkeypatch, en
     assert open_project(file, project=".").experiment.project == tmp_path
     with pytest.raises(UsageError, match="absent is not a folder"):
         open_project(file, project="absent")
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_code_above_the_file_is_not_refused_if_it_can_be_imported(
+    tmp_path, monkeypatch, is_installed
+):
+    (code := tmp_path / "installed.py").touch()
+    (file := tmp_path / "configs/const.yaml").parent.mkdir()
+    text = "entrypoint: installed:T\nsearcher: {max_length: {batches: 1}}\n"
+    if is_installed:  # as by `pip install -e`
+        specs = {"installed": spec_from_file_location("installed", code)}
+        finder = SimpleNamespace(find_spec=lambda name, *_: specs.get(name))
+        monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, finder])
+    else:
+        text += "environment: {environment_variables: [PYTHONPATH=..]}"
+    file.write_text(text)
+    assert open_project(file).experiment.project == file.parent

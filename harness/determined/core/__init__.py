@@ -1,11 +1,12 @@
 """`determined.core`: the Core API, for a script that has its own loop. It imports no torch."""
 
 from harness.determined.core.checkpoint import CheckpointContext, DownloadMode
-from harness.determined.core.context import Context, TensorboardMode, init
+from harness.determined.core.context import Context, ProfilerContext, TensorboardMode, init
 from harness.determined.core.distributed import DistributedContext, DummyDistributedContext
 from harness.determined.core.preempt import PreemptContext, PreemptMode
 from harness.determined.core.searcher import SearcherContext, SearcherMode, SearcherOperation, Unit
 from harness.determined.core.train import EarlyExitReason, TrainContext
+from harness.determined.errors import Absent
 
 __all__ = [
     "CheckpointContext",
@@ -16,6 +17,7 @@ __all__ = [
     "EarlyExitReason",
     "PreemptContext",
     "PreemptMode",
+    "ProfilerContext",
     "SearcherContext",
     "SearcherMode",
     "SearcherOperation",
@@ -24,3 +26,9 @@ __all__ = [
     "Unit",
     "init",
 ]
+
+
+def __getattr__(name: str) -> Absent:
+    if not name.startswith(("Dummy", "Experimental", "SearcherContextMissing")):
+        raise AttributeError(name)
+    return Absent(f"determined.core.{name}", "take the parts of what `core.init()` returns")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -31,6 +32,14 @@ class Signal(transformers.TrainerCallback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+class Remove(transformers.TrainerCallback):
+    def on_save(self, args, state, control, **_):
+        torch.distributed.barrier()
+        if state.is_world_process_zero:
+            shutil.rmtree(f"{args.output_dir}/checkpoint-{state.global_step}")
+        torch.distributed.barrier()
+
+
 def main(core, info):
     data = info.user_data
     transformers.set_seed(0)
@@ -46,10 +55,11 @@ def main(core, info):
         **settings | data.get("arguments", {}),
     )
     callbacks = [Signal(data.get("signal_at")), DetCallback(core, args, user_data={"a": 1})]
+    callbacks = [Remove(), *callbacks] if data.get("remove") else callbacks
     trainer = transformers.Trainer(
         Model(), args, train_dataset=samples, eval_dataset=samples[:8], callbacks=callbacks
     )
-    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint or data.get("resume"))
     if core.distributed.rank == 0:
         weights = [x for each in trainer.model.parameters() for x in each.flatten().tolist()]
         Path(data["record"]).write_text(json.dumps({"weights": weights}))

@@ -25,6 +25,9 @@ def main(core, info):
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         step = state["step"] if state["trial_id"] == info.trial.trial_id else 0
+    if data.get("baseline") and ranks.rank == 0:
+        core.train.report_validation_metrics(0, {"error": 9.0})
+        core.train.report_metrics("data", 1000, {"samples": 1000})  # in a unit of its own
     shared = DistributedDataParallel(model)
 
     for operation in core.searcher.operations():
