@@ -174,7 +174,7 @@ class OverSsh(Cluster):
 
 
 class UnderTorchrun(Cluster):
-    """torchrun's elastic mode, with its own waits cut from 30 and 15 seconds to 3 and 12."""
+    """torchrun's elastic mode, with its own waits cut from 30 and 15 seconds to 10 and 12."""
 
     name = "torchrun"
 
@@ -187,8 +187,8 @@ class UnderTorchrun(Cluster):
     def bring_back(self, machine):
         machine.kill()
         machine.mend_link()
-        # With much less, torchrun takes a busy node for dead, and both sides go on alone.
-        waits = "last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=12"
+        # With much less, a busy node misses each round, or is taken for dead.
+        waits = "last_call_timeout=10,keep_alive_interval=1,keep_alive_max_attempt=12"
         torchrun = [
             *("-m", "torch.distributed.run", f"--nnodes=1:{self.size}", "--max-restarts=100"),
             *("--rdzv-backend=c10d", f"--rdzv-endpoint={self.machines[1].address}"),
