@@ -1,8 +1,11 @@
 """Stands in for `horovod.torch`: `import harness.horovod as hvd`.
 
-The optimizer and the broadcast of its state are ours. The collectives are Horovod's own.
+The optimizer and the broadcast of its state are ours. The collectives are Horovod's own, and
+those that block first let the engine finish what other ranks have begun.
 """
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from harness.collectives.horovod_status import horovod_status
@@ -12,25 +15,42 @@ if _problem := horovod_status().problem:
 
 import horovod.torch
 
-from harness.horovod.advice import LACKING, unsupported
+from harness.horovod.advice import LACKING, refusal, unsupported
 from harness.horovod.driver import driver
 from harness.horovod.optimizer import DistributedOptimizer, broadcast_optimizer_state
+from harness.horovod.ranks import ranks
 from harness.horovod.run import enclosing_run
 
-__all__ = ["DistributedOptimizer", "broadcast_optimizer_state", "init", "shutdown"]
+__all__ = ["DistributedOptimizer", "broadcast_optimizer_state", "init", "join", "shutdown"]
 _HOROVODS = {name for name in vars(horovod.torch) if name[0] != "_"} - {*LACKING, *__all__}
 __all__ += sorted(_HOROVODS)
+_BLOCKING = (
+    *("allreduce", "allreduce_", "grouped_allreduce", "grouped_allreduce_"),
+    *("allgather", "allgather_object", "grouped_allgather"),
+    *("broadcast", "broadcast_", "broadcast_object", "broadcast_parameters"),
+    *("reducescatter", "grouped_reducescatter", "alltoall", "barrier"),
+)
 
 enclosing_run.join()
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
     """Start Horovod, unless `harness run` has done so."""
-    if comm is not None or process_sets:
+    if process_sets:
         raise unsupported("ProcessSet")
     enclosing_run.join()
     if not horovod.torch.is_initialized():
-        horovod.torch.init()
+        horovod.torch.init(comm)
+    elif comm is not None:
+        raise refusal("`comm` once Horovod is running", "Leave it out")
+
+
+def join(device: int = -1) -> int:
+    """Horovod's, for ranks that have all stopped training."""
+    driver.make_way(joins=True)
+    last = horovod.torch.join(device)
+    ranks.some_have_joined = False
+    return last
 
 
 def shutdown() -> None:
@@ -38,6 +58,19 @@ def shutdown() -> None:
     driver.stop()
     if not enclosing_run.is_managed:
         horovod.torch.shutdown()
+
+
+def _making_way(collective: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(collective)
+    def call(*args: Any, **options: Any) -> Any:
+        driver.make_way()
+        return collective(*args, **options)
+
+    call.__module__ = __name__  # where pickle looks for it
+    return call
+
+
+globals().update({name: _making_way(getattr(horovod.torch, name)) for name in _BLOCKING})
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import threading
 from contextlib import ExitStack, closing
 from itertools import count
 from weakref import WeakValueDictionary
@@ -10,8 +11,8 @@ import torch
 
 from harness.horovod.advice import reworded_errors
 from harness.horovod.passes import Member, ScriptEngine, owners_among, reached_by
-from harness.horovod.ranks import collectives_on
-from harness.torch_internals import BackwardCall, intercept_backward
+from harness.horovod.ranks import Intent, ranks
+from harness.torch_internals import BackwardCall, intercept_backward, is_in_backward
 
 
 class Driver:
@@ -40,10 +41,26 @@ class Driver:
     def engine(self) -> ScriptEngine:
         """All ranks call this together, since it may have to start one."""
         if self._needs_start():
-            self.stop()
-            self.running = self._listening.enter_context(closing(self._start()))
+            ranks.tally(Intent(starts=1))
+            self._start()
         assert self.running
         return self.running
+
+    @torch.compiler.disable
+    def make_way(self, *, joins: bool = False) -> None:
+        """Before a collective of the script's own, release ranks that wait in a backward pass."""
+        is_aside = is_in_backward() or threading.current_thread() is not threading.main_thread()
+        if is_aside or not self._members:
+            return
+        with reworded_errors(), torch.inference_mode(False):
+            while True:
+                found = ranks.tally(Intent(in_collective=not joins))
+                if found.starts:
+                    self._start()
+                elif found.in_backward and self.running:
+                    self.running.add_share(found)
+                else:
+                    return
 
     def _needs_start(self) -> bool:
         return not self.running or self.running.is_outdated(self._members.values())
@@ -56,15 +73,17 @@ class Driver:
                 self.engine()
             return self.running.backward(call) if self.running else call.run()
 
-    def _start(self) -> ScriptEngine:
+    def _start(self) -> None:
+        self.stop()
         gc.collect()  # An earlier engine has cycles, which keep its optimizers.
         members = dict(self._members)
         devices = (p.device for each in members.values() for p in each.family.parameters())
-        collectives = collectives_on(max(devices, key=lambda device: device.type != "cpu"))
+        collectives = ranks.collectives_on(max(devices, key=lambda device: device.type != "cpu"))
         # What one rank has let go of will never be stepped again.
         kept = set(members).intersection(*collectives.allgather_object(set(members)))
         self._members = WeakValueDictionary({number: members[number] for number in sorted(kept)})
-        return ScriptEngine(collectives, list(self._members.values()), self._on_backward)
+        engine = ScriptEngine(collectives, list(self._members.values()), self._on_backward)
+        self.running = self._listening.enter_context(closing(engine))
 
 
 driver = Driver()

@@ -13,7 +13,7 @@ from harness.errors import UsageError
 from harness.horovod.advice import refusal, reworded_errors, unsupported
 from harness.horovod.driver import driver
 from harness.horovod.passes import Member
-from harness.horovod.ranks import collectives_on
+from harness.horovod.ranks import ranks
 from harness.horovod.run import enclosing_run
 from harness.optim import WrappedOptimizer, to_host
 from harness.torch_internals import get_grad, is_in_backward
@@ -58,10 +58,11 @@ def DistributedOptimizer(
         {id(parameter): name for name, parameter in named},
         _checked_passes(backward_passes_per_step),
         compresses=compression is hvd.Compression.fp16,
+        sums=op == hvd.Sum,
     )
     enclosing_run.begin_training()
     driver.add(member)
-    return ScriptOptimizer(_ScriptStepper(member, sums=op == hvd.Sum))
+    return ScriptOptimizer(_ScriptStepper(member))
 
 
 def broadcast_optimizer_state(
@@ -69,7 +70,8 @@ def broadcast_optimizer_state(
 ) -> None:
     """Give every rank the root's state and settings. Unlike Horovod's, this takes no step."""
     family = optimizer.family if isinstance(optimizer, ScriptOptimizer) else family_of(optimizer)
-    collectives = collectives_on(torch.device("cpu"))
+    driver.make_way()
+    collectives = ranks.collectives_on(torch.device("cpu"))
     if not 0 <= root_rank < collectives.size:
         raise UsageError(
             f"{user_line()}: `root_rank` is {root_rank}, but the ranks are 0 to "
@@ -79,17 +81,23 @@ def broadcast_optimizer_state(
         return
     if collectives.rank == root_rank:
         collectives.broadcast_object(to_host(family.state_dict()), root_rank)
-    else:
-        family.load_state_dict(collectives.broadcast_object({}, root_rank))
+        return
+    held = list(family.param_groups)
+    family.load_state_dict(collectives.broadcast_object({}, root_rank))
+    # torch has made new groups, but a wrapper or a schedule may go on writing to the old ones.
+    groups = family.param_groups
+    for number, (old, new) in enumerate(zip(held, groups, strict=True)):
+        if isinstance(old, dict):
+            old.update(new)
+            groups[number] = old
 
 
 class _ScriptStepper:
     """Gives `step()` and `synchronize()` Horovod's meaning."""
 
-    def __init__(self, member: Member, sums: bool) -> None:
+    def __init__(self, member: Member) -> None:
         self.member, self.family, self.optimizer = member, member.family, member.family.optimizer
-        self.skips_synchronize = False
-        self._sums, self._is_summed = sums, False
+        self.skips_synchronize = self._is_summed = False
 
     @torch.compiler.disable
     def synchronize(self) -> None:
@@ -110,7 +118,7 @@ class _ScriptStepper:
             assert closure
             loss = closure()
             self._settle()
-            return loss * hvd.size() if self._sums and loss is not None else loss
+            return loss * hvd.size() if self.member.sums and loss is not None else loss
 
         if is_in_backward():
             raise refusal("a step in a hook", "Step after `backward()` has returned")
@@ -142,11 +150,13 @@ class _ScriptStepper:
                 "a step on one rank's own gradient, as in local SGD",
                 "Call `optimizer.synchronize()` before a step under `skip_synchronize()`",
             )
+        elif self.member.passes:
+            driver.engine().inspect()
         self._undo_averaging()
 
     def _undo_averaging(self) -> None:
         """For `op=Sum`, once for each gradient however often it is synchronized."""
-        if self._sums and not self._is_summed:
+        if self.member.sums and not self._is_summed:
             for grad in map(get_grad, self.family.parameters()):
                 if grad is not None:
                     grad.mul_(hvd.size())

@@ -16,7 +16,7 @@ from harness.collectives import Collectives
 from harness.collectives.agreement import Agreement, first_mismatch
 from harness.config.models import Optimizations
 from harness.errors import HarnessError
-from harness.horovod.ranks import Intent, tally
+from harness.horovod.ranks import Intent, ranks
 from harness.horovod.run import enclosing_run
 from harness.optim import BatchInfo, Engine, Phase, fingerprint
 from harness.torch_internals import BackwardCall, get_grad
@@ -30,11 +30,19 @@ _LOCAL_USE = (
     "log, the result is not the serial loop's. Call `optimizer.synchronize()` first, or set "
     "`backward_passes_per_step=1`, which reduces any number of passes as each is made."
 )
+_USE_OF_MEAN = (
+    "{line} uses `.grad` while it holds the ranks' mean, which `op=Sum` turns into their sum only "
+    "in `synchronize()` or `step()`. Call `optimizer.synchronize()` first."
+)
 _UNEVEN = (
     "{line}: the ranks disagree. Some make a further backward pass, while others have come to "
-    "`step()` or `synchronize()`. All ranks must take the same steps, and may differ in their "
-    "passes only up to `backward_passes_per_step`: raise it. For a gradient that one rank wants "
-    "for itself, use `torch.autograd.grad`."
+    "`step()`, `synchronize()` or a collective. All ranks must take the same steps, and may differ "
+    "in their passes only up to `backward_passes_per_step`: raise it. For a gradient that one rank "
+    "wants for itself, use `torch.autograd.grad`."
+)
+_ZEROED = (
+    "{line}: the ranks disagree. Some have zeroed `.grad` since it was reduced, and would step "
+    "without it. To leave out a rank's batch, call `zero_grad()` first and skip `backward()` there."
 )
 _UNEQUAL = (
     "{name} differs between rank 0 and rank {rank} as training begins, so the next step is not "
@@ -51,6 +59,7 @@ class Member:
     """Its parameters', by `id`."""
     passes_per_step: int
     compresses: bool
+    sums: bool
     passes: int = 0
     """Since its gradients were last synchronized or zeroed."""
 
@@ -110,7 +119,7 @@ class ScriptEngine:
 
     def backward(self, call: BackwardCall) -> None:
         """Reduce if this is the last pass that an optimizer expects, or a further one."""
-        self._inspect()
+        self.inspect()
         reached = reached_by(call, self._owners)
         for member in reached:
             member.passes += 1
@@ -126,13 +135,26 @@ class ScriptEngine:
         """Make `.grad` global where it is not yet. True if any rank has made a pass for it."""
         has_passes = bool(member.passes) or self.record.holds_own
         while True:
-            found = self._tally(at_step=1, has_passes=has_passes, has_own_gradients=self._inspect())
+            found = self._tally(
+                at_step=1,
+                has_passes=has_passes,
+                has_gradients=any(get_grad(p) is not None for p in member.family.parameters()),
+                has_own_gradients=self.inspect(),
+            )
             if found.in_backward or found.has_own_gradients:
                 self._run_pass(_NO_PASS, reduces=True)
+            elif self.record.has_reduced and 0 < found.has_gradients < self._collectives.size:
+                raise HarnessError(_ZEROED.format(line=user_line()))
             if not found.in_backward:
                 break
         member.passes, self.record = 0, PassRecord()
         return bool(found.has_passes)
+
+    def add_share(self, found: Intent) -> None:
+        """Take part in the reduction of a pass that other ranks make and this one does not."""
+        self._check_tally(found)
+        self.inspect()
+        self._run_pass(_NO_PASS, reduces=True)
 
     def step(self, member: Member, *args: Any, **options: Any) -> Any:
         """Step on `.grad` as it is. A batch ends once all that step have, or one has twice."""
@@ -146,26 +168,30 @@ class ScriptEngine:
             enclosing_run.count_step()
         return result
 
+    def inspect(self) -> bool:
+        """Note what the script has done with `.grad`. True if some of it may be the rank's own."""
+        is_own, line = self._engine.inspect_gradients()
+        if line and self.record.holds_own:
+            self._agreement.tell("local use", _LOCAL_USE.format(line=line))
+        elif line and self.record.has_reduced and any(each.sums for each in self.wrapped):
+            self._agreement.tell("use of mean", _USE_OF_MEAN.format(line=line))
+        self._has_read_task |= bool(line) and self.record.kept_graph
+        return is_own
+
     def _run_pass(self, call: BackwardCall, reduces: bool) -> None:
         self._engine.run_pass(call, reduces=reduces)
         self.record.has_reduced |= reduces
         self.record.holds_own, _ = self._engine.inspect_gradients()
 
-    def _inspect(self) -> bool:
-        """Note what the script has done with `.grad`. True if some of it may be the rank's own."""
-        is_own, line = self._engine.inspect_gradients()
-        if line and self.record.holds_own:
-            self._agreement.tell("local use", _LOCAL_USE.format(line=line))
-        self._has_read_task |= bool(line) and self.record.kept_graph
-        return is_own
-
     def _tally(self, **intent: int) -> Intent:
-        found = tally(self._collectives, Intent(reads_tasks=self._has_read_task, **intent))
-        # After one reduction, a rank cannot know if the others have since zeroed what it holds.
-        if found.in_backward and found.at_step and self.record.has_reduced:
-            raise HarnessError(_UNEVEN.format(line=user_line()))
-        self._reads_tasks = bool(found.reads_tasks)
+        self._check_tally(found := ranks.tally(Intent(reads_tasks=self._has_read_task, **intent)))
         return found
+
+    def _check_tally(self, found: Intent) -> None:
+        # After one reduction, a rank cannot know if the others have since zeroed what it holds.
+        if 0 < found.in_backward < self._collectives.size and self.record.has_reduced:
+            raise HarnessError(_UNEVEN.format(line=user_line()))
+        self._reads_tasks |= bool(found.reads_tasks)
 
     def _next_batch(self) -> None:
         next(self._batches)
@@ -215,10 +241,10 @@ def reached_by(call: BackwardCall, owners: dict[int, Member]) -> set[Member]:
 
 
 def _batches(
-    engine: Engine, ranks: int, on_backward: Callable[[BackwardCall], None]
+    engine: Engine, size: int, on_backward: Callable[[BackwardCall], None]
 ) -> Generator[None, None, None]:
     """Each `next` ends a batch and begins another. As in Horovod, all ranks count alike."""
     with engine.installed(on_backward):
         for index in count():
-            with engine.batch(BatchInfo(index, samples=1, total_samples=ranks)):
+            with engine.batch(BatchInfo(index, samples=1, total_samples=size)):
                 yield

@@ -164,6 +164,47 @@ def a_rank_without_backward(hvd):
     return uneven_passes(hvd, passes=1)
 
 
+def a_collective_after_a_skipped_pass(hvd):
+    """Each rank skips in turn, from the first step on, and all report what they have made."""
+    model, (rank, size) = network(hvd), place(hvd)
+    optimizer = distributed(hvd, sgd(model), model)
+    for index, (x, y) in enumerate(batches(None)):
+        optimizer.zero_grad()
+        losses = (model(x) - y).square().view(3, -1).mean(1)
+        if own := [each for each in range(rank, 3, size) if each != index % 4]:
+            (losses[own].sum() * size / 3).backward()
+        if hvd:
+            with torch.no_grad():
+                total = hvd.allreduce(torch.tensor(len(own)), name="made", op=hvd.Sum)
+            assert total == 2 + (index == 3)
+        optimizer.step()
+    return weights(model)
+
+
+def validation_of_uneven_length(hvd):
+    """The ranks take turns, since Horovod names later operations by how many each has made."""
+    model = network(hvd)
+    optimizer = distributed(hvd, sgd(model), model)
+    for epoch in range(3):
+        train(hvd, model, optimizer, count=2)
+        if hvd:
+            for index in range((hvd.rank() + epoch) % 3):
+                assert hvd.allreduce(torch.ones(1), name="seen", op=hvd.Sum) == 2 - index
+            hvd.join()
+    return weights(model)
+
+
+def groups_held_by_a_schedule(hvd):
+    model = network(hvd)
+    optimizer = distributed(hvd, sgd(model), model)
+    [group] = optimizer.param_groups
+    train(hvd, model, optimizer, count=1)
+    if hvd:
+        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    group["lr"] = 0.02
+    return train(hvd, model, optimizer)
+
+
 def several_buckets(hvd):
     """They leave during backward, also while rank 0 skips a pass."""
     torch.manual_seed(0)
@@ -292,6 +333,9 @@ RIGHT_IN_HOROVOD = [
     passes_set_anew,
     uneven_passes,
     a_rank_without_backward,
+    a_collective_after_a_skipped_pass,
+    validation_of_uneven_length,
+    groups_held_by_a_schedule,
     several_buckets,
     assigned_gradients,
     two_optimizers_at_once,

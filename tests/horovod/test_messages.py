@@ -1,5 +1,6 @@
 """What cannot be exact is told, with a remedy that a script can follow."""
 
+import ast
 import re
 
 import pytest
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 from harness.errors import HarnessError
 from tests.horovod.scripts import batches, distributed, network, sgd, train
+from tests.jobs import ROOT
 
 
 def wrapped(hvd, **options):
@@ -67,6 +69,30 @@ def a_further_pass_on_one_rank(hvd):
     optimizer.step()
 
 
+def zeroed_on_one_rank(hvd):
+    model, optimizer = wrapped(hvd)
+    model(next(batches(hvd))[0]).sum().backward()
+    if hvd.rank() == 1:
+        optimizer.zero_grad()
+    optimizer.step()
+
+
+def a_collective_on_one_rank(hvd):
+    model, optimizer = wrapped(hvd)
+    model(next(batches(hvd))[0]).sum().backward()
+    if hvd.rank() == 0:
+        hvd.allreduce(torch.ones(1))
+    optimizer.step()
+
+
+def a_group_added_on_one_rank(hvd):
+    model, optimizer = wrapped(hvd)
+    train(hvd, model, optimizer, count=1)
+    if hvd.rank() == 0:
+        optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
+    train(hvd, model, optimizer)
+
+
 def a_rate_set_on_one_rank(hvd):
     model, optimizer = wrapped(hvd)
     if hvd.rank() == 0:
@@ -103,6 +129,9 @@ ERRORS = {
     local_sgd: r"local SGD\. Call `optimizer\.synchronize\(\)`",
     step_in_a_hook: "a step in a hook",
     a_further_pass_on_one_rank: "Some make a further backward pass.*`backward_passes_per_step`",
+    zeroed_on_one_rank: r"Some have zeroed `\.grad` since it was reduced",
+    a_collective_on_one_rank: "Some have called a collective, while others have come to `step",
+    a_group_added_on_one_rank: "Only some have .* changed the parameters",
     a_rate_set_on_one_rank: r"0\.5 on rank 0 and 0\.1 on rank 1.*share: `hvd\.allreduce\(loss\)`",
     weights_changed_on_one_rank: r"2\.bias differs between rank 0 and rank 1.*`hvd\.broadcast`",
     different_models: r"0\.weight \(\[8, 4\].*0\.weight \(\[9, 4\]",
@@ -122,6 +151,14 @@ def clipping_without_synchronize(hvd):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         optimizer.zero_grad()
+
+
+def clipping_a_sum_without_synchronize(hvd):
+    model, optimizer = wrapped(hvd, op=hvd.Sum)
+    model(next(batches(hvd))[0]).sum().backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    with optimizer.skip_synchronize():
+        optimizer.step()
 
 
 def an_optimizer_left_out(hvd):
@@ -151,6 +188,7 @@ def clipping_in_a_hook(hvd):
 NOTICES = {
     no_broadcast: r"0\.weight differs between rank 0 and rank 1.*`hvd\.broadcast_parameters`",
     clipping_without_synchronize: r"test_messages\.py:\d+ uses `\.grad`.*`optimizer\.synchronize",
+    clipping_a_sum_without_synchronize: r"test_messages\.py:\d+ uses `\.grad`.*`op=Sum`",
     an_optimizer_left_out: r"never wrapped.*Step what `hvd\.DistributedOptimizer\(optimizer\)`",
     signs_of_own_gradients: r"non-linear work.*Call `backward\(\)` and read `\.grad`",
     clipping_in_a_hook: r"the hook on 0\.bias.*after `optimizer\.synchronize\(\)`\.$",
@@ -179,3 +217,12 @@ def test_a_notice_is_shown_once(ranks, script):
     [notice] = first.splitlines()
     assert_speaks_to_a_script(notice, NOTICES[script])
     assert others == ["", ""]
+
+
+def test_each_remedy_that_is_reworded_is_still_the_engines():
+    from harness.horovod.advice import _IN_A_SCRIPT
+
+    files = [*ROOT.glob("harness/optim/**/*.py"), ROOT / "harness/collectives/agreement.py"]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    assert [pattern for pattern in _IN_A_SCRIPT if not re.search(pattern, texts)] == []

@@ -1,5 +1,6 @@
 """Scripts end with the serial loop's weights, and with Horovod's wherever those are right."""
 
+import inspect
 import weakref
 
 import pytest
@@ -29,6 +30,29 @@ def test_a_script_gets_the_serial_loops_weights_and_hears_nothing(ranks, script)
 @pytest.mark.parametrize("script", scripts.RIGHT_IN_HOROVOD, ids=named)
 def test_a_script_gets_horovods_weights(ranks, script):
     assert_all_have(ranks.run_in_horovod(script)[0], ranks.run(script)[0])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        scripts.several_buckets,
+        scripts.a_collective_after_a_skipped_pass,
+        scripts.validation_of_uneven_length,
+    ],
+    ids=named,
+)
+def test_without_shared_memory_all_goes_over_horovod(ranks, script):
+    def as_on_several_machines(hvd):
+        from harness.horovod.ranks import ranks as own
+
+        sums, own._on_cpu.local_sums = own._on_cpu.local_sums, None
+        assert sums
+        try:
+            return script(hvd)
+        finally:
+            own._on_cpu.local_sums = sums
+
+    assert_all_have(script(None), ranks.run(as_on_several_machines)[0])
 
 
 STEPS = st.tuples(st.integers(1, 3), st.tuples(*[st.integers(0, 3)] * 3), st.booleans())
@@ -103,6 +127,7 @@ def test_the_collectives_are_horovods_own():
 
     import harness.horovod as hvd
 
-    names = "allreduce allgather_object broadcast_parameters alltoall join SyncBatchNorm Adasum"
-    assert all(getattr(hvd, name) is getattr(horovod.torch, name) for name in names.split())
+    names = "allreduce allreduce_async allgather_object broadcast_parameters SyncBatchNorm Adasum"
+    for name in names.split():
+        assert inspect.unwrap(getattr(hvd, name)) is getattr(horovod.torch, name)
     assert not hasattr(hvd, "all_reduce")
