@@ -89,6 +89,31 @@ class Odd(Classifier):
         return F.mse_loss(self.model(batch[0]).float()[:, 0], batch[1].float()) + penalty
 
 
+class Unsettled(Classifier):
+    """A BatchNorm that is lazy and is left in eval mode, and a minimum that begins at infinity."""
+
+    def make_model(self):
+        model = super().make_model()
+        model[1] = nn.LazyBatchNorm2d()
+        model.register_buffer("least", torch.tensor(torch.inf))
+        return model
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self.model.train().least.clamp_(max=-batch_idx)
+        metrics = super().train_batch(batch, epoch_idx, batch_idx)
+        self.model.eval()
+        return metrics
+
+
+class WeightInLastCall(Classifier):
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        for power in (2, 4):
+            self.model(batch[0]).pow(power).mean().backward()
+        self.context.backward(loss := self.model(batch[0]).abs().mean(), weight=len(batch[0]))
+        self.context.step_optimizer(self.optimizer)
+        return loss
+
+
 SGD = {"recipe": "torch.SGD", "args": {"lr": 0.05, "momentum": 0.9}}
 LBFGS = {"recipe": "torch.LBFGS", "args": {"max_iter": 2, "line_search_fn": "strong_wolfe"}}
 CASES = {
@@ -106,6 +131,8 @@ CASES = {
     "lbfgs": (Classifier, settings(LBFGS | {"schedule": None}, 3, aggregation_frequency=1)),
     "stream": (Streamed, settings()),
     "dropping": (Dropping, settings()),
+    "unsettled buffers": (Unsettled, settings(batches=2)),
+    "weight in the last call": (WeightInLastCall, settings(batches=2)),
     "odd": (Odd, settings({"clip": {"norm": 0.3}})),
 }
 RESUMED = "plain", "combine", "sharded and clipped", "stream"

@@ -1,6 +1,6 @@
 """Starts every piece from the batch's buffers, and averages what the pieces make of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,6 @@ from harness.torch_internals import buffers_of
 class _Kept(NamedTuple):
     """A module's buffer at the start: the tensor, which may be replaced, and its values."""
 
-    name: str
     module: nn.Module
     key: str
     tensor: Tensor
@@ -30,6 +29,11 @@ class _Kept(NamedTuple):
         is_alike = now is not None and _form(now) == _form(self.values)
         return now if is_alike else None
 
+    @property
+    def origin(self) -> Tensor:
+        """What changes are measured from. A running minimum, say, begins at infinity."""
+        return _wide(self.values).nan_to_num(0, 0, 0)
+
     def write(self, values: Tensor) -> None:
         self.tensor.data.copy_(values)
         if getattr(self.module, self.key) is not self.tensor:
@@ -40,13 +44,17 @@ class BatchBuffers:
     """The models' buffers as they were when this was made."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
-        modules = {m: name for n, model in enumerate(models) for name, m in _modules(model, n)}
-        self._kept = [
-            _Kept(f"{name}.{key}", module, key, tensor, tensor.detach().clone())
-            for module, name in modules.items()
-            for key, tensor in buffers_of(module).items()
-            if tensor is not None and not is_lazy(tensor) and tensor.layout is torch.strided
-        ]
+        self._kept: dict[str, _Kept] = {}
+        self._lazy_statistics: dict[str, tuple[nn.Module, str, Tensor]] = {}
+        for module, prefix in _named_modules(models).items():
+            for key, tensor in buffers_of(module).items():
+                if tensor is None or tensor.layout is not torch.strided:
+                    continue
+                name = f"{prefix}.{key}"
+                if not is_lazy(tensor):
+                    self._kept[name] = _Kept(module, key, tensor, tensor.detach().clone())
+                elif key in STATISTICS:
+                    self._lazy_statistics[name] = module, key, tensor
 
     @torch.no_grad()
     def take_changes(self, samples: int) -> tuple[Terms, dict[str, bytes]]:
@@ -56,44 +64,55 @@ class BatchBuffers:
         """
         terms: Terms = {("buffers", 0, "samples"): samples}
         prints = {}
-        for place, now in self._changed().items():
-            kept = self._kept[place]
-            terms["buffers", 0, place] = (_wide(now) - _wide(kept.values)) * samples
+        for name, now in self._changed().items():
+            kept = self._kept[name]
+            terms["buffers", 0, name] = (_wide(now) - kept.origin) * samples
             if kept.key not in STATISTICS:
-                prints[kept.name] = fingerprint(now)
+                prints[name] = fingerprint(now)
             kept.write(kept.values)
         return terms, prints
 
     @torch.no_grad()
     def put_back(self) -> None:
-        for place in self._changed():
-            self._kept[place].write(self._kept[place].values)
+        for name in self._changed():
+            self._kept[name].write(self._kept[name].values)
 
     @torch.no_grad()
     def apply(self, total: Terms) -> None:
         """Add the mean of the pieces' changes."""
         samples = total.pop("samples", 0)
-        for place, kept in enumerate(self._kept):
-            if place in total:
-                mean = _wide(kept.values) + total[place] / samples
-                is_whole = not (kept.values.is_floating_point() or kept.values.is_complex())
-                kept.write(mean.round() if is_whole else mean)
+        for name, kept in self._kept.items():
+            if name in total:
+                mean = kept.origin + total[name] / samples
+                kept.write(mean.round() if _is_integral(kept.values) else mean)
 
-    def _changed(self) -> dict[int, Tensor]:
+    def _changed(self) -> dict[str, Tensor]:
         """BatchNorm's statistics are taken to have changed, which spares a wait for the device."""
+        self._keep_new_statistics()
         changed, doubtful = {}, {}
-        for place, kept in enumerate(self._kept):
+        for name, kept in self._kept.items():
             if (now := kept.now) is None:
                 continue
-            if kept.key not in STATISTICS:
-                doubtful[place] = now, (_bits(now) != _bits(kept.values)).any()
-            elif kept.module.training:
-                changed[place] = now
-        return changed | {place: now for place, (now, differs) in doubtful.items() if differs}
+            if kept.key in STATISTICS:
+                changed[name] = now
+            else:
+                doubtful[name] = now, (_bits(now) != _bits(kept.values)).any()
+        return changed | {name: now for name, (now, differs) in doubtful.items() if differs}
+
+    def _keep_new_statistics(self) -> None:
+        """A lazy BatchNorm has begun with a mean of 0 and a variance of 1, inside a piece."""
+        for name, (module, key, tensor) in self._lazy_statistics.items():
+            if not (name in self._kept or is_lazy(tensor)):
+                values = torch.full_like(tensor, int(key == "running_var"))
+                self._kept[name] = _Kept(module, key, tensor, values)
 
 
-def _modules(model: nn.Module, number: int) -> Iterator[tuple[str, nn.Module]]:
-    return model.named_modules(prefix=f"model_{number}")
+def _named_modules(models: Sequence[nn.Module]) -> dict[nn.Module, str]:
+    return {
+        module: name
+        for number, model in enumerate(models)
+        for name, module in model.named_modules(prefix=f"model_{number}")
+    }
 
 
 def _form(tensor: Tensor) -> tuple[object, ...]:
@@ -104,8 +123,10 @@ def _bits(tensor: Tensor) -> Tensor:
     return as_bytes(tensor.detach().contiguous())
 
 
+def _is_integral(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
 def _wide(tensor: Tensor) -> Tensor:
-    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-    return tensor.to(
-        torch.promote_types(tensor.dtype, torch.float64 if is_whole else torch.float32)
-    )
+    least = torch.float64 if _is_integral(tensor) else torch.float32
+    return tensor.to(torch.promote_types(tensor.dtype, least))

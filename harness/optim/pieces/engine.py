@@ -185,6 +185,10 @@ class PieceEngine(Engine):
             self.scaler.update()
         self._buffers.put_back()
 
+    def snapshot_buffers(self) -> Callable[[], None]:
+        """What brings the models' buffers back to where they are now."""
+        return BatchBuffers(self.models).put_back
+
     def state_dict(self) -> tuple[state.State, state.State]:
         """The windows' sums are stored as if rank 0 had collected them all."""
         shared, own = super().state_dict()

@@ -16,6 +16,7 @@ from harness.optim.phases import Phases
 from harness.optim.pieces.buffers import BatchBuffers
 from harness.optim.pieces.tree import PieceTree
 from harness.optim.policy import ReducePolicy
+from harness.optim.split import SPLITS
 from harness.optim.sync import GradientSync
 from harness.optim.window import GradSum
 from harness.torch_internals import set_grad
@@ -66,6 +67,11 @@ class PieceSync(GradientSync):
     def end_piece(self, batch: BatchInfo) -> None:
         self._ledger.drain_zeroing()
         self.stand_at(batch)
+
+    def weigh_as(self, batch: BatchInfo) -> None:
+        # A piece decides alone which of its calls to keep apart: a vote reaches other ranks late.
+        self.agreement.withdraw(SPLITS)
+        super().weigh_as(batch)
 
     def seed_for(self, batch: BatchInfo) -> None:
         """Python's `random` is alike in all pieces, as on all ranks: trials decide with it."""
