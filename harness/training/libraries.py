@@ -1,5 +1,6 @@
 """Fits what the trial and its libraries do with torch.distributed into the run."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -17,6 +18,7 @@ from harness.torch_internals import is_in_backward, tree_leaves, tree_map_only
 from harness.training import batch_norm
 from harness.training.reducers import copied
 
+_MOST_METRICS = 1000
 _ALONE = (
     "{line}: torch.distributed.{name} was not called on all ranks, so it went on with the values "
     "of rank {rank} alone. For a metric over all samples, compute it on every rank. If it is meant "
@@ -127,9 +129,14 @@ class Libraries(GroupObserver):
 
 def _metrics_of(holders: Iterable[object]) -> set[Any]:
     """Those of torchmetrics: attributes, in lists and dicts too, and their submodules."""
-    found = tree_leaves([[holder, getattr(holder, "__dict__", {})] for holder in holders])
+    found = tree_leaves([[each, getattr(each, "__dict__", {})] for each in holders], _is_data)
     modules = (each for leaf in found if isinstance(leaf, nn.Module) for each in leaf.modules())
     return {module for module in modules if hasattr(type(module), "update_count")}
+
+
+def _is_data(value: object) -> bool:
+    """Metrics are looked for in every batch, which must not take a pass over the samples."""
+    return isinstance(value, list | tuple | dict | deque) and len(value) > _MOST_METRICS
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from harness.optim import BatchInfo, PieceEngine, PieceInfo
 from harness.training.data.batches import Share
 from harness.training.data.cutting import Piece, Pieces
 from harness.training.label_means import LabelMeans
-from harness.training.memory import is_out_of_memory
+from harness.training.memory import GOES_ON, is_out_of_memory
 from harness.training.metrics import Returned
 from harness.training.repeats import RepeatCheck
 from harness.training.session import Session
@@ -23,10 +23,7 @@ from harness.training.session import Session
 T = TypeVar("T")
 
 _SHRANK = 512  # a vote
-_SHRUNK = (
-    "{purpose} ran out of memory, and goes on in pieces of at most {size}. The global batch is the "
-    "same."
-)
+_SHRUNK = f"{{purpose}} {GOES_ON} of at most {{size}}. The global batch is the same."
 _TOO_LARGE = (
     "{purpose} runs out of memory on a single sample, so `optimizations.micro_batch_size: auto` "
     "cannot help. Try `optimizations.precision: bf16`, `optimizations.shard_optimizer: true`, "
@@ -51,13 +48,11 @@ class MicroBatches:
     def train(self, share: Share, batch: BatchInfo, call: Callable[[Any], Any]) -> list[Returned]:
         """`call` is the trial's `train_batch`, on one piece's data."""
         pieces: Pieces = share.data
+        returned = None
         with self._engine.batch(batch), self._repeats.around_batch():
-            while True:
+            while returned is None:
                 cut = pieces.cut()
                 returned = self._attempt("training", cut, partial(self._train_on, share, cut, call))
-                if returned is not None:
-                    break
-                self._engine.undo()
         if self._run.agreement.take(_SHRANK):
             self._settle("training")
         return returned
@@ -120,12 +115,14 @@ class MicroBatches:
             yield means
 
     def _attempt(self, purpose: str, pieces: list[Piece], work: Callable[[], T]) -> T | None:
-        """None if it ran out of memory. The size is then smaller, and the metrics as before."""
+        """None if it ran out of memory. The size is then smaller, and the work is undone."""
         run, cutting = self._run, self._run.cuttings[purpose]
         if cutting.is_fixed:
             return work()
         largest = max(piece.size for piece in pieces)
-        undo = run.reducers.snapshot(), run.libraries.snapshot()
+        is_training = purpose == "training"
+        undo = [run.reducers.snapshot(), run.libraries.snapshot()]
+        undo.append(self._engine.undo if is_training else self._engine.snapshot_buffers())
         try:
             return work()
         except Exception as error:
@@ -133,13 +130,13 @@ class MicroBatches:
                 raise
             if largest == 1:
                 raise HarnessError(_TOO_LARGE.format(purpose=purpose, error=error)) from None
+        gc.collect()  # The failed call's frames hold its activations.
         for restore in undo:
             restore()
         self._shrunk.add(purpose)
         cutting.size = -(-largest // 2)
-        if purpose == "training":
+        if is_training:
             run.agreement.vote(_SHRANK)
-        gc.collect()  # The failed call's frames hold its activations.
         getattr(torch.get_device_module(run.collectives.device), "empty_cache", bool)()
         return None
 

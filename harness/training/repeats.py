@@ -10,9 +10,11 @@ from torch.nn.parameter import is_lazy
 from harness.errors import HarnessError
 from harness.optim import ONCE_PER_PIECE, SCHEDULE_REMEDY, PieceEngine, checksums
 from harness.torch_internals import version
+from harness.training.callbacks import Callback
 from harness.training.held.changes import Baseline
 from harness.training.held.walk import Slot, Walk, is_in_data, is_scheduler
 from harness.training.session import Session
+from harness.training.trial import Trial
 
 _AFTER_STEP = "in a callback's `on_optimizer_step_end`"
 _WEIGHTS = (
@@ -22,7 +24,8 @@ _WEIGHTS = (
 )
 _STATE = (
     f"`train_batch` changes `{{name}}`. {ONCE_PER_PIECE}, so if training depends on that, it "
-    f"depends on the number of ranks. Compute it from `batch_idx`, or change it {_AFTER_STEP}."
+    f"depends on the number of ranks. Compute it from `batch_idx`, draw from the global "
+    f"generators, or change it {_AFTER_STEP}."
 )
 
 
@@ -71,7 +74,7 @@ class RepeatCheck:
                 continue
             if slot.summary.digest == earlier.summary.digest or _is_of_metric(slot, walk):
                 continue
-            if is_scheduler(walk.objects[slot.owner]):
+            if slot.owner in _schedulers_in(walk):
                 _refuse_scheduler(slot.owner)
             is_in_place = (
                 slot.summary.writes > earlier.summary.writes and slot.value is earlier.value
@@ -82,8 +85,7 @@ class RepeatCheck:
                 self._changed_before.add(name)
 
     def _find(self, walk: Walk) -> None:
-        objects = {name: each for name, each in walk.objects.items() if not is_in_data(name)}
-        self._schedulers = {name: each for name, each in objects.items() if is_scheduler(each)}
+        self._schedulers = _schedulers_in(walk)
         self._teachers = {
             name: slot.value
             for name, slot in walk.slots.items()
@@ -92,6 +94,15 @@ class RepeatCheck:
 
     def _scheduler_steps(self) -> dict[str, Any]:
         return {name: getattr(each, "last_epoch", 0) for name, each in self._schedulers.items()}
+
+
+def _schedulers_in(walk: Walk) -> dict[str, Any]:
+    """A trial or a callback may have an `optimizer` and a `state_dict` too."""
+    return {
+        name: each
+        for name, each in walk.objects.items()
+        if is_scheduler(each) and not (is_in_data(name) or isinstance(each, Trial | Callback))
+    }
 
 
 def _first_change(names: list[str], before: list[Any], after: list[Any]) -> str | None:

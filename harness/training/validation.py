@@ -29,6 +29,9 @@ class Validation:
         self._micro_batches = MicroBatches.of(session)
         self.buffers = OwnBuffers([])
         self._feed: Feed | None = None
+        if self._micro_batches and overrides(session.trial, Trial, "evaluate_batch"):
+            # Data that cannot be cut is refused now, and not after hours of training.
+            session.feed(session.validation_loader, "validation")
 
     def change_data(self, loader: Any) -> None:
         self._session.validation_loader, self._feed, self._uses_collectives = loader, None, None

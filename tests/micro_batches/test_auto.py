@@ -57,6 +57,7 @@ class Tight(harness.Trial):
         self.data = source or data.TensorDataset(X, Y)
         self.model = context.wrap_model(make_model().double())
         self.model.register_buffer("num_batches_tracked", torch.zeros((), device=context.device))
+        self.model.register_buffer("evaluated", torch.zeros((), device=context.device))
         self.optimizer = context.build_optimizer("main", self.model)
         self.samples = context.wrap_reducer(sum, "samples")
         self.validated = SumMetric(sync_on_compute=False)
@@ -71,7 +72,10 @@ class Tight(harness.Trial):
         ranks = self.context.distributed
         is_tight = ranks.rank == ranks.size - 1 and self.context.current_train_batch()
         if place == self.place and is_tight and samples > self.room:
-            raise torch.OutOfMemoryError("no room")
+            error = torch.OutOfMemoryError("no room")
+            if place == "after the step":
+                raise ValueError("a library's own") from error
+            raise error
 
     def loss(self, batch):
         x, y = batch
@@ -92,13 +96,16 @@ class Tight(harness.Trial):
 
     def evaluate_batch(self, batch):
         self.validated.update(len(batch[0]))
+        self.model.evaluated += len(batch[0])
         loss = self.loss(batch)
         self.need_room("validation", len(batch[0]))
+        self.evaluated = self.model.evaluated.item()
         return {"loss": loss}
 
     def found(self):
         weights = [p.detach() for p in self.model.parameters()]
-        return weights, self.model.num_batches_tracked.item(), self.validated.compute().item()
+        counts = self.model.num_batches_tracked.item(), self.validated.compute().item()
+        return weights, *counts, self.evaluated
 
 
 class Capped(Tight):
@@ -154,7 +161,7 @@ def check(results):
     assert validation["loss"] == pytest.approx(loss, abs=1e-9)
     assert (training["samples"], validation["samples"]) == (140, len(X))
     assert results[0].found[1] == BATCHES
-    assert sum(result.found[2] for result in results) == len(X)
+    assert [sum(result.found[at] for result in results) for at in (2, 3)] == [len(X)] * 2
     return training.get("micro_batch_size")
 
 

@@ -2,7 +2,10 @@
 
 import json
 import math
+import pickle
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torchmetrics import SumMetric
 
 import harness
 from harness.collectives import SingleProcess
@@ -18,7 +22,11 @@ from harness.config import ConfigError, load
 from harness.errors import UsageError
 from harness.experiment.resume import refuse_changes
 from harness.optim.pieces.tree import PieceTree
-from harness.training.data.cutting import deal
+from harness.training.data.base import FeedContext
+from harness.training.data.cutting import Cutting, deal
+from harness.training.data.feed import make_feed
+from harness.training.data.streamed import _with_seed
+from harness.training.libraries import _metrics_of
 from tests.jobs import ROOT, run_jobs
 from tests.micro_batches import trials
 from tests.micro_batches.trials import Classifier, settings
@@ -152,11 +160,65 @@ def test_the_file_is_checked(optimizations, words):
         load(settings(**optimizations), project=ROOT)
 
 
+def test_a_trial_that_holds_an_optimizer_is_no_scheduler():
+    class Logging(Classifier):
+        def __init__(self, context):
+            super().__init__(context)
+            self.losses, self.last_epoch = [], 0
+
+        def train_batch(self, batch, epoch_idx, batch_idx):
+            metrics = super().train_batch(batch, epoch_idx, batch_idx)
+            self.losses.append(metrics["loss"].item())
+            self.last_epoch = epoch_idx
+            return metrics
+
+    [notice] = train_here(Logging, settings(batches=4)).notices
+    assert notice.startswith("`train_batch` changes `self.losses`")
+
+
 def test_finished_batches_are_refused():
     class Finished(Classifier):
         loader = partial(harness.DataLoader, batch_size=None, sharded=True)
 
     assert "yields finished batches, but pieces are cut" in train_here(Finished, settings())
+
+
+def test_finished_batches_for_validation_are_refused_before_training():
+    class Finished(Classifier):
+        def build_validation_data_loader(self):
+            return [trials.make_data()]
+
+        def loss(self, batch):
+            raise AssertionError("It has trained.")
+
+    assert "this list yields finished batches" in train_here(Finished, settings())
+
+
+def test_a_workers_samples_take_no_open_file_each_and_leave_the_data_set_behind():
+    rows = torch.randn(10_000, 100)
+    samples = [(row, {"label": row[0].bfloat16()}) for row in rows[:3]]
+    sent = ForkingPickler.dumps(_with_seed(samples))
+    assert len(sent) < rows.nbytes / 100
+    received = pickle.loads(sent).samples
+    torch.testing.assert_close(received, samples, rtol=0, atol=0)
+    assert not any(row.is_shared() for row, _ in received)
+
+
+def test_a_ranks_own_data_counts_the_samples_that_collating_leaves():
+    def collate(samples):
+        return torch.utils.data.default_collate(samples[1:])
+
+    cutting = Cutting(4, is_fixed=True, is_training=True, rank=0, ranks=1)
+    loader = harness.DataLoader(torch.randn(8, 9), 8, collate_fn=collate, sharded=True)
+    context = FeedContext(SingleProcess(), 0, True, len, print, cutting)
+    [share] = make_feed(loader, context).epoch(0)
+    assert (share.samples, share.total_samples) == (6, 6)
+
+
+def test_the_search_for_metrics_passes_over_a_trials_samples():
+    metric, among_samples = SumMetric(), SumMetric()
+    trial = SimpleNamespace(metrics={"sum": [metric]}, samples=[among_samples] * 5000)
+    assert _metrics_of([trial]) == {metric}
 
 
 def test_a_refused_change_of_the_batch_size_names_the_setting(tmp_path):

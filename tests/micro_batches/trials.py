@@ -89,6 +89,22 @@ class Classifier(harness.Trial):
         return {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
 
 
+class FitsInPieces(Classifier):
+    dropout = 0
+
+    def make_model(self):
+        return nn.Sequential(nn.Flatten(), nn.Dropout(self.dropout), nn.Linear(25, 3))
+
+    def loss(self, batch):
+        if len(batch[0]) > 4:
+            raise torch.OutOfMemoryError("no room")
+        return super().loss(batch)
+
+
+class FitsInPiecesWithDropout(FitsInPieces):
+    dropout = 0.5
+
+
 def sha256(state):
     raw = (tensor.reshape(-1).contiguous().view(torch.uint8) for tensor in state.values())
     return hashlib.sha256(torch.cat(list(raw)).numpy().tobytes()).hexdigest()

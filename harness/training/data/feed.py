@@ -54,7 +54,7 @@ def make_feed(loader: Any, context: FeedContext) -> Feed:
     if isinstance(loader, DataLoader) and not is_sharded and loader.batch_size is not None:
         is_stream = isinstance(loader.dataset, data.IterableDataset)
         return (SharedStreamFeed if is_stream else IndexedFeed)(loader, context)
-    if context.collectives.size > 1 and not is_sharded:
+    if context.collectives.size > 1 and not (is_sharded or context.cutting):
         raise HarnessError(
             f"this {type(loader).__name__} yields finished batches, which cannot be cut among "
             "ranks, so every rank would train on the same data. Return `harness.DataLoader` with "

@@ -1,6 +1,8 @@
 """Feeds a rank from data that can only be iterated."""
 
 import copy
+import io
+import pickle
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -227,7 +229,9 @@ class OwnStreamFeed(_StreamFeed):
             return None
         portion = Portion(len(share.data.samples), range(share.samples))
         pieces = self._in_pieces(share.data, portion, offset=self._collectives.rank << 32)
-        return pieces._replace(total_samples=share.total_samples)
+        assert self._collation
+        is_recounted = self._collation.may_drop and context.is_training
+        return pieces if is_recounted else pieces._replace(total_samples=share.total_samples)
 
     def _collated(self, item: Any) -> Collated:
         return item if isinstance(item, Collated) else Collated(item)
@@ -252,8 +256,24 @@ class _RawBatch(NamedTuple):
     seed: int
 
 
+class _Samples(list[Any]):
+    """They leave a worker as bytes. torch would keep a file open for each of their tensors."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _CompactPickler(buffer := io.BytesIO()).dump(list(self))
+        return pickle.loads, (buffer.getvalue(),)
+
+
+class _CompactPickler(pickle.Pickler):
+    """A sample may be a view of the whole data set, all of which would be sent along."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_tensor = isinstance(value, torch.Tensor)
+        return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL) if is_tensor else NotImplemented
+
+
 def _with_seed(samples: list[Any]) -> _RawBatch:
-    return _RawBatch(samples, int(torch.randint(2**31, ())))
+    return _RawBatch(_Samples(samples), int(torch.randint(2**31, ())))
 
 
 class _Cutter:
