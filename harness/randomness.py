@@ -33,8 +33,14 @@ def seed_all(seed: int) -> None:
 
 
 def seed_for_device(seed: int, device: torch.device) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    seed_torch(seed, device)
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
     """`torch.manual_seed` is slow: it notes its caller's stack for each idle kind of device."""
-    seed_host(seed)
+    torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed_all(seed)
 

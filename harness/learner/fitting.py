@@ -1,7 +1,7 @@
 """Takes a Learner's fits through the script's loop. Each call of `fit` is one loop of epochs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from typing import Any
 
@@ -202,8 +202,6 @@ class Fitting:
         with ExitStack() as stack:
             for clip in self._clips:
                 stack.enter_context(overriding(clip, run=False))
-            if run.collectives.size > 1:
-                stack.enter_context(run.libraries.sharing_statistics())
             learn.one_batch(run.progress.batches_in_epoch, batch)
         if learn.loss is not None and not self.is_finding_rate:
             self.script.log({"loss": learn.loss.detach().mean()})
@@ -225,7 +223,13 @@ class Fitting:
         if self.purpose is Purpose.ALONE or run.collectives.size == 1:
             return None
         place = run.progress.batches, self.purpose.name, self._learn.iter
-        return SharedForward(run, self._samples, randomness.derive(run.job.seed, *place))
+        seed, ndims = randomness.derive(run.job.seed, *place), self._notes.setdefault("ndims", [])
+        return SharedForward(run, self._samples, seed, ndims)
+
+    def agree_on_loss(self) -> None:
+        learn = self._learn
+        if len(learn.yb) and (shared := self.shared_forward()):
+            learn.loss = shared.agreed_loss(learn.loss, learn.loss_grad)
 
     def backward(self) -> None:
         """Every rank has the whole batch's loss, so no mean needs a weight of its own."""
@@ -236,7 +240,10 @@ class Fitting:
         if self._has(_EXPECT_NON_FINITE) and loss.ndim == 0:
             # The engine stops the run for a number that is not finite, but leaves a vector alone.
             loss, seed = loss.expand(2), loss.new_full([2], 0.5)
-        self._context.backward(loss, seed, weight=self.run.samples)
+        # Activation checkpointing runs parts of the forward pass again.
+        is_shared = self.run.collectives.size > 1
+        with self.run.libraries.sharing_statistics() if is_shared else nullcontext():
+            self._context.backward(loss, seed, weight=self.run.samples)
 
     def step(self) -> None:
         clips = self._clips

@@ -1,9 +1,11 @@
 """The one part of a batch that the ranks share out: the model's forward pass."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +31,12 @@ _AVERAGED = (
     "it is a mean over the samples, the result is not that of the Learner alone. Compute it in the "
     "`loss_func`, which sees the whole batch."
 )
+_OTHER_LOSSES = (
+    "the ranks' losses differ, and are averaged by their samples. If a term comes from a hook or "
+    "from an attribute of the model, it sees one rank's share, and is right only as a mean over "
+    "the samples: return it from the model. Otherwise the ranks have different targets: seed any "
+    "generator that a transform or a callback has of its own."
+)
 
 
 class _Outline(NamedTuple):
@@ -37,42 +45,77 @@ class _Outline(NamedTuple):
     rows: int
     """With a stand-in, where the rank has none of its own."""
     shapes: list[tuple[int, ...]]
-    generator: bytes
+    generators_before: bytes
+    generators_after: bytes
 
 
 class SharedForward:
     """Runs a model on this rank's rows of a batch, and returns its output for all of the rows.
 
     `samples` is the size of the batch as it was loaded; a callback may have changed it since.
+    `ndims` outlasts the batch, and has the dimensions of each output for more than one sample.
     """
 
-    def __init__(self, run: RunState, samples: int, seed: int) -> None:
-        self._run, self._collectives, self._seed = run, run.collectives, seed
+    def __init__(self, run: RunState, samples: int, seed: int, ndims: list[int]) -> None:
+        self._run, self._collectives, self._seed, self._ndims = run, run.collectives, seed, ndims
         ranks = run.collectives.size
         self._shares = [len(cut(samples, [1] * ranks, rank)) for rank in range(ranks)]
 
     def __call__(self, model: Callable[..., Any], *args: Any, **options: Any) -> Any:
         length = batch_length(args or options)
         own = cut(length, self._shares, self._collectives.rank)
-        given = own or range(1)
-        with self._own_generators():
+        given, before = own or range(1), _digest_of_generators()
+        with self._own_generators(), self._shared_statistics(len(own)):
             output = model(*rows_of(args, given, length), **rows_of(options, given, length))
         shapes = [tuple(each.shape) for each in tree_leaves(output) if isinstance(each, Tensor)]
-        outline = _Outline(len(given), shapes, digest(torch.get_rng_state()))
+        outline = _Outline(len(given), shapes, before, _digest_of_generators())
         outlines = self._collectives.allgather_object(outline)
-        if len({each.generator for each in outlines}) > 1:
-            raise HarnessError(_PARTED.format(batch=self._run.progress.batches))
+        self._keep_generators_equal(outlines)
         if not shapes or len({len(each.shapes) for each in outlines}) > 1:
             raise _refusal(outlines)
+        if length > 1:
+            outlines = self._unsqueezed(outlines)
         places = iter(range(len(shapes)))
         return tree_map_only(
             Tensor, lambda part: self._whole(part, next(places), outlines, len(own), length), output
         )
 
+    def agreed_loss(self, loss: Tensor, loss_grad: Tensor) -> Tensor:
+        """The same on all ranks, or callbacks would stop them at different times."""
+        own = [each.detach().mean().item() for each in (loss, loss_grad)]
+        losses, shares = np.array(self._collectives.allgather_object(own)), np.array(self._shares)
+        if not np.allclose(losses, losses[0], rtol=1e-4, equal_nan=True):  # beyond rounding
+            self._run.agreement.tell("other losses", _OTHER_LOSSES)
+        if loss.ndim or (losses[:, 0] == losses[0, 0]).all():
+            return loss
+        return torch.full_like(loss, np.average(losses[shares > 0, 0], weights=shares[shares > 0]))
+
+    def _keep_generators_equal(self, outlines: Sequence[_Outline]) -> None:
+        if len({each.generators_before for each in outlines}) > 1:
+            raise HarnessError(_PARTED.format(batch=self._run.progress.batches))
+        if len({each.generators_after for each in outlines}) > 1:
+            # The model has drawn from Python's or numpy's for each of its samples.
+            randomness.set_state(self._collectives.broadcast_object(randomness.get_state()))
+
+    def _unsqueezed(self, outlines: Sequence[_Outline]) -> list[_Outline]:
+        """A model's `squeeze()` takes the samples' dimension from a rank that has only one."""
+        if several := [each for each in outlines if each.rows > 1]:
+            self._ndims[:] = map(len, several[0].shapes)
+
+        def restored(outline: _Outline) -> _Outline:
+            if outline.rows > 1 or len(outline.shapes) != len(self._ndims):
+                return outline
+            pairs = zip(outline.shapes, self._ndims, strict=True)
+            shapes = [(1, *shape) if len(shape) == ndim - 1 else shape for shape, ndim in pairs]
+            return outline._replace(shapes=shapes)
+
+        return [restored(each) for each in outlines]
+
     def _whole(
         self, part: Tensor, place: int, outlines: Sequence[_Outline], own: int, length: int
     ) -> Tensor:
-        plain, engine = part.as_subclass(Tensor), self._run.engine
+        shape, engine = outlines[self._collectives.rank].shapes[place], self._run.engine
+        plain = part.as_subclass(Tensor).reshape(shape)
         layouts = {_layout(each.shapes[place], each.rows) for each in outlines}
         layout = layouts.pop() if len(layouts) == 1 else None
         if not (layout and layout[0] == 1) and self._is_equal_everywhere(plain):
@@ -88,18 +131,30 @@ class SharedForward:
         return len(set(self._collectives.allgather_object((tensor.shape, digest(tensor))))) == 1
 
     @contextmanager
+    def _shared_statistics(self, samples: int) -> Iterator[None]:
+        """BatchNorm's, without any stand-in. One with no running ones takes them in validation."""
+        libraries, is_training = self._run.libraries, self._run.samples is not None
+        on_share = nullcontext() if is_training else libraries.on_share(samples)
+        with libraries.sharing_statistics(), on_share:
+            yield
+
+    @contextmanager
     def _own_generators(self) -> Iterator[None]:
-        """Dropout differs by rank, and must not move the generators that the callbacks share."""
+        """Dropout differs by rank, and must not move the generators that the callbacks share.
+
+        Python's and numpy's stay shared, so that all ranks skip the same layers.
+        """
         device = self._collectives.device
         shared = randomness.get_torch_state(device)
-        seed = randomness.derive(self._seed, self._collectives.rank)
-        torch.default_generator.manual_seed(seed)
-        if device.type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
+        randomness.seed_torch(randomness.derive(self._seed, self._collectives.rank), device)
         try:
             yield
         finally:
             randomness.set_torch_state(shared, device)
+
+
+def _digest_of_generators() -> bytes:
+    return digest([torch.get_rng_state(), np.array(random.getstate()[1]), np.random.get_state()])
 
 
 def _layout(shape: tuple[int, ...], samples: int) -> tuple[int, ...] | None:

@@ -106,6 +106,8 @@ class LearnerMixin(Learner):
                 callback.run = False
         with _seen_as(rank), redirect_stdout(io.StringIO()) if rank else nullcontext():
             super()._call_one(event_name)
+        if event_name == "after_loss":
+            self._fitting.agree_on_loss()
 
     # Files
 

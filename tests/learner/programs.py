@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.learner import data
 
@@ -34,8 +35,14 @@ from fastai.optimizer import (
     weight_decay,
 )
 from fastai.tabular.learner import tabular_learner
-from fastai.text.learner import LMLearner
-from fastai.text.models import AWD_LSTM, awd_lstm_lm_config, get_language_model
+from fastai.text.learner import LMLearner, TextLearner
+from fastai.text.models import (
+    AWD_LSTM,
+    awd_lstm_clas_config,
+    awd_lstm_lm_config,
+    get_language_model,
+    get_text_classifier,
+)
 from fastai.torch_core import params, set_seed
 
 PROGRAMS = {}
@@ -227,6 +234,46 @@ def short_epochs(wrap):
     return (learn,)
 
 
+class Recomputing(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class SecondPass(Callback):
+    """Runs the model itself, as consistency losses and GANs do."""
+
+    def after_loss(self):
+        self.learn.loss_grad = self.loss_grad + (self.model[1](-self.pred) + self.pred).mean() ** 2
+
+
+@program
+def batch_norm_in_backward_validation_and_callbacks(wrap):
+    learn = classifier(data.vectors(bs=6), splitter=params, cbs=SecondPass())
+    first = Recomputing(nn.Linear(4, 3), nn.Tanh(), nn.BatchNorm1d(3, track_running_stats=False))
+    learn.model = nn.Sequential(first, nn.BatchNorm1d(3)).double()
+    wrap(learn).fit(1)
+    return (learn,)
+
+
+class Squeezing(nn.Sequential):
+    """Its output for a single sample has no dimension for the samples."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        return y.squeeze(), y[:, :1].squeeze()
+
+
+@program
+def squeezed_outputs(wrap):
+    def loss(pred, y):
+        return (pred[0].reshape(-1, 3).T[1] * pred[1] - y).square().mean() + pred[0][..., 0].mean()
+
+    model = Squeezing(nn.Linear(4, 3)).double()
+    learn = wrap(Learner(data.vectors(bs=5), model, loss, cbs=DoubleSmoothing()))
+    learn.fit(1)
+    return (learn,)
+
+
 class Spoiling(Callback):
     def after_loss(self):
         if self.train_iter == 5:
@@ -273,4 +320,15 @@ def language_model(wrap):
     options = {"loss_func": CrossEntropyLossFlat(), "metrics": Perplexity(), "alpha": 0, "beta": 0}
     learn = wrap(LMLearner(data.language(), model, **options))
     learn.fit_one_cycle(2, 0.01)
+    return (learn,)
+
+
+@program
+def text_classifier(wrap):
+    """A rank's texts may all be shorter than the batch's longest, and begin with padding."""
+    config = awd_lstm_clas_config | {"emb_sz": 6, "n_hid": 8, "n_layers": 2}
+    model = get_text_classifier(AWD_LSTM, 10, 3, 4, config, 1e-15, [4], [0.0]).double()
+    options = {"loss_func": CrossEntropyLossFlat(), "metrics": accuracy, "alpha": 0, "beta": 0}
+    learn = wrap(TextLearner(data.padded_texts(), model, **options))
+    learn.fit(1, 0.01)
     return (learn,)

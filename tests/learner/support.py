@@ -12,7 +12,7 @@ import torch
 
 import harness
 from harness.config import load
-from harness.job import Job, Notice
+from harness.job import Job, Notice, Progress, Started
 from harness.runs import RunFolder, read_metrics
 from harness.script.host import ScriptHost, hosting
 from harness.system import temporary_environment
@@ -27,6 +27,7 @@ class Result:
     printed: str
     notices: list[str]
     rows: list[dict]
+    progress: list[Started | Progress]
 
 
 def on_rank(script, config, folder, collectives):
@@ -48,7 +49,9 @@ def on_rank(script, config, folder, collectives):
         collectives.barrier()
         notices = [event.text for event in events if isinstance(event, Notice)]
         rows = [] if collectives.rank else list(read_metrics(folder / "metrics.jsonl"))
-        return Result(found, out.getvalue(), [n for n in notices if n != collectives.notice], rows)
+        notices = [each for each in notices if each != collectives.notice]
+        progress = [event for event in events if isinstance(event, Started | Progress)]
+        return Result(found, out.getvalue(), notices, rows, progress)
 
 
 def wrapped(group, function, config=(), folder=None):

@@ -1,7 +1,9 @@
 """A wrapped Learner ends as the same Learner does alone, from the same seed."""
 
+import random
 from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
 from fastai.callback.core import Callback
@@ -11,7 +13,7 @@ from fastai.optimizer import OptimWrapper, RAdam
 from fastai.tabular.learner import TabularLearner, tabular_learner
 
 from harness.config import load
-from harness.job import Job
+from harness.job import Job, Started
 from harness.runs import RunFolder
 from harness.script.host import train
 from tests.jobs import ROOT
@@ -84,6 +86,12 @@ def test_the_run_records_the_recorders_metrics(groups):
     recorded = [row["metrics"] for row in first.rows if row["kind"] == "validation"]
     names = "loss", "accuracy", "f1_score"
     assert recorded == [dict(zip(names, row[1:], strict=True)) for row in first.found["values"]]
+
+
+def test_the_display_is_given_each_fits_end(groups):
+    events = wrapped(groups(3, "torch"), PROGRAMS["fine_tune"])[0].progress
+    starts = [(each.batches, each.total_batches) for each in events if isinstance(each, Started)]
+    assert starts == [(0, 4), (4, 12)] and events[-1].batches == 12
 
 
 @pytest.mark.slow
@@ -162,9 +170,38 @@ def test_outputs_may_be_nested_flattened_or_independent_of_the_samples(groups):
     assert_same(results, alone(program))
 
 
-class Drawing(Callback):
-    def after_batch(self):
-        torch.rand(torch.distributed.get_rank())
+def test_a_term_that_the_model_keeps_is_averaged_so_that_all_ranks_decide_alike(groups):
+    def keep(model, y):
+        model.penalty = y.square().mean()  # as an autoencoder keeps its divergence
+        return y
+
+    def program(wrap):
+        def loss(pred, y):
+            return torch.nn.functional.cross_entropy(pred, y) + model.penalty
+
+        model = Returning(keep).double()
+        learn = wrap(Learner(data.vectors(), model, loss, cbs=DoubleSmoothing()))
+        learn.fit(2, learn.lr_find(1e-3, 10, num_it=12, show_plot=False).valley)
+        return (learn,)
+
+    results = wrapped(groups(3, "torch"), program)
+    assert "the ranks' losses differ" in results[0].notices.pop()
+    assert_same(results, alone(program))
+
+
+def test_a_model_may_draw_from_the_generators_of_python_and_numpy(groups):
+    def mean(pred, y):
+        return pred.mean()
+
+    for_the_batch = returning(lambda _, y: y * random.random(), mean)
+    assert_same(wrapped(groups(3, "torch"), for_the_batch), alone(for_the_batch))
+    by_sample = returning(lambda _, y: y * torch.from_numpy(np.random.rand(len(y), 1)), mean)
+    results = wrapped(groups(3, "torch"), by_sample)
+    assert_same(results, results[0].found)
+
+
+def drawing(draw):
+    return partial(Callback, after_batch=lambda _: torch.distributed.get_rank() and draw())
 
 
 def other_split(wrap):
@@ -175,7 +212,8 @@ def other_split(wrap):
 
 REFUSED = {
     "cannot be put together": (returning(lambda _, y: y.t(), lambda pred, y: pred.mean()), {}),
-    "generators have parted": (trained(Drawing), {}),
+    "generators have parted": (trained(drawing(partial(torch.rand, 1))), {}),
+    "must draw the same": (trained(drawing(lambda: random.random())), {}),
     "each rank other batches": (other_split, {}),
     "the loss is nan": (trained(Spoiling), {}),
     "sets its optimizer's rates": (trained(), main("torch.SGD", schedule={"lr": "cosine"})),

@@ -96,6 +96,30 @@ def test_the_per_slot_batch_size_gives_the_global_batch_too(groups, kind):
     assert_same_batches(groups(3, "torch").train(trial, CONFIG), train_here(trial, CONFIG))
 
 
+class Regressing(Recording):
+    def __init__(self, most_samples, context):
+        super().__init__(lambda context: data.vectors(), context)
+        self.most_samples = most_samples
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        assert len(batch[0]) <= self.most_samples
+        (self.model(batch[0][:, :1].float())[:, 0] - batch[1]).square().mean().backward()
+        self.context.step_optimizer(self.optimizer)
+        return {}
+
+    def found(self):
+        return dict(self.model.state_dict())
+
+
+def test_their_batches_are_cut_into_micro_batches(groups):
+    trial, config = partial(Regressing, 2), CONFIG | {"optimizations": {"micro_batch_size": 2}}
+    whole = train_here(partial(Regressing, data.BATCH_SIZE), CONFIG)
+    alone = train_here(trial, config)
+    torch.testing.assert_close(alone.found, whole.found)
+    assert alone.outcome.metrics == pytest.approx(whole.outcome.metrics)
+    assert_same_batches(groups(3, "torch").train(trial, config), alone)
+
+
 def test_a_script_may_loop_over_them(groups):
     def script(context):
         optimizer = context.wrap_optimizer(torch.optim.SGD(nn.Linear(1, 1).parameters()))

@@ -35,7 +35,8 @@ from harness.training.overriding import overriding
 
 _OTHER_BATCHES = (
     "the fastai loader gives each rank other batches. Build the same `DataLoaders` on every rank: "
-    "give a random split a `seed=` and a table its `cont_names`, and leave out `DistributedDL`."
+    "give a random split a `seed=` and a table its `cont_names`, seed any generator that a "
+    "transform has of its own, and leave out `DistributedDL`."
 )
 _OTHER_COLUMNS = (
     "the table's continuous columns are in another order than at the checkpoint, as fastai orders "
