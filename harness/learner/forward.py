@@ -21,6 +21,11 @@ _PARTED = (
     "differently. A callback must draw the same random numbers on every rank; for one rank's own, "
     "use a `torch.Generator`."
 )
+_PARTED_BESIDE_TORCH = (
+    "some ranks have drawn from Python's or numpy's generator and others not, so they may have "
+    "augmented a batch differently. All go on from rank 0's state. For one rank's own numbers, use "
+    "a `random.Random` or `np.random.default_rng`."
+)
 _NO_ROWS = (
     "the model's output cannot be put together from the ranks: for {rows} samples, its tensors "
     "have the shapes {shapes}. Return tensors, in tuples, lists or dicts, that have the samples in "
@@ -45,8 +50,9 @@ class _Outline(NamedTuple):
     rows: int
     """With a stand-in, where the rank has none of its own."""
     shapes: list[tuple[int, ...]]
-    generators_before: bytes
-    generators_after: bytes
+    torch_generator: bytes
+    other_generators: tuple[bytes, bytes]
+    """Before the pass and after it."""
 
 
 class SharedForward:
@@ -64,12 +70,12 @@ class SharedForward:
     def __call__(self, model: Callable[..., Any], *args: Any, **options: Any) -> Any:
         length = batch_length(args or options)
         own = cut(length, self._shares, self._collectives.rank)
-        given, before = own or range(1), _digest_of_generators()
+        given, before = own or range(1), _other_generators()
         with self._own_generators(), self._shared_statistics(len(own)):
             output = model(*rows_of(args, given, length), **rows_of(options, given, length))
         shapes = [tuple(each.shape) for each in tree_leaves(output) if isinstance(each, Tensor)]
-        outline = _Outline(len(given), shapes, before, _digest_of_generators())
-        outlines = self._collectives.allgather_object(outline)
+        generators = digest(torch.get_rng_state()), (before, _other_generators())
+        outlines = self._collectives.allgather_object(_Outline(len(given), shapes, *generators))
         self._keep_generators_equal(outlines)
         if not shapes or len({len(each.shapes) for each in outlines}) > 1:
             raise _refusal(outlines)
@@ -91,10 +97,12 @@ class SharedForward:
         return torch.full_like(loss, np.average(losses[shares > 0, 0], weights=shares[shares > 0]))
 
     def _keep_generators_equal(self, outlines: Sequence[_Outline]) -> None:
-        if len({each.generators_before for each in outlines}) > 1:
+        if len({each.torch_generator for each in outlines}) > 1:
             raise HarnessError(_PARTED.format(batch=self._run.progress.batches))
-        if len({each.generators_after for each in outlines}) > 1:
-            # The model has drawn from Python's or numpy's for each of its samples.
+        before, after = map(set, zip(*(each.other_generators for each in outlines), strict=True))
+        if len(before) > 1:  # It may be harmless: a logger's thread draws these to time a retry.
+            self._run.agreement.tell("parted", _PARTED_BESIDE_TORCH)
+        if len(after) > 1:  # as also when the model draws from them for each of its samples
             randomness.set_state(self._collectives.broadcast_object(randomness.get_state()))
 
     def _unsqueezed(self, outlines: Sequence[_Outline]) -> list[_Outline]:
@@ -153,8 +161,8 @@ class SharedForward:
             randomness.set_torch_state(shared, device)
 
 
-def _digest_of_generators() -> bytes:
-    return digest([torch.get_rng_state(), np.array(random.getstate()[1]), np.random.get_state()])
+def _other_generators() -> bytes:
+    return digest([np.array(random.getstate()[1]), np.random.get_state()])
 
 
 def _layout(shape: tuple[int, ...], samples: int) -> tuple[int, ...] | None:

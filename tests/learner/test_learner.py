@@ -204,6 +204,12 @@ def drawing(draw):
     return partial(Callback, after_batch=lambda _: torch.distributed.get_rank() and draw())
 
 
+def test_the_run_tells_when_pythons_generator_has_parted(groups):
+    results = wrapped(groups(3, "torch"), trained(drawing(lambda: random.random())))
+    assert "from Python's or numpy's generator and others not" in results[0].notices.pop()
+    assert_same(results, results[0].found)
+
+
 def other_split(wrap):
     dls = data.vectors()
     dls.valid = dls.valid.new(dls.train_ds[torch.distributed.get_rank() :][:5])
@@ -213,7 +219,6 @@ def other_split(wrap):
 REFUSED = {
     "cannot be put together": (returning(lambda _, y: y.t(), lambda pred, y: pred.mean()), {}),
     "generators have parted": (trained(drawing(partial(torch.rand, 1))), {}),
-    "must draw the same": (trained(drawing(lambda: random.random())), {}),
     "each rank other batches": (other_split, {}),
     "the loss is nan": (trained(Spoiling), {}),
     "sets its optimizer's rates": (trained(), main("torch.SGD", schedule={"lr": "cosine"})),
