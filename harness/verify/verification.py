@@ -14,6 +14,7 @@ from harness.launch.external import external_rank
 from harness.launch.failure import RankDied, RankFailure
 from harness.launch.ranks import Placement, check_placement
 from harness.launch.trial import warm_up
+from harness.training import memory
 from harness.verify.causes import Cause, explain, suspects, told
 from harness.verify.comparison import Comparator, Comparison
 from harness.verify.outcomes import OutcomeFinding, compare_metrics, compare_resumed
@@ -126,12 +127,18 @@ def _investigate(comparator: Comparator, reference: RunSpec, other: RunSpec) -> 
     syncs = comparator.config.optimizations.sync_batch_norm
     finding.suspects = list(suspects(last, syncs_batch_norm=syncs))
     if finding.suspects:
-        finding.deterministic = last = comparator.compare(
-            *(replace(run, deterministic=True, validates=False) for run in (reference, other))
-        )
+        runs = (replace(run, deterministic=True, validates=False) for run in (reference, other))
+        try:
+            finding.deterministic = last = comparator.compare(*runs)
+        except RankFailure as failure:
+            if memory.ADVICE not in str(failure):
+                raise
+            return finding  # The re-run takes whole batches, which need not fit.
     finding.cause = None if last.agrees else explain(last)
     return finding
 
 
 def _last_line(error: HarnessError) -> str:
+    if memory.ADVICE in str(error):  # which would not help here
+        return "A whole batch does not fit into memory."
     return str(error).strip().splitlines()[-1]

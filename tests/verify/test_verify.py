@@ -80,6 +80,21 @@ def test_micro_batches_are_the_remedy_for_dropout_and_batch_norm(command):
     assert ["micro_batch_size" in cause.remedy for cause in without.suspects] == [True, True]
 
 
+def test_a_trial_that_fits_only_in_pieces_is_not_blamed_for_that():
+    def found(trial):
+        changes = (
+            f"entrypoint=tests.micro_batches.trials:{trial}",
+            "optimizations.micro_batch_size=auto",
+            "hyperparameters.global_batch_size=20",  # so that the ranks cut other pieces than one
+        )
+        return findings("Sound", *changes, steps=1)
+
+    ranks, accumulation = found("FitsInPieces")
+    assert "2 ranks against 1: same weights" in words(ranks)
+    assert "A whole batch does not fit into memory." in words(accumulation)
+    assert "Dropout or other noise" in words(next(found("FitsInPiecesWithDropout")))
+
+
 def test_pieces_that_depend_on_the_rank_differ_in_their_bits():
     finding = on_ranks("RateScaledByRanks", "optimizations.micro_batch_size=4", steps=1)
     assert not finding.agrees
