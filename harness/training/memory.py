@@ -1,7 +1,5 @@
 """Knows an error that says that memory has run out."""
 
-import torch
-
 ADVICE = (
     "To fit the same global batch into less memory, set `optimizations.micro_batch_size` to `auto` "
     "or to a smaller number of samples. That may be done at a resume."
@@ -18,5 +16,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _says_so(error: BaseException) -> bool:
+    import torch  # `harness verify` reads the texts above, and only its ranks need torch.
+
     is_plain = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
     return is_plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
