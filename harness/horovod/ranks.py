@@ -43,7 +43,7 @@ class Intent(NamedTuple):
     stops: int = 0
 
 
-class Ranks:
+class ScriptRanks:
     """Over the Horovod that is running, whoever has started it."""
 
     def __init__(self) -> None:
@@ -108,4 +108,4 @@ def _over_horovod(device: torch.device) -> Collectives:
     return HorovodCollectives(place, device, enclosing_run.heartbeat, rendezvous=None)
 
 
-ranks = Ranks()
+ranks = ScriptRanks()
