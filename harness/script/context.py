@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from harness.config import Length
 from harness.errors import HarnessError
@@ -64,7 +65,7 @@ class ScriptContext(TrialContext):
             )
         if count is not None and not (isinstance(count, Integral) and count >= 0):
             raise ValueError(f"`context.epochs` takes a number of epochs, not {count!r}")
-        return self.script.epochs(None if count is None else int(count))
+        return _Epochs(self.script, None if count is None else int(count))
 
     def batches(self, loader: Iterable[T]) -> Iterable[T]:
         """This rank's share of each batch, on its device. `batch_size` is the global batch's."""
@@ -81,7 +82,7 @@ class ScriptContext(TrialContext):
         reducer: Reducer | Mapping[str, Reducer] = Reducer.AVG,
     ) -> dict[str, Any]:
         """The metrics over every sample, on all ranks. They are recorded, and judge the run."""
-        return self.script.validate(loader, evaluate_batch, reducer)
+        return self.script.validate(loader, _with_own_defaults(evaluate_batch), reducer)
 
     def track(self, **objects: Any) -> None:
         """Keep these in checkpoints: anything with a `state_dict`, a dict, or a plain object.
@@ -131,11 +132,40 @@ class ScriptContext(TrialContext):
         return self._count_steps(loader, optimizer, length)
 
 
+def _with_own_defaults(evaluate: Callable[..., T]) -> Callable[..., T]:
+    """A second parameter gets the batch's index, but not as in `lambda batch, k=5`."""
+    for second in list(inspect.signature(evaluate).parameters.values())[1:2]:
+        is_optional = second.default is not second.empty or second.kind is second.VAR_KEYWORD
+        if is_optional and second.name != "batch_idx":
+            return lambda batch: evaluate(batch)
+    return evaluate
+
+
+class _Epochs:
+    """Each `for` gets a loop of its own, which notices `break` even if this is kept."""
+
+    def __init__(self, script: ScriptLoop, count: int | None) -> None:
+        self._script, self._count = script, count
+
+    def __iter__(self) -> Iterator[int]:
+        return self._script.epochs(self._count)
+
+    def __len__(self) -> int:
+        if self._count is None:
+            raise TypeError("`context.epochs()` has no length without a number")
+        return self._count
+
+
 class _Batches:
     """Has a length, for progress bars and for `total / len(batches)`."""
 
     def __init__(self, script: ScriptLoop, loader: Iterable[Any]) -> None:
         self._script, self._loader = script, loader
+
+    @property
+    def dataset(self) -> Any:
+        """The loader's, for functions that are given this in its place."""
+        return cast(Any, self._loader).dataset
 
     def __iter__(self) -> Iterator[Any]:
         with closing(self._script.shares(self._loader)) as shares:

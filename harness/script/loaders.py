@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils import data
 
+from harness.callers import user_line
 from harness.errors import HarnessError
 from harness.training.data.base import Feed
 from harness.training.data.feed import described
@@ -25,6 +26,12 @@ def for_this_rank(loader: Any, run: RunState, per_slot: int | None) -> Any:
             "`DataLoader(dataset, batch_size=...)`."
         )
     collectives = run.collectives
+    if collectives.size > 1 and _only_wraps(loader):
+        raise HarnessError(
+            f"{user_line()}: this {type(loader).__name__} hides the loader, whose batches are to "
+            "be cut among ranks. Pass the loader itself, and wrap the result, as in "
+            "`tqdm(context.batches(loader))`."
+        )
     loader = described(whole_loader(lambda: loader, run))
     if collectives.size == 1 or not is_described(loader) or loader.sharded:
         return loader
@@ -37,6 +44,11 @@ def for_this_rank(loader: Any, run: RunState, per_slot: int | None) -> Any:
     loader = _with_batch_size(loader, share)
     set_batch_sizes({per_slot: run.config.hyperparameters["global_batch_size"]} if per_slot else {})
     return loader
+
+
+def _only_wraps(loader: Any) -> bool:
+    is_bar = isinstance(getattr(loader, "__dict__", {}).get("iterable"), data.DataLoader)
+    return is_bar or isinstance(loader, enumerate)
 
 
 def _with_batch_size(loader: DataLoader, size: int) -> DataLoader:

@@ -1,9 +1,4 @@
-"""Lets a script take the steps of the one training loop, each by a call of its own.
-
-A resumed script runs from its first line, and its loops skip to the checkpoint's place. That is
-exact because a checkpoint is only ever taken just before a batch is handed out, or after a loop,
-and is loaded at that same place: whatever ran again on the way there is overwritten.
-"""
+"""Lets a script take the steps of the one training loop, each by a call of its own."""
 
 from __future__ import annotations
 
@@ -11,34 +6,33 @@ import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NoReturn
 
 from harness import randomness
 from harness.callers import user_line
-from harness.errors import HarnessError, UsageError
+from harness.errors import HarnessError
 from harness.job import Ending, Interrupted
-from harness.optim import BatchInfo, EngineObserver, ManagedOptimizer
+from harness.optim import EngineObserver, ManagedOptimizer
 from harness.script import notices
 from harness.script.host import ScriptHost
 from harness.script.loaders import for_this_rank
 from harness.script.memo import KEY, Memo, ScriptPlace
+from harness.script.resuming import MemoKeeper, Resumption
 from harness.script.schedules import ScriptSchedules
-from harness.script.variables import Untracked, script_variables
-from harness.training.callbacks import Callback
+from harness.script.variables import script_variables
+from harness.script.weights import WeightsSeen
+from harness.script.windows import Break, ScriptWindows
 from harness.training.context import TrialContext
 from harness.training.data.batches import Share
 from harness.training.data.replay import ReplayInterrupted
-from harness.training.held.summary import Summary
 from harness.training.label_means import LabelMeans
 from harness.training.loop import Loop
 from harness.training.metrics import held, plain
 from harness.training.reducers import Reducer
 from harness.training.script_trial import ScriptTrial
-from harness.training.state import SCRIPT_ADVICE
 
 _FOR_GOOD = sys.maxsize  # The epoch of a loop that the script has left by `break`.
-_MOST_GENERATORS = 16  # A script without `epochs` has a loop for each epoch.
 
 
 @dataclass
@@ -46,7 +40,6 @@ class _OpenBatch:
     """A batch that the script has been handed."""
 
     share: Share
-    info: BatchInfo
     means: LabelMeans
     surroundings: ExitStack
     metrics: dict[str, Any] = field(default_factory=dict)
@@ -61,6 +54,8 @@ class _Pass:
     """As the run counts them: one for each pass."""
     shares: Iterator[Share] | None = None
     is_over: bool = False
+    is_left: bool = False
+    """Whether the script has gone out of its `for`."""
     is_between_batches: bool = False
     """Whether a validation has ended the batch that the script is still in."""
     has_trained: bool = False
@@ -87,9 +82,8 @@ class ScriptLoop(EngineObserver):
 
     def __init__(self, host: ScriptHost, context: TrialContext) -> None:
         self.run, self.trial, self._host, self._context = host.run, ScriptTrial(), host, context
-        self.memo = Memo()
-        self.pending: Memo | None = None
-        """Of the checkpoint that a resumed script has yet to reach."""
+        self._resumption = Resumption(host.run)
+        self.memo = self._resumption.memo
         self.ending: Ending | None = None
         """Set once the experiment file, the searcher or a request has ended the run."""
         self.holds_checkpoints = False
@@ -100,22 +94,21 @@ class ScriptLoop(EngineObserver):
         """Whether the `with` block has been left."""
         self.per_slot_batch_size: int | None = None
         self._stack, self._place = ExitStack(), ScriptPlace()
-        self._is_in_loop = self._is_in_epoch = self._is_training = self._is_closing_window = False
-        self._left_loop_with: dict[str, Any] | None = None
-        """The generators at a `break` from the loop, which the script's next call will end."""
+        self._is_in_loop = self._is_in_epoch = self._is_training = False
+        self._break: Break | None = None
         self._pass: _Pass | None = None
         self._batch: _OpenBatch | None = None
-        self._last_batch: BatchInfo | None = None
         self._given: dict[str, Any] = {}
         """The loaders that are in use, as the script gave them."""
         self._announced: list[int | None] = []
         self._early_rows: list[dict[str, Any]] = []
-        self._validated_weights: str | None = None
+        self._validated: WeightsSeen | None = None
+        self._after_loop: WeightsSeen | None = None
+        """The weights that more epochs would go on from."""
         self._is_saved = True
         self._may_read_ahead = False
         """Whether a pass has begun with a batch in which nothing was trained."""
-        self._untracked = Untracked(self.run.agreement.tell)
-        self.trial.callbacks[KEY] = _MemoKeeper(self._remember)
+        self.trial.callbacks[KEY] = MemoKeeper(self._remember)
 
     @cached_property
     def loop(self) -> Loop:
@@ -127,12 +120,8 @@ class ScriptLoop(EngineObserver):
         self._stack.enter_context((loop := host.make_loop(session)).opened())
         run.on_late_optimizer = self._on_late_optimizer
         run.engine.add_observer(self)
-        checkpoint = loop.records.resumed_from
-        self.pending = run.collectives.broadcast_object(Memo.of(checkpoint) if checkpoint else None)
-        if self.pending:
-            self.memo.spans, self.memo.notes = self.pending.spans, self.pending.notes
-            self.memo.generators = self.pending.generators
-        else:
+        self._resumption.read(loop.records.resumed_from)
+        if not self.pending:
             loop.resume()
             for row in self._early_rows:
                 loop.records.log("training", row)
@@ -141,6 +130,15 @@ class ScriptLoop(EngineObserver):
     @cached_property
     def _schedules(self) -> ScriptSchedules:
         return ScriptSchedules(self.loop.session, self.memo.spans, self.trial.lengths)
+
+    @cached_property
+    def _windows(self) -> ScriptWindows:
+        return ScriptWindows(self.loop.session)
+
+    @property
+    def pending(self) -> Memo | None:
+        """Of the checkpoint that a resumed script has yet to reach."""
+        return self._resumption.pending
 
     @property
     def has_begun(self) -> bool:
@@ -184,7 +182,8 @@ class ScriptLoop(EngineObserver):
                 yield epoch
             except GeneratorExit:
                 if self._is_in_loop and self._place.loop == number:
-                    self._left_loop_with = randomness.get_state(self._context.device)
+                    generators = randomness.get_state(self._context.device)
+                    self._break = Break(generators, WeightsSeen(self.run.engine))
                 raise
             if self._place.loop != number or not self._is_in_loop:
                 raise HarnessError(
@@ -205,7 +204,7 @@ class ScriptLoop(EngineObserver):
             first = stored.place.epoch if stored.place.loop == self._place.loop else _FOR_GOOD
             if stored.place.loop == self._place.loop and stored.is_after_loop:
                 self._restore()
-                self.ending = loop.earlier_ending()
+                self.ending, self._after_loop = loop.earlier_ending(), WeightsSeen(self.run.engine)
         self._place = self._place._replace(epoch=first)
         return range(first, end)
 
@@ -215,7 +214,7 @@ class ScriptLoop(EngineObserver):
         if self.ending:
             return False
         self._place, self._is_in_epoch = ScriptPlace(self._place.loop, epoch), True
-        self._keep_generators("epoch")
+        self._resumption.keep_generators("epoch")
         return True
 
     def end_loop(self, is_complete: bool = False) -> None:
@@ -223,18 +222,20 @@ class ScriptLoop(EngineObserver):
         if not self._is_in_loop:
             return
         self._end_epoch()
-        self._is_in_loop = False
-        self._keep_generators(f"after loop {self._place.loop}")
+        left, self._break, self._is_in_loop = self._break, None, False
+        key = f"after loop {self._place.loop}"
+        self._resumption.keep_generators(key, left.generators if left else None)
         if self.pending:
             if self.pending.place.loop <= self._place.loop:
-                self._refuse_place()
+                self._resumption.refuse_place()
             return
         if self.ending and self.memo.is_after_loop:
             return  # The run ended in an earlier loop, from which a longer one would go on.
-        self._flush()
+        self._windows.flush(left)
         self.loop.reporter.report()
         self.memo.place = self._place if is_complete else ScriptPlace(self._place.loop, _FOR_GOOD)
         self.memo.is_after_loop = True
+        self._after_loop = WeightsSeen(self.run.engine) if is_complete else None
         if is_complete:
             self.save()
         else:  # The script has gone on since, so this is no place to resume from.
@@ -244,7 +245,7 @@ class ScriptLoop(EngineObserver):
         self.end_pass()
         if self._is_in_epoch:
             if self.pending and self.pending.place.loop == self._place.loop:
-                self._refuse_place()
+                self._resumption.refuse_place()
             self._place = ScriptPlace(self._place.loop, self._place.epoch + 1)
             self._is_in_epoch, self.memo.epoch_validations = False, []
 
@@ -257,7 +258,7 @@ class ScriptLoop(EngineObserver):
                 f"{user_line()}: `context.batches` was called inside another loop over it. Draw "
                 "from one loader at a time, whose samples hold both parts."
             )
-        if self._is_in_epoch and not self._left_loop_with:
+        if self._is_in_epoch and not self._break:
             return (yield from self._shares_of_pass(loader))
         if self.ending:
             self.leave()
@@ -271,7 +272,8 @@ class ScriptLoop(EngineObserver):
             while self._pass is own and (share := self.next_batch()):
                 yield share
         except GeneratorExit:  # A `break` or an exception: which, the script's next call shows.
-            if self._pass is own:
+            if own and self._pass is own:
+                own.is_left = True
                 self.leave_batch()
             raise
         if self._pass is own:
@@ -303,7 +305,7 @@ class ScriptLoop(EngineObserver):
             loop.announce(is_again=bool(self._announced))
             self._announced.append(loop.total_batches)
         if self.run.collectives.rank == 0:
-            self._untracked.look(loop.session.held.look)
+            self._resumption.untracked.look(loop.session.held.look)
         notices.tell_of_settings(self.run)
         self._start_training()
         self.ending = "completed" if loop.has_run_its_length() else None
@@ -334,13 +336,13 @@ class ScriptLoop(EngineObserver):
         info = loop.begin_batch(share)
         if share.ends_epoch and self._place.epoch + 1 == self.trial.lengths[-1]:
             info = info._replace(is_last=True)
-        self._last_batch = info
+        self._windows.last_batch = info
         share = share._replace(data=loop.session.to_device(share.data))
         with ExitStack() as stack:
             means = stack.enter_context(state.on_share(share.samples, share.total_samples))
             stack.enter_context(state.engine.batch(info))
             stack.enter_context(loop.around_script())
-            self._batch = _OpenBatch(share, info, means, stack.pop_all())
+            self._batch = _OpenBatch(share, means, stack.pop_all())
         return share
 
     def leave_batch(self) -> None:
@@ -355,7 +357,11 @@ class ScriptLoop(EngineObserver):
             return
         if batch.is_left and not engine.has_worked:
             return  # as after `if step == limit: break`
-        self._close_windows(engine.end_batch if batch.is_left else batch.surroundings.close)
+        with self._windows.closing():
+            if batch.is_left:
+                engine.end_batch()
+            else:
+                batch.surroundings.close()
         if not current.has_trained:
             current.has_trained = engine.has_worked
             self._may_read_ahead |= not current.has_trained
@@ -376,14 +382,14 @@ class ScriptLoop(EngineObserver):
         loop.session.callbacks.call("on_training_epoch_end", current.epoch)
         loop.owes_checkpoint |= loop.checkpoints.is_due(ended_epoch=True)
         if self._place.epoch + 1 == self.trial.lengths[-1] or loop.has_run_its_length():
-            self._flush()
-        self._step_schedulers()
+            self._windows.flush(self._break)
+        self._windows.step_schedulers()
         if loop.has_run_its_length():
             self.ending = self.ending or "completed"
 
     def on_step(self, optimizer: ManagedOptimizer) -> None:
         self._schedules.tell_if_run_out(optimizer.name)
-        if self._is_closing_window or self._is_in_batch:
+        if self._windows.is_closing or self._is_in_batch:
             return
         if self._pass and self._pass.is_between_batches:
             raise HarnessError(
@@ -398,27 +404,6 @@ class ScriptLoop(EngineObserver):
             self._schedules.start(self._schedules.span_from(self._place.epoch))
             if optimizer.setup:
                 optimizer.setup.on_epoch(self.run.progress.epoch)
-
-    def _flush(self) -> None:
-        engine, batches = self.run.engine, self.run.progress.batches
-        is_open = any(
-            each.position.start < batches < each.position.end for each in engine.optimizers
-        )
-        if is_open and self._last_batch:
-            self._close_windows(partial(engine.flush, self._last_batch._replace(index=batches - 1)))
-            self._step_schedulers()
-
-    def _close_windows(self, close: Callable[[], None]) -> None:
-        """The steps that this takes are not the script's own."""
-        self._is_closing_window = True
-        try:
-            close()
-        finally:
-            self._is_closing_window = False
-
-    def _step_schedulers(self) -> None:
-        for scheduler in self.run.schedulers:
-            scheduler.catch_up(self.run.progress, self.loop.session.extent.batches_per_epoch)
 
     # Metrics
 
@@ -450,18 +435,16 @@ class ScriptLoop(EngineObserver):
         Otherwise go through `loop.validation.shares()` inside `loop.validation.evaluating()`, or
         find the metrics in any other way, and call `end_validation`.
         """
-        loop, is_in_batch = self.loop, self._is_in_batch
-        if self._left_loop_with:
+        loop = self.loop
+        if self._break:
             self.end_loop()
-        elif self._batch and not is_in_batch:
+        elif self._pass and self._pass.is_left:
             self.end_pass()
         self.end_batch()
         if self._pass:
-            self._pass.is_between_batches = is_in_batch
-        if stored := self.pending:
-            if not (earlier := stored.validations or stored.epoch_validations):
-                self._refuse_place()
-            return self._kept(earlier.pop(0))
+            self._pass.is_between_batches = True
+        if self.pending:
+            return self._kept(self._resumption.earlier_validation())
         if loader is not None and self._given.get("validation") is not loader:
             self._given["validation"] = loader
             loop.validation.change_data(for_this_rank(loader, self.run, self.per_slot_batch_size))
@@ -472,7 +455,7 @@ class ScriptLoop(EngineObserver):
         """Record the metrics, which are the same on all ranks, and let the searcher judge them."""
         loop, found = self.loop, {name: plain(value) for name, value in metrics.items()}
         loop.judge(dict(found))
-        self._is_saved, self._validated_weights = False, self._digest_of_weights()
+        self._is_saved, self._validated = False, WeightsSeen(self.run.engine)
         if loop.agrees_to_stop():
             self.ending = self.ending or "stopped"
         loop.reporter.restart_clock()
@@ -480,18 +463,15 @@ class ScriptLoop(EngineObserver):
 
     def _forget_outdated_validation(self) -> bool:
         """Or a checkpoint would get its metric, though the script has pruned or loaded since."""
-        validated, self._validated_weights = self._validated_weights, None
-        if is_outdated := bool(validated and validated != self._digest_of_weights()):
+        validated, self._validated = self._validated, None
+        if is_outdated := bool(validated and validated.have_changed()):
             self.run.progress.validated_at = None
         return is_outdated
 
-    def _digest_of_weights(self) -> str:
-        weights = self.run.engine.named_parameters().values()
-        return "".join(Summary(each).digest for each in weights)
-
     def _kept(self, metrics: dict[str, Any]) -> dict[str, Any]:
         memo = self.memo
-        (memo.epoch_validations if self._is_in_epoch else memo.validations).append(metrics)
+        if not self._pass:  # A resumed script skips those among the batches.
+            (memo.epoch_validations if self._is_in_epoch else memo.validations).append(metrics)
         return dict(metrics)
 
     # Checkpoints
@@ -502,44 +482,16 @@ class ScriptLoop(EngineObserver):
             self._stack.enter_context(self.loop.training())
 
     def _restore(self) -> None:
-        stored, engine = self.pending, self.run.engine
-        assert stored
-        if missing := sorted(stored.spans.keys() - {each.name for each in engine.optimizers}):
-            raise UsageError(
-                f"the checkpoint's optimizer {missing[0]!r} is missing.{SCRIPT_ADVICE}"
-            )
+        self._resumption.require_optimizers()
         self._schedules.start(None)
         self.loop.resume()
         self._start_training()
-        for name, parameter in engine.named_parameters().items():
-            if parameter.is_floating_point() and parameter.is_leaf:
-                parameter.requires_grad = name not in stored.frozen
-        self.pending = None
-        if self.run.collectives.rank == 0 and not stored.is_after_loop:
-            walk = self.loop.session.held.look()
-            self._untracked.at_resume(
-                stored.untracked, walk, self.run.progress.batches_in_epoch > 0
-            )
-
-    def _keep_generators(self, key: str) -> None:
-        """Code that a resumed script runs again from here draws what it drew the first time."""
-        collectives, device = self.run.collectives, self._context.device
-        own, self._left_loop_with = self._left_loop_with, None
-        if not self.pending:
-            gathered = collectives.gather_object(own or randomness.get_state(device))
-            kept = [each for each in self.memo.generators.items() if each[0] != key]
-            self.memo.generators = dict([*kept[1 - _MOST_GENERATORS :], (key, gathered or [])])
-        elif states := self.memo.generators.get(key):
-            randomness.set_state(states[collectives.rank % len(states)], device)
+        self._resumption.arrive(self.loop.session.held)
 
     def _remember(self) -> dict[str, Any]:
         for refresh in self.before_saving:
             refresh()
-        parameters = self.run.engine.named_parameters().items()
-        self.memo.frozen = [name for name, each in parameters if not each.requires_grad]
-        walk, place = self.loop.session.held.look(), self.run.progress.batches_in_epoch
-        self.memo.untracked = self._untracked.at_checkpoint(walk, place)
-        return self.memo.state_dict()
+        return self._resumption.remember(self.loop.session.held)
 
     def save(self) -> None:
         """After a loop, unless nothing has been trained or validated since the last time."""
@@ -549,16 +501,6 @@ class ScriptLoop(EngineObserver):
             self.loop.checkpoint()
             self._is_saved = True
 
-    def _refuse_place(self) -> NoReturn:
-        assert self.pending
-        loop, epoch, _ = self.pending.place
-        where = "after" if self.pending.is_after_loop else f"in epoch {epoch} of"
-        raise UsageError(
-            f"the checkpoint was taken {where} the script's loop number {loop + 1}, but the script "
-            "no longer gets there by the same calls of `epochs`, `batches` and `validate`. Change "
-            "it back, or start a new run; `initial_weights` keeps these weights."
-        )
-
     def _leave_interrupted(self) -> NoReturn:
         self._host.outcome = self.loop.outcome("interrupted")
         raise Interrupted
@@ -566,10 +508,13 @@ class ScriptLoop(EngineObserver):
     def _finish(self) -> None:
         run = self.run
         if self.has_begun:
+            if self._break:
+                self._break.is_last_call = True
             self.end_loop()
             if self.pending:
-                self._refuse_place()
-            self.save()
+                self._resumption.refuse_place()
+            if not (self._after_loop and self._after_loop.have_changed()):
+                self.save()
             self._host.outcome = self.loop.outcome(self.ending or "completed")
         notices.tell_of_settings(run)
         if not run.progress.batches:
@@ -579,13 +524,3 @@ class ScriptLoop(EngineObserver):
             self.loop.session.tell_of_unbuilt()
             if not (self.ending or self.memo.place.epoch == _FOR_GOOD):
                 notices.tell_of_short_run(run)
-
-
-class _MemoKeeper(Callback):
-    """Puts the memo into each checkpoint."""
-
-    def __init__(self, remember: Callable[[], dict[str, Any]]) -> None:
-        self._remember = remember
-
-    def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = self._remember()

@@ -36,7 +36,7 @@ class Memo:
     spans: dict[str, ScheduleSpan] = field(default_factory=dict)
     frozen: list[str] = field(default_factory=list)
     """Parameters, which an epoch that is not run again may have frozen or thawed."""
-    untracked: dict[str, int | str] = field(default_factory=dict)
+    untracked: dict[str, float | str | None] = field(default_factory=dict)
     """Enough of the script's variables to see on resuming that they differ."""
     generators: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """Each rank's, at the epoch's start and after each loop: the code there may choose the data."""

@@ -25,6 +25,15 @@ _OUTSIDE = (
     "taken at once, with no accumulation and with all ranks counting alike. Move it there, and "
     "use nothing that reads ahead or repeats batches."
 )
+_LATE_STEP = (
+    "`break` left `context.epochs` in the middle of an accumulation window, which has been stepped "
+    "only now. The code in between saw the weights without that step, and those that it changed "
+    "stay as it left them. Use the weights after the `with` block, or after `context.validate`."
+)
+
+
+def tell_of_late_step(run: RunState) -> None:
+    run.agreement.tell("late step", _LATE_STEP)
 
 
 def tell_of_idle_pass(run: RunState) -> None:

@@ -1,10 +1,12 @@
 """Finds the state in a script's variables that it has not given to `context.track`."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import data
@@ -20,11 +22,15 @@ _DIFFERS = (
     "is not as it was at the checkpoint. If training depends on it, this run differs from an "
     "unbroken one."
 )
-_COUNTER = (
-    "`{name}` was {then} at the checkpoint, and {now}. If training depends on it, this run differs "
-    "from an unbroken one. Count batches with `context.current_train_batch()`, and keep any other "
-    "number in a dict that is given to `context.track`."
+_NUMBERS = (
+    "{}. If training depends on that, this run differs from an unbroken one. Count batches with "
+    "`context.current_train_batch()`, and keep any other number in a dict that is given to "
+    "`context.track`."
 )
+_MOST_NAMED = 4
+
+Number = float | None
+"""With None, which stands for a best loss until there is one."""
 
 
 def script_variables() -> dict[str, Any]:
@@ -47,50 +53,68 @@ class Untracked:
         self._tell = tell
         self._digests: dict[tuple[str, int], str] = {}
         """Of each object's state when it was first seen."""
-        self._numbers: dict[str, int] | None = None
+        self._numbers: dict[str, Number] | None = None
+        self._began = _clocks()
+        self._losses: list[tuple[Any, str]] = []
+        """What resuming has lost. It matters only to a script that goes on to train."""
 
     def look(self, held: Callable[[], Walk]) -> None:
         """Before a pass over the data."""
+        while self._losses:
+            self._tell(*self._losses.pop(0))
         variables = script_variables()
         if self._numbers is None:
-            self._numbers = _whole_numbers(variables)
+            self._numbers = _numbers(variables)
         new = {n: v for n, v in _stateful(variables).items() if (n, id(v)) not in self._digests}
         if new:
             walk = held()
             self._digests |= {(name, id(each)): _digest(each, walk) for name, each in new.items()}
 
-    def at_checkpoint(self, walk: Walk, batches_in_epoch: int) -> dict[str, int | str]:
-        """Returns the counters' values and the objects' digests, for `at_resume`."""
+    def at_checkpoint(self, walk: Walk, batches_in_epoch: int) -> dict[str, Number | str]:
+        """Returns the changing numbers' values and the objects' digests, for `at_resume`."""
         variables, stored = script_variables(), set(map(id, walk.objects.values()))
-        found: dict[str, int | str] = {}
+        found: dict[str, Number | str] = {}
         for name, value in _stateful(variables).items():
             if id(value) not in stored and (first := self._digests.get((name, id(value)))):
                 found[name] = _digest(value, walk)
                 if found[name] != first:
-                    self._tell_of(name, _CHANGES)
+                    self._tell(*_notice(name, _CHANGES))
         before = self._numbers or {}
         # One that did not exist before the first batch may be what `enumerate` gives.
         indices = (batches_in_epoch - 1, batches_in_epoch) if batches_in_epoch > 1 else ()
-        return found | {
-            name: value
-            for name, value in _whole_numbers(variables).items()
-            if (value != before[name] if name in before else value in indices)
-        }
+        for name, value in _numbers(variables).items():
+            is_index = type(value) is int and value in indices
+            has_changed = _differ(value, before[name]) if name in before else is_index
+            if has_changed and not self._is_a_time(value):
+                found[name] = value
+        return found
 
-    def at_resume(self, stored: dict[str, int | str], walk: Walk, is_in_epoch: bool) -> None:
+    def at_resume(self, stored: dict[str, Number | str], walk: Walk, is_in_epoch: bool) -> None:
         variables = script_variables()
         for name, value in _stateful(variables).items():
             if name in stored and stored[name] != _digest(value, walk):
-                self._tell_of(name, _DIFFERS)
-        numbers = _whole_numbers(variables)
-        for name, then in _whole_numbers(stored).items():
-            if numbers.get(name) != then and (is_in_epoch or name in numbers):
-                now = f"is {numbers[name]} now" if name in numbers else "starts again now"
-                self._tell("counter", _COUNTER.format(name=name, then=then, now=now))
+                self._losses.append(_notice(name, _DIFFERS))
+        numbers, lost = _numbers(variables), []
+        for name, then in _numbers(stored).items():
+            if _differ(numbers[name], then) if name in numbers else is_in_epoch:
+                now = f"is {_shown(numbers[name])} now" if name in numbers else "starts again now"
+                lost.append(f"`{name}` was {_shown(then)} at the checkpoint, and {now}")
+        if lost:
+            self._losses.append(("numbers", _NUMBERS.format("; ".join(lost[:_MOST_NAMED]))))
 
-    def _tell_of(self, name: str, text: str) -> None:
-        remedy = f"Add `context.track({name.removeprefix('self.')}={name})`."
-        self._tell(("untracked", name), f"`{name}` {text} {remedy}")
+    def _is_a_time(self, value: Number) -> bool:
+        """As `start = time.time()`, which no run has twice."""
+        spans = zip(self._began, _clocks(), strict=True)
+        return isinstance(value, float) and any(first <= value <= now for first, now in spans)
+
+
+def _notice(name: str, text: str) -> tuple[Any, str]:
+    remedy = f"Add `context.track({name.removeprefix('self.')}={name})`."
+    return ("untracked", name), f"`{name}` {text} {remedy}"
+
+
+def _clocks() -> tuple[float, ...]:
+    return time.time(), time.perf_counter()
 
 
 def _users_frames() -> Iterator[FrameType]:
@@ -101,8 +125,22 @@ def _users_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _whole_numbers(variables: dict[str, Any]) -> dict[str, int]:
-    return {name: value for name, value in variables.items() if type(value) is int}
+def _numbers(variables: dict[str, Any]) -> dict[str, Number]:
+    found = {}
+    for name, value in variables.items():
+        is_scalar = type(value) is Tensor and value.ndim == 0 and not value.is_meta
+        number = value.item() if is_scalar or issubclass(type(value), np.number) else value
+        if number is None or type(number) in (bool, int, float):
+            found[name] = number
+    return found
+
+
+def _differ(first: Number, second: Number) -> bool:
+    return first != second and str(first) != str(second)  # NaN is unequal to itself.
+
+
+def _shown(number: Number) -> str:
+    return f"{number:.6g}" if isinstance(number, float) else str(number)
 
 
 def _stateful(variables: dict[str, Any]) -> dict[str, Any]:

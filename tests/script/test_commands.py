@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import socket
 import subprocess
@@ -88,6 +89,18 @@ def test_one_run_goes_from_launcher_to_launcher_through_a_fault_under_each():
     assert record()["state"] == "completed"
     assert Path("run/report.html").exists()
     assert_has_the_serial_weights()
+
+
+def test_after_sigkill_in_mid_epoch_and_mid_window_it_ends_with_the_same_bits(monkeypatch, capsys):
+    script = str(Path(__file__).with_name("transformer.py"))
+    assert finish(start([sys.executable, script, "killed", "8"]))[0] == -9
+    ends = []
+    for folder in "killed", "unbroken":
+        monkeypatch.setattr(sys, "argv", [script, folder, "-1"])
+        found = runpy.run_path(script, run_name="__main__")
+        ends.append([found["model"].state_dict(), found["state"], found["scaler"].get_scale()])
+    assert "from the checkpoint at batch 8" in "".join(capsys.readouterr())
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
 def test_harness_run_restarts_it_in_the_commands_folder(monkeypatch):

@@ -1,7 +1,9 @@
 """What a script is given, refused and told."""
 
 import copy
+import math
 import sys
+import time
 from functools import partial
 
 import pytest
@@ -79,6 +81,50 @@ def test_break_steps_on_the_open_window_and_gives_torch_back(is_trained_on):
     torch.testing.assert_close(ran.found, serial_weights(5))
 
 
+@pytest.mark.parametrize("best_epoch", [0, 1])
+def test_the_step_that_a_break_puts_off_spares_weights_that_were_loaded_since(best_epoch):
+    def script(context):
+        parts, seen = Parts(context), []
+        for epoch in context.epochs(9):
+            parts.train_epoch()
+            seen.append(copy.deepcopy(parts.model.state_dict()))
+            if epoch == 1:
+                break
+        parts.model.load_state_dict(seen[best_epoch])
+        parts.validate()
+        return parts.weights(), list(seen[best_epoch].values())
+
+    assert_same_bits(*alone(script, WINDOWS_OF_3).found)
+
+
+def test_a_validation_after_a_break_has_the_last_window_though_one_came_just_before():
+    def script(context):
+        parts = Parts(context)
+        for _ in context.epochs(1):
+            for batch in context.batches(parts.loader):
+                parts.train(batch)
+                parts.validate()
+                break
+            parts.validate()
+            return parts.weights()
+
+    torch.testing.assert_close(alone(script, WINDOWS_OF_3).found, serial_weights(1))
+
+
+def test_a_break_is_noticed_under_a_progress_bar_that_is_kept():
+    def script(context):
+        parts, bar = Parts(context), tqdm(context.epochs(9), file=sys.stdout)
+        for _ in bar:
+            parts.train_epoch()
+            break
+        parts.validate()
+        return parts.weights(), bar.total
+
+    ran = alone(script, WINDOWS_OF_3)
+    torch.testing.assert_close(ran.found, (serial_weights(4), 9))
+    assert ran.notices == []
+
+
 @pytest.mark.parametrize(
     ("length", "batches"), [({"batches": 5}, 5), ({"epochs": 2}, 8), ({"records": 24}, 6)]
 )
@@ -119,6 +165,35 @@ def test_more_epochs_go_on_from_a_finished_run():
     _, longer = in_turn((partial(script, 2), {}), (partial(script, 4), {}))
     assert (longer.initial_batch, longer.notices) == (8, [])
     assert_same_bits(longer.found, alone(partial(script, 4)).found)
+
+
+def test_more_epochs_do_not_go_on_from_weights_that_were_changed_after_the_loop():
+    def script(epochs, context):
+        trained = plain(epochs, context)
+        context.models[0][0].weight.data.zero_()
+        context.validate(DataLoader(DATA, 4), lambda _: {"test_loss": 1.0})
+        return trained
+
+    *_, longer = in_turn(*[(partial(script, epochs), {}) for epochs in (1, 1, 2)])
+    assert_same_bits(longer.found, alone(partial(plain, 2)).found)
+
+
+def test_a_validation_among_the_batches_is_not_taken_for_a_later_one_on_resuming():
+    def script(context, is_killed=False):
+        parts = Parts(context)
+        for _ in context.epochs(1):
+            for batch in context.batches(parts.loader):
+                parts.train(batch)
+                parts.validate()
+            between = context.validate(parts.loader, lambda _: {"between": 7})
+            for batch in context.batches(parts.loader):
+                if is_killed:
+                    raise Killed
+                parts.train(batch)
+        return between
+
+    _, resumed = in_turn((partial(script, is_killed=True), {}), (script, {}))
+    assert (resumed.initial_batch, resumed.found) == (4, {"between": 7})
 
 
 def test_an_exception_passes_unchanged_and_leaves_torch_as_it_was():
@@ -192,12 +267,27 @@ def test_log_averages_in_a_batch_and_writes_a_row_outside():
         for batch in tqdm(context.batches(parts.loader), file=sys.stdout):
             parts.train(batch)
             context.log({"samples": len(batch[0])})
+        assert context.batches(parts.loader).dataset is DATA
         return len(context.batches(parts.loader))
 
     ran = alone(script)
     assert ran.found == 4
     assert ran.rows[0] == {"kind": "training", "batches": 0, "size": 7}
     assert ran.rows[1]["samples"] == pytest.approx((3 * 4 * 4 + 3 * 3) / 15)
+
+
+@pytest.mark.parametrize(
+    ("evaluate", "expected"),
+    [
+        (lambda batch, k=5: {"loss": k}, 5),
+        (partial(lambda batch, k: {"loss": k}, k=5), 5),
+        (lambda batch, index: {"loss": index}, 1),
+        (lambda batch, batch_idx=9: {"loss": batch_idx}, 1),
+    ],
+)
+def test_validate_gives_the_index_only_to_a_function_that_asks_for_it(evaluate, expected):
+    ran = alone(lambda context: context.validate(DataLoader(DATA, 5), evaluate))
+    assert ran.found == {"loss": expected}
 
 
 def test_a_tracked_callback_hears_of_real_steps():
@@ -257,6 +347,43 @@ def test_an_index_that_starts_again_in_mid_epoch_is_named():
     assert resumed.notices[0].startswith("`index` was 2 at the checkpoint, and starts again now")
 
 
+@pytest.mark.parametrize("first", [math.inf, None, torch.tensor(math.inf)])
+def test_a_best_loss_that_resuming_loses_is_named_and_a_clock_is_not(first):
+    def script(context, kill_at=None):
+        parts, best = Parts(context), first
+        for _ in context.epochs(2):
+            started = time.time()
+            for batch in context.batches(parts.loader):
+                if context.current_train_batch() == kill_at:
+                    raise Killed
+                parts.train(batch)
+            best = 0.25
+        return best, started
+
+    [notice] = in_turn((partial(script, kill_at=5), {}), (script, {}))[1].notices
+    assert notice.startswith(f"`best` was 0.25 at the checkpoint, and is {first} now. If")
+
+
+def test_a_counter_that_is_lost_after_a_loop_is_named_only_if_training_goes_on():
+    def script(epochs, context):
+        parts, step = Parts(context), 0
+        for _ in range(epochs):
+            for batch in context.batches(parts.loader):
+                parts.train(batch)
+                step += 1
+
+    _, again, longer = in_turn(*[(partial(script, epochs), {}) for epochs in (1, 1, 2)])
+    assert again.notices == []
+    assert longer.notices[0].startswith("`step` was 4 at the checkpoint, and is 0 now")
+
+
+def ends_with_a_break(context):
+    parts = Parts(context)
+    for batch in context.batches(parts.loader):
+        parts.train(batch)
+        break
+
+
 def second_loop_of_a_schedule(context):
     scheduled(context)
     for x, _ in context.batches(DataLoader(DATA, 4)):
@@ -281,6 +408,7 @@ def prunes_after_validating(context):
 @pytest.mark.parametrize(
     ("script", "config", "words"),
     [
+        (ends_with_a_break, WINDOWS_OF_3, "saw the weights without that step"),
         (reads_ahead, {}, "steps optimizer 'optimizer_0' outside the body"),
         (prunes_after_validating, {}, "does not count as the best"),
         (lambda context: list(context.batches(Parts(context).loader)), {}, "nothing was trained"),
@@ -417,6 +545,11 @@ def with_loader(make, context):
     return parts.weights()
 
 
+def with_a_bar_inside(context):
+    parts = Parts(context)
+    parts.train_epoch(tqdm(parts.loader, disable=True))
+
+
 def interrupted_on_rank_1(context):
     parts = Parts(context)
     for _ in context.epochs(2):
@@ -434,6 +567,7 @@ def on_two_ranks():
         name: partial(run_script, script=partial(with_loader, make), config=config)
         for name, make in LOADERS.items()
     }
+    works["bar"] = partial(run_script, script=with_a_bar_inside)
     # Last, since a signal stays.
     works["signal"] = partial(run_script, script=interrupted_on_rank_1)
     return launch(works, 2, "torch")
@@ -444,6 +578,11 @@ def test_a_loaders_batch_size_is_the_global_one(name):
     expected = serial.train(Plain, 1, samples=15, batch_size=5, batches=3)
     for ran in on_two_ranks()[name]:
         torch.testing.assert_close(ran.found, expected)
+
+
+def test_a_progress_bar_around_the_loader_is_sent_outside():
+    for refusal in on_two_ranks()["bar"]:
+        assert "as in `tqdm(context.batches(loader))`" in refusal
 
 
 def test_a_signal_to_one_rank_leaves_the_block_on_all_at_a_checkpoint():
