@@ -1,4 +1,7 @@
-"""`metrics.jsonl`: one JSON object per line, and the same numbers as TensorBoard events."""
+"""`metrics.jsonl`: one JSON object per line, and the same as TensorBoard events.
+
+An image or a text has a row too, so that one count of rows says what a checkpoint has seen.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.runs.events import EventLog
-from harness.runs.files import NON_FINITE, from_strict_json, to_strict_json, writing
+from harness.runs.events import EventLog, image_value, scalar_value, table_value, text_value
+from harness.runs.files import NON_FINITE, from_strict_json, to_strict_json, write_file, writing
+from harness.runs.media import MEDIA_FOLDER, Media, remove_others, tables
 
 _ROW_KEYS = {"kind", "batches", "time", "metrics"}
 # `json.loads` is markedly slower on short lines. Pydantic's parser is quicker still, but it would
@@ -40,6 +44,10 @@ class MetricsLog:
             self.rows_kept, self._last_time = _truncate(path, keep_rows)
             self._events = EventLog(tensorboard_dir, keep_until=self._last_time, guard=guard)
             self._file = path.open("ab")
+            self._media: set[Media] = set()
+            if (path.parent / MEDIA_FOLDER).is_dir():
+                self._media.update(read_media(path))
+                remove_others(path.parent, self._media)
 
     def append(
         self,
@@ -49,16 +57,26 @@ class MetricsLog:
         metrics: Mapping[str, Any],
     ) -> None:
         self._guard()
-        # Times rise strictly, whatever the clock does: they match events to their rows.
-        self._last_time = max(time.time(), math.nextafter(self._last_time, math.inf))
         values = to_strict_json(metrics)
-        row = {"kind": kind, "batches": batches, "epoch": epoch, "time": self._last_time}
-        with writing(self.path):
-            self._file.write(json.dumps(row | {"metrics": values}).encode() + b"\n")
-            self._file.flush()
-            if self.tensorboard:
-                tagged = {f"{kind}/{name}": value for name, value in scalars(values).items()}
-                self._events.append(self._last_time, batches, tagged)
+        shown = [scalar_value(f"{kind}/{name}", each) for name, each in scalars(values).items()]
+        shown += [table_value(f"{kind}/{name}", each) for name, each in tables(values).items()]
+        self._append_row(kind, batches, epoch, {"metrics": values}, shown)
+
+    def append_media(self, media: Media, epoch: int, content: bytes) -> bool:
+        """Returns whether it got a row. Its name may have one at that step already."""
+        if media in self._media:
+            return False
+        self._guard()
+        self._media.add(media)
+        write_file(media.path(self.path.parent), content)
+        if media.type == "image":
+            shown = image_value(media.name, content)
+        else:
+            shown = text_value(media.name, content.decode())
+        file = f"{MEDIA_FOLDER}/{media.file_name}"
+        fields = {"metrics": {}, "media": {"type": media.type, "name": media.name, "file": file}}
+        self._append_row("media", media.batches, epoch, fields, [shown])
+        return True
 
     def sync(self) -> None:
         """Put the rows so far on the disk, before a checkpoint that counts on them."""
@@ -71,6 +89,18 @@ class MetricsLog:
             self._file.close()
             self._events.close()
 
+    def _append_row(
+        self, kind: str, batches: int, epoch: int, fields: dict[str, Any], shown: list[Any]
+    ) -> None:
+        # Times rise strictly, whatever the clock does: they match events to their rows.
+        self._last_time = max(time.time(), math.nextafter(self._last_time, math.inf))
+        row = {"kind": kind, "batches": batches, "epoch": epoch, "time": self._last_time}
+        with writing(self.path):
+            self._file.write(json.dumps(row | fields).encode() + b"\n")
+            self._file.flush()
+            if self.tensorboard:
+                self._events.append(self._last_time, batches, shown)
+
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     """The rows of a `metrics.jsonl`, even while it is written. Broken lines are passed over."""
@@ -80,12 +110,21 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
 
 def stored_rows(path: Path) -> Iterator[dict[str, Any]]:
     """As `read_metrics`, but NaN and the infinities are still the strings that the file has."""
+    return (row for row in _all_rows(path) if "media" not in row)
+
+
+def read_media(path: Path) -> Iterator[Media]:
+    """The images and texts that a `metrics.jsonl` names, in its order."""
+    return filter(None, map(Media.of_row, _all_rows(path)))
+
+
+def _all_rows(path: Path) -> Iterator[dict[str, Any]]:
     if path.exists():
         with path.open(encoding="utf-8-sig", errors="replace") as lines:
-            yield from filter(None, map(_parse_row, lines))
+            yield from filter(None, map(parse_row, lines))
 
 
-def _parse_row(line: str) -> dict[str, Any] | None:
+def parse_row(line: str) -> dict[str, Any] | None:
     try:
         row, _ = _DECODER.raw_decode(line.lstrip())
     except ValueError:
@@ -115,5 +154,5 @@ def _truncate(path: Path, keep_rows: int) -> tuple[int, float]:
             if line.endswith(b"\n"):
                 rows, size, last = rows + 1, size + len(line), line
         file.truncate(size)
-    row = _parse_row(last.decode("utf-8-sig", "replace"))
+    row = parse_row(last.decode("utf-8-sig", "replace"))
     return rows, row["time"] if row else time.time() if last else 0.0
