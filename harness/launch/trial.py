@@ -28,9 +28,12 @@ from harness.runs.files import is_storage_fault
 
 if TYPE_CHECKING:
     from harness.collectives import Collectives
+    from harness.runs.checkpoints import Checkpoint
 
 Work = Callable[[Job, "Collectives", Observer], Outcome]
 """What each rank does for a job."""
+CheckpointWork = Callable[[Job, "Checkpoint", "Collectives", Observer], Any]
+"""What each rank does with a trained trial."""
 
 _LOOP = "harness.training.loop"
 # Libraries that are slow to import and safe to fork after.
@@ -82,9 +85,21 @@ def recording(folder: RunFolder) -> Iterator[Callable[[Outcome], None]]:
         raise
 
 
-def evaluate_checkpoint(job: Job, checkpoint: str, placement: Placement) -> dict[str, Any]:
-    """The validation metrics of the checkpoint at a location."""
-    return launch_job(job, placement, partial(_evaluate, job, checkpoint))[0]
+def launch_on_checkpoint(
+    job: Job,
+    location: str,
+    placement: Placement,
+    work: CheckpointWork,
+    notify: Callable[[str], None],
+) -> Any:
+    """What `work` returns on rank 0, or on this rank under an external launch."""
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, Notice):
+            notify(event.text)
+
+    on_rank = partial(_on_checkpoint, job, location, work)
+    return launch_job(job, placement, on_rank, on_event=on_event)[0]
 
 
 def launch_job(
@@ -204,11 +219,12 @@ def _on_rank(job: Job, work: Work, collectives: Collectives, link: Link) -> _Ran
     return _RankResult(folder, outcome, collectives.heartbeat.stop_requested)
 
 
-def _evaluate(job: Job, location: str, collectives: Collectives, link: Link) -> dict[str, Any]:
+def _on_checkpoint(
+    job: Job, location: str, work: CheckpointWork, collectives: Collectives, link: Link
+) -> Any:
     from harness.runs.checkpoints import open_checkpoint
-    from harness.training.offline import evaluate
 
-    return evaluate(job, open_checkpoint(location), collectives)
+    return work(job, open_checkpoint(location), collectives, link.send)
 
 
 def _record(folder: RunFolder, pool: HostPool, observer: Observer, event: Event) -> bool | None:

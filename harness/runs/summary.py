@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from harness.errors import UsageError
 from harness.runs.files import differences, flatten, read_document
 from harness.runs.folder import FORMAT, RECORD_FILE, RunFolder
 from harness.runs.lock import is_locked
+from harness.runs.tested import RecordedTest, read_tests
 
 SEARCH_FILE = "search.json"
 SEARCH_FORMAT = 1
@@ -55,6 +56,20 @@ class RunSummary:
         """The last validation's."""
         return self.record.get("metrics") or {}
 
+    @cached_property
+    def tests(self) -> list[RecordedTest]:
+        """Its results on the test data, oldest first."""
+        try:
+            return read_tests(self.path)
+        except UsageError as error:  # The rest of the run can still be shown.
+            warnings.warn(str(error), stacklevel=1)
+            return []
+
+    @property
+    def test(self) -> RecordedTest | None:
+        """The result that was recorded last."""
+        return self.tests[-1] if self.tests else None
+
     @property
     def score(self) -> float | None:
         """The best value of the searcher's metric so far."""
@@ -90,6 +105,7 @@ class RunSummary:
             "metric": self.metric,
             "best_metric": self.score,
             "metrics": self.metrics,
+            "tests": [asdict(each) for each in self.tests],
             "hyperparameters": self.config.get("hyperparameters", {}),
             **{key: self.record.get(key) for key in results},
         }

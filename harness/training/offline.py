@@ -1,7 +1,8 @@
 """Uses of a trial that train nothing: describing it, evaluating a checkpoint, loading it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from harness import randomness
 from harness.collectives import Collectives, SingleProcess
 from harness.config import Config
 from harness.errors import UsageError
-from harness.job import Event, Job, Notice
+from harness.job import Event, Job, Notice, Observer
 from harness.project import enter_project, forgetting_imports
 from harness.runs.checkpoints import Checkpoint, open_checkpoint
 from harness.runs.store.transfer import Delivery
@@ -73,9 +74,20 @@ def plan_of(session: Session, total_batches: int | None, events: list[Event]) ->
     )
 
 
-def evaluate(job: Job, checkpoint: Checkpoint, collectives: Collectives) -> dict[str, Any]:
-    with open_session(job, collectives, lambda _: None) as session:
+@contextmanager
+def trained_session(
+    job: Job, checkpoint: Checkpoint, collectives: Collectives, observer: Observer
+) -> Iterator[Session]:
+    """The trial, with the weights that the checkpoint was validated with."""
+    with open_session(job, collectives, observer) as session:
         _load_for_evaluation(session.run, session.trial, session.held, checkpoint)
+        yield session
+
+
+def evaluate(
+    job: Job, checkpoint: Checkpoint, collectives: Collectives, observer: Observer = lambda _: None
+) -> dict[str, Any]:
+    with trained_session(job, checkpoint, collectives, observer) as session:
         return Validation(session).run(switch_weights=False)
 
 
