@@ -313,7 +313,7 @@ def change_machines(path, changes, seed, backend):
                     change, took = cluster.change_at_random(rng)
                     seconds[kind.name, change].append(took)
                 cluster.finish()
-        except AssertionError:
+        except (AssertionError, subprocess.TimeoutExpired):
             print(f"{title}: DID NOT GO ON; see {project.path / 'output'}", flush=True)
             return 0
         return (last - first) * _report(title, project.ending_on_any_ranks("run"), expected)

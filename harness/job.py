@@ -31,6 +31,8 @@ class Job:
     profile: bool = False
     start: str | None = None
     """From `RunFolder.create`: the job writes to `folder` only while that is its last start."""
+    hosts: tuple[str, ...] = ()
+    """The entries of `distributed.hosts` that are left for this launch. Empty is all of them."""
 
     @property
     def is_script(self) -> bool:

@@ -81,8 +81,8 @@ def get_cluster_info() -> ClusterInfo | None:
     if host is None or not host.is_managed:
         return None
     context, origin = host.context, host.context.state.origin
-    ranks, config = context.distributed, context.state.run.config
-    hosts = [entry.partition(":")[0] for entry in config.distributed.hosts]
+    ranks, config, job = context.distributed, context.state.run.config, context.state.run.job
+    hosts = [entry.partition(":")[0] for entry in job.hosts or config.distributed.hosts]
     return ClusterInfo(
         trial=TrialInfo(
             hparams=config.hyperparameters,

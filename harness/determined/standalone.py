@@ -28,9 +28,9 @@ from harness.experiment.display import Display
 from harness.experiment.result import TrialResult
 from harness.experiment.resume import new_folder
 from harness.formatting import nearby
-from harness.job import Job, Outcome
+from harness.job import Interrupted, Job, Outcome
 from harness.launch.placement import Placement
-from harness.launch.this_process import Interrupted, as_rank, heeding_signals
+from harness.launch.this_process import as_rank, heeding_signals
 from harness.launch.trial import recording
 from harness.runs import RunFolder
 from harness.runs.lock import lock_folder

@@ -70,17 +70,25 @@ class HostPool:
         """Raises if hosts were lost and the trial cannot go on. `checkpoint` is its latest."""
         if not self._is_elastic:
             return None
-        named = [self._launched.host_by_rank()[failure.rank]] * isinstance(failure, HostLost)
-        lost = {host for host in named if not is_this_machine(host)}
+        host = self._launched.host_by_rank()[failure.rank]
+        lost = {host} if isinstance(failure, HostLost) and not is_this_machine(host) else set()
         # A machine that goes down may first show as a killed rank, or a broken connection.
         lost |= self._silent(self._in_use() - lost)
         if lost:
             self._absent |= lost
             self._check_can_go_on(failure, lost, checkpoint)
         elif self._last_trained_on and not self._is_training:
-            lost = self._in_use() - self._last_trained_on
-            self._faulty |= lost
+            lost = self._blame_new_hosts(failed=host)
         return f"{failure}\n{self._going_on(lost)}" if lost and self._has_enough() else None
+
+    def _blame_new_hosts(self, failed: str) -> set[str]:
+        """Of a launch that could not start, though an earlier one has trained."""
+        new = self._in_use() - self._last_trained_on
+        if not new:  # It fails without those that were blamed, too.
+            self._faulty.clear()
+        blamed = {failed} if failed in new else new
+        self._faulty |= blamed
+        return blamed
 
     def _check_can_go_on(
         self, failure: RankFailure, lost: set[str], checkpoint: str | None
@@ -101,7 +109,7 @@ class HostPool:
             reason = (
                 f"Hosts were lost {self._losses_since_checkpoint} times with no checkpoint "
                 "between. If the trial is not what brings them down, set a shorter "
-                "min_checkpoint_period, and resume the run."
+                "min_checkpoint_period or a greater max_restarts, and resume the run."
             )
         else:
             return

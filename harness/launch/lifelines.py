@@ -37,9 +37,10 @@ class Lifelines:
             return
         for each in psutil.Process().net_connections("tcp"):  # torch has no option for this.
             if each.raddr and each.raddr.port == self._store.port:
-                with suppress(OSError), socket.socket(fileno=os.dup(each.fd)) as connection:
+                with suppress(OSError), _borrowed(each.fd) as connection:
                     self._keep_probing(connection)
-        with suppress(UsageError):  # With no interface, the rank is failing and says why.
+        # With no interface, the rank is failing and says why. With no port, the timeout remains.
+        with suppress(UsageError, OSError):
             # It never accepts: the kernel completes the connection, and resets it at our exit.
             listener = socket.create_server((self._store.rendezvous.interface.address, 0))
             self._sockets[rank_info.rank] = listener
@@ -67,3 +68,12 @@ class Lifelines:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(self._timeout * 1e3))
+
+
+def _borrowed(descriptor: int) -> socket.socket:
+    """Another's socket, left in the mode that it has.
+
+    After `socket.setdefaulttimeout`, Python makes any socket non-blocking unless told that it is.
+    """
+    kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+    return socket.socket(type=kind, fileno=os.dup(descriptor))

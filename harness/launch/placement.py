@@ -82,12 +82,10 @@ class Placement:
                 f"{launcher} wait for more machines."
             )
         if self.ranks > 1 and not (self.min_ranks or self.ranks) <= size <= self.ranks:
-            may_vary = size < self.ranks
+            hint = " If machines come and go, set resources.min_slots." if size < self.ranks else ""
             raise UsageError(
                 f"{started}, but resources.slots_per_trial is {self.ranks}. Start one process per "
-                f"slot, or pass --set resources.slots_per_trial={size}."
-                + " If machines come and go, set resources.min_slots."
-                * may_vary
+                f"slot, or pass --set resources.slots_per_trial={size}.{hint}"
             )
 
     def slots_by_host(self) -> dict[str, int]:

@@ -10,7 +10,7 @@ from harness.collectives import Collectives
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
-from harness.job import Interrupted as Interrupted
+from harness.job import Interrupted
 from harness.launch.external import external_launch
 from harness.launch.failure import StoppedAtRendezvous, raised
 from harness.launch.joining import join

@@ -44,13 +44,13 @@ def prepare_for_restarts(placement: Placement, resumed_folder: Path | None) -> N
         raise UsageError(_NO_RESUME)
     if external_rank():
         return
-    applies = {
-        _NO_RESUME: resumed_folder is None,
-        _NO_RESTARTS: not has_restarts,
-        _SHARED_STORE: os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-    }
-    for warning in filter(applies.get, applies) if is_elastic else ():
-        warnings.warn(warning, stacklevel=1)
+    if is_elastic:
+        if resumed_folder is None:
+            warnings.warn(_NO_RESUME, stacklevel=1)
+        if not has_restarts:
+            warnings.warn(_NO_RESTARTS, stacklevel=1)
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            warnings.warn(_SHARED_STORE, stacklevel=1)
     if resumed_folder:
         _await_release(resumed_folder, placement.start_timeout)
 

@@ -134,6 +134,7 @@ def _with_restarts(
     run = partial(launch_job, log_dir=folder.log_dir, on_event=observer, should_stop=pool.can_grow)
     while True:
         placement = pool.next_launch()
+        job = replace(job, hosts=placement.hosts)
         try:
             results = run(job, placement, partial(_on_rank, job, work))
         except StoppedAtRendezvous:

@@ -152,7 +152,8 @@ def _as_started(config: Config, ranks: int, display: Display) -> Config:
     if lacking:
         display.warn(f"Only `harness run` acts on {' and '.join(lacking)}.")
     resources = {"resources.slots_per_trial": ranks if slots or ranks > 1 else 0}
-    return amend(as_single(config), resources | {"resources.max_slots": None})
+    bounds = dict.fromkeys(["resources.min_slots", "resources.max_slots"])
+    return amend(as_single(config), resources | bounds)
 
 
 @contextmanager

@@ -154,3 +154,17 @@ def test_a_bad_call_of_fit_leaves_no_run(moved_over, options, words):
     with pytest.raises(HarnessError, match=words), pytorch.init() as context:
         pytorch.Trainer(None, context).fit(**options)
     assert not list((moved_over / "runs").iterdir())
+
+
+def test_a_script_is_not_told_of_a_host_that_the_run_has_gone_on_without(tmp_path, monkeypatch):
+    shutil.copytree(PROJECT, project := tmp_path / "project")
+    with (project / "train.py").open("a") as script:
+        script.write("    assert info.container_addrs == ['localhost'], info.container_addrs\n")
+    (ssh := tmp_path / "ssh").write_text("#!/bin/sh\nexit 255\n")  # It reaches nobody.
+    ssh.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    hosts = "distributed.hosts=['192.0.2.1:1', 'localhost:1']"
+    slots = "resources={slots_per_trial: 2, min_slots: 1, device: cpu}"
+    overrides = [hosts, slots, "max_restarts=0"]
+    result = run(project / "script.yaml", overrides=overrides, output=tmp_path / "run", quiet=True)
+    assert result.state == "completed"

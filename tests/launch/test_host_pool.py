@@ -9,7 +9,7 @@ from harness.launch.failure import HostLost, RankDied, RankFailure
 from harness.launch.host_pool import HostPool
 from harness.launch.placement import Placement
 
-A, B, C, HERE = "a", "b", "c", "localhost"
+A, B, C, D, HERE = "a", "b", "c", "d", "localhost"
 
 
 @pytest.fixture
@@ -112,3 +112,23 @@ def test_a_host_is_taken_back_unless_the_trial_cannot_start_there(training, down
     assert launch(pool) == {A: 2}
     time.sleep(0.1)
     assert not pool.can_grow()
+
+
+def test_of_two_new_hosts_only_the_one_that_failed_stays_out(training, down):
+    pool = training(A, B, C, D, ranks=4, least=2)
+    down |= {A, B}
+    pool.after_failure(HostLost("Lost.", 0), None)
+    assert pool.next_launch().slots_by_host() == {C: 2, D: 2}
+    assert pool.after_failure(RankFailure("No GPU.", 2), None).endswith("without d, on 2 ranks.")
+    assert launch(pool) == {C: 2}
+
+
+def test_a_new_host_is_not_kept_out_for_a_fault_that_comes_without_it_too(training):
+    pool = training(A, B, C, ranks=4, least=2)
+    pool.after_failure(HostLost("Lost.", 0), None)
+    no_data = RankFailure("The data's server is down.", 0)
+    assert pool.next_launch().slots_by_host() == {B: 2, C: 2}
+    assert pool.after_failure(no_data, None)
+    assert pool.next_launch().slots_by_host() == {B: 2}
+    assert pool.after_failure(no_data, None) is None
+    assert launch(pool) == {B: 2, C: 2}

@@ -15,8 +15,9 @@ from tests.launch.test_several_machines import run_together
 OWN_GROUP = """
 import signal, sys, time, torch, torch.distributed as dist
 from harness import pytorch
+from harness.job import Interrupted
 from harness.launch.placement import Placement
-from harness.launch.this_process import Interrupted, as_rank, heeding_signals
+from harness.launch.this_process import as_rank, heeding_signals
 
 rank = int(sys.argv[2])
 dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=rank, world_size=2)

@@ -185,3 +185,9 @@ def test_micro_batches_are_refused_before_anything_starts():
     with pytest.raises(harness.UsageError, match="aggregation_frequency"), harness.init(pieces):
         pass
     assert not Path("runs").exists()
+
+
+def test_a_file_for_machines_that_come_and_go_also_serves_one_process(capsys):
+    with harness.init({"resources": {"slots_per_trial": 8, "min_slots": 4}}) as context:
+        assert context.distributed.size == 1
+    assert "slots_per_trial (this is 1, not 8)" in " ".join("".join(capsys.readouterr()).split())
