@@ -18,8 +18,8 @@ QUICK := tests/config tests/optim tests/exactness \
 	$(patsubst %,tests/runs/test_%.py,encoding export folder metrics) \
 	tests/launch/test_placement.py tests/search/test_planning.py tests/training/test_loop.py
 
-.PHONY: help demo test test-quick lint format bench wheel-check nccl-check gpu-kit gpu-check \
-	horovod system-packages
+.PHONY: help demo test test-quick test-long lint format bench wheel-check nccl-check gpu-kit \
+	gpu-check horovod system-packages
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -30,10 +30,13 @@ demo: $(VENV)/.installed-demo ## Train a small network on two ranks
 	$(BIN)/harness run experiment.yaml
 
 test: system-packages $(VENV)/.installed-dev horovod ## Run the tests; ARGS go to pytest
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not long" $(ARGS)
+
+test-long: system-packages $(VENV)/.installed-dev horovod ## Run the tests that `make test` leaves out
+	$(PYTEST) -m long $(ARGS)
 
 test-quick: $(VENV)/.installed-dev horovod ## Run a broad share of the tests in under two minutes
-	$(PYTEST) -m "not slow and not gpu" $(QUICK) $(ARGS)
+	$(PYTEST) -m "not slow and not long and not gpu" $(QUICK) $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
