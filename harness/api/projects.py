@@ -2,20 +2,29 @@
 
 import os
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.config import Problem, load
+from harness.config import Problem
+from harness.config.draft import Draft
+from harness.config.draft import Source as Source
 from harness.config.fields import is_command
-from harness.determined.detection import has_code, is_pytorch_trial, needs_translation, start_of
+from harness.config.loading import folder_of, read, validated
+from harness.config.variables import with_variables
+from harness.determined.detection import (
+    LITERAL_SECTIONS,
+    has_code,
+    is_pytorch_trial,
+    needs_translation,
+    start_of,
+)
 from harness.errors import UsageError
 from harness.experiment.project import Project
 from harness.formatting import nearby
 from harness.runs.paths import existing_or_expanded
 from harness.runs.summary import project_of
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
 Folder = str | os.PathLike[str] | None
 
 
@@ -28,23 +37,25 @@ def open_project(
 ) -> Project:
     """`project` is the code's folder. A `trial` that is given in Python replaces the entrypoint."""
     folder = project_folder(project)
-    if isinstance(source, Mapping):
-        home = folder or Path.cwd()
-    else:
+    if isinstance(source, str | os.PathLike):
         folder = folder or project_of(Path(source))
-        home = (folder or Path(source).parent).resolve()
+    draft = with_variables(written := read(source, overrides, folder))
+    home = (folder or _home_of(draft, folder_of(source))).resolve()
+    is_foreign = is_pytorch_trial(trial) if trial else needs_translation(draft.raw, home)
+    if is_foreign:
+        draft = with_variables(written, except_under=LITERAL_SECTIONS)
     translations = []
 
     def adapt(raw: dict[str, Any]) -> dict[str, Any]:
         if not (trial or folder or "PYTHONPATH" in str(raw)):
             _check_code_is_in(home, raw.get("entrypoint"))
-        if is_pytorch_trial(trial) if trial else needs_translation(raw, home):
+        if is_foreign:
             from harness.determined.translation import translate
 
             translations.append(translate(raw, home, overrides, has_trial=trial is not None))
         return raw
 
-    experiment = load(source, overrides, project=folder, adapt=adapt)
+    experiment = validated(draft, home, adapt)
     if not translations and (trial or not is_command(experiment.config.entrypoint)):
         return Project(experiment)
     if not translations:
@@ -62,6 +73,14 @@ def project_folder(project: Folder) -> Path | None:
     if not (folder := Path(existing_or_expanded(project))).is_dir():
         raise UsageError(f"The project {project} is not a folder. Name the one that has its code.")
     return folder.resolve()
+
+
+def _home_of(draft: Draft, own: Path) -> Path:
+    """The file's own folder, unless the code is only beside the base that names it."""
+    start, line = start_of(draft.raw.get("entrypoint")), draft.places.lines.get(("entrypoint",))
+    if not (start and line) or has_code(start, own):
+        return own
+    return base if has_code(start, base := Path(line.file).parent) else own
 
 
 def _check_code_is_in(home: Path, entrypoint: Any) -> None:

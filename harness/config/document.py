@@ -6,7 +6,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,8 +37,9 @@ _FALSE_SPACE = re.compile(
 )
 # YAML would end `{lr: ${hyperparameters.lr}}` at the reference's brace, so while it parses,
 # those braces are two code points that Unicode reserves for a program's internal use.
-_REFERENCE = re.compile(r"\$\{([\w.-]+)\}")
-_MASKED_REFERENCE = re.compile("\\$\ufdd0([\\w.-]+)\ufdd1")
+_INSIDE = r"([\w.-]+(?::-[\w./:~@+=-]*)?)"  # A variable may have a default.
+_REFERENCE = re.compile(rf"\$\{{{_INSIDE}\}}")
+_MASKED_REFERENCE = re.compile(f"\\$\ufdd0{_INSIDE}\ufdd1")
 
 
 class Unreadable(Exception):
@@ -49,6 +50,10 @@ class Unreadable(Exception):
         self.line, self.message = line, message
 
 
+class Quoted(str):
+    """Text with a variable in it, which stays text whatever the variable holds."""
+
+
 @dataclass
 class Document:
     """A file's data, with the line of each key."""
@@ -57,6 +62,8 @@ class Document:
     lines: dict[KeyPath, int] = field(default_factory=dict)
     faults: list[tuple[int, Problem]] = field(default_factory=list)
     """Faults that did not stop the reading, with their lines."""
+    blanks: set[KeyPath] = field(default_factory=set)
+    """The keys that have nothing after their colon."""
 
 
 def read_text(path: Path) -> str:
@@ -88,7 +95,7 @@ def parse(text: str) -> Document:
         raise Unreadable(_line(roots[1]), "this is a second document; remove the --- before it")
     builder = _Builder()
     value = builder.build(roots[0], (), roots[0]) if roots else None
-    return Document(value, builder.lines, list(builder.faults.values()))
+    return Document(value, builder.lines, list(builder.faults.values()), builder.blanks)
 
 
 def weight(scalar: Any) -> int:
@@ -171,13 +178,18 @@ class _Builder:
     def __init__(self) -> None:
         self.lines: dict[KeyPath, int] = {}
         self.faults: dict[yaml.Node, tuple[int, Problem]] = {}  # An alias must not repeat one.
+        self.blanks: set[KeyPath] = set()
 
     def build(self, node: Any, path: KeyPath, written_at: yaml.Node) -> Any:
         self.lines[path] = _line(written_at)
         if node.id == "scalar":
-            if _is_plain(node):
-                self._note(node, path, scalars.mistyping(node.value))
-            return _scalar(node)
+            value = _scalar(node)
+            if not _is_plain(node):
+                return Quoted(value) if "${env." in str(value) else value
+            self._note(node, path, scalars.mistyping(node.value))
+            if not node.value:
+                self.blanks.add(path)
+            return value
         if len(path) >= MAX_DEPTH:
             raise Unreadable(_line(node), f"the file is {_TOO_DEEP}, counting aliases")
         if node.id == "sequence":
@@ -254,7 +266,7 @@ def from_python(mapping: Mapping[Any, Any]) -> Document:
             raise Problem(path[:2], _TOO_MANY if nodes > MAX_NODES else _TOO_DEEP)
         if isinstance(value, Mapping):
             return {_plain(key, path): copy(item, (*path, key)) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, tuple | MutableSequence):  # Hydra's lists are no `list`.
             return [copy(item, (*path, index)) for index, item in enumerate(value)]
         return _plain(value, path)
 

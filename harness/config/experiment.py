@@ -12,7 +12,7 @@ from typing import Any
 
 from harness.config.explain import validate
 from harness.config.models import Config
-from harness.config.problems import ConfigError, Places, Problem, prefixes
+from harness.config.problems import ConfigError, Fault, Places, Problem, prefixes
 from harness.config.ranges import Categorical, Constant, Range, declarations, kind_of, stray_ranges
 from harness.config.references import SECTION, Substitution, TooLarge, Unavailable, Undrawn
 from optimizer_registry.errors import KeyPath
@@ -29,7 +29,7 @@ class Experiment:
 
     def __init__(self, raw: dict[str, Any], project: Path, places: Places) -> None:
         self.raw = raw
-        """The file's mapping after `--set`, with its ranges and references as written."""
+        """With its bases, flags and variables, but its ranges and references as written."""
         self.project = project
         """The folder that the entrypoint is imported from."""
         self.space: dict[tuple[str, ...], Range] = {}
@@ -70,7 +70,7 @@ class Experiment:
             if not (combine and path in choices):
                 yield from ({path: value} for value in each.values_to_check[1:])
 
-    def faults(self) -> list[tuple[int, str]]:
+    def faults(self) -> list[Fault]:
         """Everything that is wrong with the file: the line, and the whole message."""
         problems = [*self._declaration_problems, *self._missing_counts()]
         problems += stray_ranges(self.raw.get("optimizers"), ("optimizers",))
@@ -164,7 +164,7 @@ class Experiment:
         references = [each for each in substitution.problems if not isinstance(each, Unavailable)]
         return config, [*references, *own]
 
-    def _locate(self, problems: list[Problem], values: Values | None) -> list[tuple[int, str]]:
+    def _locate(self, problems: list[Problem], values: Values | None) -> list[Fault]:
         """Each problem's line and message. With no `values`, paths are taken as written."""
         sources = dict(self._sources(values)) if problems and values is not None else {}
         return [self._places.describe(problem, sources) for problem in problems]

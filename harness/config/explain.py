@@ -10,6 +10,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from harness.config import scalars
+from harness.config.extending import KEY as EXTENDS
+from harness.config.models import Config
 from harness.config.problems import Problem, shown
 from optimizer_registry.errors import KeyPath, dotted, nearest, suggestion
 
@@ -145,6 +147,8 @@ def _problem(error: ErrorDetails, path: KeyPath, model: type[BaseModel]) -> Prob
 def _unknown_key(error: ErrorDetails, model: type[BaseModel]) -> str:
     *around, key = error["loc"]
     known = [name for each in _models_at(model, around) for name in each.model_fields]
+    if model is Config and not around:
+        known.append(EXTENDS)  # It is gone by now, so it is no field.
     if not nearest(key, known, cutoff=0.85) and (place := _where_it_belongs(key, model)):
         return f"unknown key here; did you mean {dotted(place)!r}?"
     if "recipe" in known and not nearest(key, known, cutoff=0.75):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,24 @@ from typing import Any
 import yaml
 
 from harness.config import scalars
-from harness.config.document import Document, Unreadable, from_python, parse, read_text
+from harness.config.draft import Draft, Source, draft_of
 from harness.config.experiment import Experiment
+from harness.config.extending import with_bases
 from harness.config.models import Config
 from harness.config.overrides import apply_override, flag_text
-from harness.config.problems import ConfigError, Places, Problem, shown
+from harness.config.problems import NO_LINE, Problem
 from harness.config.references import SECTION, escaped
+from harness.config.variables import with_variables
+
+Adapt = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def load(
-    source: str | os.PathLike[str] | Mapping[str, Any],
+    source: Source,
     overrides: Sequence[str] = (),
     *,
     project: Path | None = None,
-    adapt: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    adapt: Adapt | None = None,
 ) -> Experiment:
     """Reads and validates an experiment, or raises a ConfigError that lists all its faults.
 
@@ -35,51 +38,39 @@ def load(
         adapt: Rewrites the mapping after the overrides and before validation. It may raise
             `Problem(path, message)`, which is reported at that key's line.
     """
-    is_file = not isinstance(source, Mapping)
-    name = str(source) if is_file else "experiment"
-    document = _read(source, name)
-    raw, places = document.value, Places(name, document.lines)
+    draft = with_variables(read(source, overrides, project))
+    return validated(draft, project or folder_of(source), adapt)
 
-    faults = [(line, f"{name}:{line}: {problem}") for line, problem in document.faults]
+
+def folder_of(source: Source) -> Path:
+    return Path.cwd() if isinstance(source, Mapping) else Path(source).parent
+
+
+def read(source: Source, overrides: Sequence[str], project: Path | None) -> Draft:
+    """The source on top of its bases, and the overrides on top of that."""
+    if isinstance(source, Mapping):
+        draft = with_bases(draft_of(source), None, project or Path())
+    else:
+        draft = with_bases(draft_of(source), Path(source), Path(source).parent)
     for override in overrides:
         try:
-            apply_override(raw, override, places)
+            apply_override(draft.raw, override, draft.places)
         except Problem as problem:
-            faults.append((0, f"{flag_text(override)}: {problem}"))
-    if adapt is not None:
-        try:
-            raw = adapt(raw)
-        except Problem as problem:
-            raise _error([*faults, places.describe(problem, {})]) from None
-
-    folder = project or (Path(name).parent if is_file else Path.cwd())
-    experiment = Experiment(raw, Path(folder).resolve(), places)
-    if faults := faults + experiment.faults():
-        raise _error(faults)
-    return experiment
+            draft.faults.append((NO_LINE, f"{flag_text(override)}: {problem}"))
+    return draft
 
 
-def _read(source: str | os.PathLike[str] | Mapping[str, Any], name: str) -> Document:
+def validated(draft: Draft, project: Path, adapt: Adapt | None) -> Experiment:
+    if draft.lacks_values:
+        raise draft.error()
     try:
-        if isinstance(source, Mapping):
-            return from_python(source)
-        document = parse(read_text(Path(source)))
-    except Unreadable as error:
-        raise ConfigError(f"{name}:{error.line}: {error.message}") from None
+        raw = adapt(draft.raw) if adapt else draft.raw
     except Problem as problem:
-        raise ConfigError(f"{name}: {problem}") from None
-    if document.value is None:
-        raise ConfigError(f"{name}:1: the file is empty; `harness init DIR` writes an example")
-    if not isinstance(document.value, dict):
-        raise ConfigError(
-            f"{name}:{document.lines[()]}: expected keys such as 'entrypoint: trial:MyTrial', "
-            f"not {shown(document.value)}"
-        )
-    return document
-
-
-def _error(faults: list[tuple[int, str]]) -> ConfigError:
-    return ConfigError.listing(text for _, text in sorted(faults, key=lambda fault: fault[0]))
+        raise draft.error(draft.places.describe(problem, {})) from None
+    experiment = Experiment(raw, Path(project).resolve(), draft.places)
+    if (faults := experiment.faults()) or draft.faults:
+        raise draft.error(*faults)
+    return experiment
 
 
 def dump_yaml(config: Config) -> str:

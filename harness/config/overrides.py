@@ -7,9 +7,11 @@ import shlex
 from typing import Any
 
 from harness.config.document import MAX_DEPTH, Unreadable, parse
+from harness.config.extending import KEY as EXTENDS
 from harness.config.models import Period
-from harness.config.problems import Places, Problem, shown
-from optimizer_registry.errors import KeyPath, dotted, nearest
+from harness.config.problems import Places, Problem, misspelt, shown
+from harness.config.sweeps import check_is_one_value
+from optimizer_registry.errors import KeyPath, dotted
 
 _AMOUNTS = (("searcher", "max_length"), ("min_validation_period",), ("min_checkpoint_period",))
 
@@ -26,6 +28,8 @@ def apply_override(raw: dict[Any, Any], override: str, places: Places) -> None:
     names = re.sub(r"\[([0-9]+)\]", r".\1", key.strip()).split(".")
     if not equals or not all(names) or len(names) > MAX_DEPTH:
         raise Problem((), "expected KEY=VALUE, such as hyperparameters.lr=0.01")
+    if names[0] == EXTENDS:
+        raise Problem((), "flags apply after the bases are read; write `extends` in the file")
     value = _value(text)
     if names[0] == "checkpoint_storage" and isinstance(raw.get(names[0]), str):
         raw[names[0]] = {"url": raw[names[0]]}
@@ -43,6 +47,8 @@ def apply_override(raw: dict[Any, Any], override: str, places: Places) -> None:
             container[key] = {}
             places.flags[path] = flag_text(override)
         container = container[key]
+    if value == text.strip():  # Text, and not in quotes.
+        check_is_one_value(path, value, container)
     container[key] = value
     for table in (places.lines, places.flags):
         for replaced in [each for each in table if each[: len(path)] == path]:
@@ -85,8 +91,7 @@ def _next_key(
 
 def _refuse_misspelling(name: str, written: list[Any], path: KeyPath) -> None:
     """Any name is a valid hyperparameter, so a misspelt one would silently change nothing."""
-    match = nearest(name, written, cutoff=0.8)
-    if match and re.sub(r"[0-9]", "", match) != re.sub(r"[0-9]", "", name):
+    if match := misspelt(name, written):
         raise Problem(
             (*path, name),
             f"not in the file's {dotted(path)}, where a name this close to another must be "

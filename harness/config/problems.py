@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.errors import UsageError
 from harness.formatting import shortened
-from optimizer_registry.errors import KeyedError, KeyPath, dotted
+from optimizer_registry.errors import KeyedError, KeyPath, dotted, nearest
 
 MAX_LISTED = 30
 
@@ -36,13 +37,30 @@ class Problem(KeyedError, UsageError, ValueError):
         return Problem((*keys, *self.path), self.message)
 
 
-@dataclass
-class Places:
-    """Where each key was written: on a line of the file, or in a flag."""
+class Line(NamedTuple):
+    """A line of the experiment's file, or of one that it extends."""
 
     file: str
-    lines: dict[KeyPath, int] = field(default_factory=dict)
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+NO_LINE = Line("", 0)
+Fault = tuple[Line, str]
+"""A line to sort by, and the whole message."""
+
+
+@dataclass
+class Places:
+    """Where each key was written: on a line of a file, or in a flag."""
+
+    file: str
+    lines: dict[KeyPath, Line] = field(default_factory=dict)
     flags: dict[KeyPath, str] = field(default_factory=dict)
+    variables: dict[KeyPath, str] = field(default_factory=dict)
+    """The environment variable that went into a key's value."""
 
     def of(self, path: KeyPath) -> str:
         """The place of a key, or of the nearest key around it that was written."""
@@ -50,11 +68,11 @@ class Places:
             if around in self.flags:
                 return self.flags[around]
             if around in self.lines:
-                return f"{self.file}:{self.lines[around]}"
+                return str(self.lines[around])
         return self.file
 
-    def describe(self, problem: Problem, sources: Mapping[KeyPath, KeyPath]) -> tuple[int, str]:
-        """A line number to sort by, and the message.
+    def describe(self, problem: Problem, sources: Mapping[KeyPath, KeyPath]) -> Fault:
+        """The problem, at its place.
 
         `sources` says which values were written under another key. A fault inside such a value
         is placed where the value was written; a fault of the whole value, where it is used.
@@ -68,7 +86,9 @@ class Places:
             note = f" (its value is {dotted(origin)}, from {self.of(origin)})"
         if not note and written[:1] != problem.path[:1]:
             note = f" (written at {dotted(written)})"
-        line = next((self.lines[each] for each in prefixes(written) if each in self.lines), 0)
+        if origin in self.variables:
+            note += f" (with the environment variable {self.variables[origin]})"
+        line = next((self.lines[each] for each in prefixes(written) if each in self.lines), NO_LINE)
         return line, f"{self.of(written)}: {problem}{note}"
 
 
@@ -82,6 +102,20 @@ def _trace(path: KeyPath, sources: Mapping[KeyPath, KeyPath], *, whole: bool) ->
 def prefixes(path: KeyPath) -> list[KeyPath]:
     """The path and all that enclose it, longest first."""
     return [path[:length] for length in range(len(path), -1, -1)]
+
+
+def paths_in(value: Any, path: KeyPath) -> Iterator[KeyPath]:
+    """`path`, and that of everything inside its value."""
+    yield path
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from paths_in(item, (*path, key))
+
+
+def misspelt(name: str, known: Iterable[Any]) -> str | None:
+    """The known name that `name` is close to. Names that differ in a number are both meant."""
+    match = nearest(name, known, cutoff=0.8)
+    return match if match and re.sub(r"[0-9]", "", match) != re.sub(r"[0-9]", "", name) else None
 
 
 def shown(value: Any) -> str:

@@ -15,6 +15,7 @@ SECTION = "hyperparameters"
 _OPENING = re.compile(r"\$\{")
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[^{}]*)(?P<closed>\})?")
 _SHELL_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*([^\w.].*)?")
+_FOREIGN_VARIABLE = re.compile(r"(?:(?:oc\.)?env:|ENV\.)?([A-Z_][A-Z0-9_]+)")
 _SHELL_SECTIONS = (
     *("entrypoint", "environment", "data", "description"),
     *("checkpoint_storage", "initial_weights"),
@@ -132,6 +133,8 @@ class Substitution:
 
     def _not_a_reference(self, name: str) -> str:
         start = f"{shown('${' + name + '}')} names no hyperparameter"
+        if variable := _FOREIGN_VARIABLE.fullmatch(name):
+            return f"{start}; write ${{env.{variable[1]}}}, or $${{ for the text itself"
         if match := nearest(name.rpartition(".")[2], _keys(self._hyperparameters)):
             return f"{start}; did you mean '${{{SECTION}.{match}}}'?"
         return f"{start}; write ${{{SECTION}.NAME}}, or $${{ for the text itself"

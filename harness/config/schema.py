@@ -6,13 +6,19 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
+from harness.config.extending import KEY as EXTENDS
 from harness.config.models import Config
 from harness.config.ranges import KINDS
 
 _REFERENCE = {
-    "description": "A hyperparameter's value, as in ${hyperparameters.lr}.",
+    "description": "A hyperparameter or a variable, as in ${hyperparameters.lr} or ${env.HOME}.",
     "type": "string",
-    "pattern": r"\$\{hyperparameters\.[^{}]+\}",
+    "pattern": r"\$\{(hyperparameters|env)\.[^{}]+\}",
+}
+_BASES = {
+    "description": "A file, or a list of files, whose keys this one inherits.",
+    "type": ["string", "array", "null"],
+    "items": {"type": "string"},
 }
 _ANNOTATIONS = ("description", "default")
 
@@ -29,6 +35,8 @@ def json_schema() -> dict[str, Any]:
         "type": ["object", "null"],
         "additionalProperties": _link("Hyperparameter"),
     }
+    root["properties"][EXTENDS] = _BASES
+    root |= {"if": {"required": [EXTENDS]}, "else": _take_requirements(root, definitions)}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         **root,
@@ -36,6 +44,20 @@ def json_schema() -> dict[str, Any]:
         "description": "An experiment file for trial-harness.",
         "$defs": definitions | {"Hyperparameter": _hyperparameter(), "Reference": _REFERENCE},
     }
+
+
+def _take_requirements(root: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
+    """Removes and returns the requirements that a base file may meet."""
+
+    def take(model: str) -> dict[str, Any]:
+        return {"required": definitions[model].pop("required")}
+
+    sections = {
+        "searcher": take("Searcher"),
+        "optimizers": {"additionalProperties": take("OptimizerSpec")},
+        "callbacks": {"additionalProperties": take("CallbackSpec")},
+    }
+    return {"required": root.pop("required"), "properties": sections}
 
 
 def _hyperparameter() -> dict[str, Any]:

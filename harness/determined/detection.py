@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 STATE_FILE = "state_dict.pth"
 MEMO, MEMO_FORMAT = "harness.determined", 1
+LITERAL_SECTIONS = "data", "description", "entrypoint", "hyperparameters", "name"
+"""Determined has no references, so there `${name}` is the project's own business."""
 _SIGNS = ("determined.", "harness.determined.", "harness.pytorch.")
 _START = re.compile(
     r"""-m\s+(?!determined\.|torch\.distributed\.)(?P<module>[\w.]+)

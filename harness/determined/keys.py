@@ -10,6 +10,7 @@ from typing import Any
 from harness.config import Problem
 from harness.config.problems import shown
 from harness.config.references import escaped
+from harness.determined.detection import LITERAL_SECTIONS
 
 Section = dict[str, Any]
 
@@ -59,10 +60,13 @@ def take_ignored(raw: Section) -> dict[str, Any]:
     return taken
 
 
-def keep_text_literal(raw: Section) -> None:
-    """Determined has no references, so `${name}` is the project's own business."""
-    for key in raw.keys() & {"data", "description", "entrypoint", "hyperparameters", "name"}:
+def keep_text_literal(raw: Section) -> list[str]:
+    """Returns the sections that keep an `${env.NAME}`, whose author may expect its value."""
+    sections = [key for key in LITERAL_SECTIONS if key in raw]
+    with_variable = [key for key in sections if re.search(r"(?<!\$)\$\{env\.", str(raw[key]))]
+    for key in sections:
         raw[key] = escaped(raw[key], _FOREIGN_REFERENCE)
+    return with_variable
 
 
 def map_searcher(searcher: Section) -> None:

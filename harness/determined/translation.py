@@ -99,7 +99,8 @@ def translate(
         _settle_own_loop(raw, translation, command, usage)
     elif not has_trial:
         _settle_length_of_fit(searcher, translation, overrides)
-    keys.keep_text_literal(raw)
+    if kept := ", ".join(keys.keep_text_literal(raw)):
+        translation.notices += [f"As in Determined, ${{env.NAME}} stays as written in {kept}."]
     return translation
 
 

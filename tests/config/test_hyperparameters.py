@@ -108,7 +108,7 @@ def test_a_bound_may_be_a_constant_s_value(read):
         ("${hyperparameters.widht}", "there is no 'widht' in hyperparameters; did you mean 'width'?"),
         ("${hyperparameters.width.x}", "there is no 'x' in hyperparameters.width"),
         ("${width}", "'${width}' names no hyperparameter; did you mean '${hyperparameters.width}'?"),
-        ("${HOME}", "'${HOME}' names no hyperparameter; write ${hyperparameters.NAME}, or $${ for the text itself"),
+        ("${HOME}", "'${HOME}' names no hyperparameter; write ${env.HOME}, or $${ for the text itself"),
         ("${hyperparameters.width", "this ${ is never closed; for the text itself, write $${"),
         ("a-${hyperparameters.sizes}", "hyperparameters.sizes is a list, which cannot be part of a text"),
     ],

@@ -1,3 +1,5 @@
+import shlex
+
 import pytest
 
 FILE = """
@@ -70,3 +72,55 @@ def test_a_fault_inside_a_replaced_mapping_names_the_flag_and_not_the_old_line(f
         "--set 'searcher={max_length: {epochs: 0}}': "
         "searcher.max_length.epochs: must be at least 1, not 0"
     ]
+
+
+SWEPT = """
+    hyperparameters: {lr: 0.1, betas: [0.9, 0.99], act: relu, sizes: '8,8'}
+    optimizers: {main: {recipe: torch.SGD, args: {lr: 0.1}}}
+    data: {fold: 0}
+"""
+
+
+def value_at(config, key):
+    value = config.model_dump()
+    for name in key.split("."):
+        value = value[int(name) if name.isdigit() else name]
+    return value
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "values"),
+    [
+        ("hyperparameters.lr", "0.1,0.01", [0.1, 0.01]),
+        ("hyperparameters.lr", "1e-3, 1e-4,", [1e-3, 1e-4]),
+        ("hyperparameters.new", "1,2", [1, 2]),
+        ("hyperparameters.betas.0", "0.8,0.9", [0.8, 0.9]),
+        ("optimizers.main.args.lr", "0.1,0.01", [0.1, 0.01]),
+        ("optimizers.main.recipe", "torch.SGD,torch.Adam", ["torch.SGD", "torch.Adam"]),
+        ("reproducibility.experiment_seed", "1,2,3", [1, 2, 3]),
+        ("data.fold", "0,1", [0, 1]),
+    ],
+)
+def test_several_values_point_to_a_grid_that_tries_them(read, faults, key, text, values):
+    _, *remedies = faults(SWEPT, f"{key}={text}")
+    grid, *others = (shlex.split(line.partition(": ")[2])[1::2] for line in remedies)
+    experiment = read(SWEPT, *grid)
+    configs = map(experiment.resolve, experiment.points_to_check())
+    assert [value_at(config, key) for config in configs] == values
+    assert experiment.config.searcher.name == "grid"
+    for flags, meant in zip(others, [values, text], strict=False):
+        assert value_at(read(SWEPT, *flags).config, key) == meant
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("flag", ["description=1,2", "hyperparameters.sizes=64,32"])
+def test_text_may_have_commas(read, flag):
+    key, text = flag.split("=")
+    assert value_at(read(SWEPT, flag).config, key) == text
+
+
+@pytest.mark.parametrize("flag", ["data.gpus=0,1", "hyperparameters.act=relu,gelu"])
+def test_where_text_may_be_meant_it_is_kept_with_a_warning(read, flag):
+    key, text = flag.split("=")
+    with pytest.warns(UserWarning, match="taken as one text.*\n.*searcher.name=grid"):
+        assert value_at(read(SWEPT, flag).config, key) == text
