@@ -29,6 +29,8 @@ class Job:
     """Makes the trial from its context, in place of `config.entrypoint`."""
     test: bool = False
     profile: bool = False
+    debug: bool = False
+    """Whether the one rank is the calling process, which also loads the samples if it can."""
     start: str | None = None
     """From `RunFolder.create`: the job writes to `folder` only while that is its last start."""
     hosts: tuple[str, ...] = ()

@@ -280,4 +280,4 @@ class Experimental:
         self._context.state.takes_loaders_as_given = True
 
     def disable_auto_to_device(self) -> None:
-        self._context.state.run.moves_batches = False
+        self._context.disable_auto_to_device()

@@ -176,6 +176,10 @@ class TrialContext:
         """Move tensors in any nesting, as is done for every batch."""
         return to_device(data, self.device)
 
+    def disable_auto_to_device(self) -> None:
+        """Take batches as the loader gives them: nothing is moved, and NumPy arrays stay arrays."""
+        self._run.moves_batches = False
+
     def get_hparam(self, name: str) -> Any:
         values = self.get_hparams()
         if name not in values:

@@ -1,5 +1,6 @@
 """What a trial's context and the loop share."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -22,6 +23,11 @@ from harness.training.schedulers import WrappedScheduler
 from harness.training.train_state import TrainState
 
 _NOTHING = nullcontext()
+_OF_TYPES = re.compile(r"ndarray|numpy|'Tensor'|got Tensor|dtype|[Dd]ouble")
+_CONVERTED = (
+    "The batch's NumPy arrays were turned into tensors of the same dtype. If your code converts "
+    "them itself, call `context.disable_auto_to_device()` before training starts."
+)
 
 
 class RunState:
@@ -64,6 +70,8 @@ class RunState:
         """The batches in an epoch, each time that `count_steps` has relied on that."""
         self.on_late_optimizer: Callable[[ManagedOptimizer], None] = lambda _: None
         self.moves_batches = self.logs_to_tensorboard = True
+        self.converts_arrays: bool | None = None
+        """Whether the first batch had NumPy arrays that became tensors."""
         self.trial_collectives = 0
         """How many collective operations the trial's own code has asked for."""
         self.libraries = Libraries(collectives, self.engine, self.agreement, bool(self.cuttings))
@@ -114,6 +122,8 @@ class RunState:
             elif samples < total_samples and not isinstance(error, HarnessError):
                 note = _note_on_piece if self.cuttings else _note
                 add_note(error, note(samples, total_samples))
+            if self.converts_arrays and _OF_TYPES.search(str(error)):
+                add_note(error, _CONVERTED)
             raise
         finally:
             self.samples = None

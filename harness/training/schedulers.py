@@ -1,8 +1,11 @@
 """Steps the trial's learning-rate schedulers, at the ends of their optimizers' windows."""
 
 import enum
+import inspect
+from contextlib import suppress
 from typing import Any
 
+from harness.errors import HarnessError
 from harness.optim import ManagedOptimizer
 from harness.training.train_state import TrainState
 
@@ -23,8 +26,6 @@ class LRScheduler:
             raise TypeError(f"step_mode must be an LRScheduler.StepMode, not {step_mode!r}")
         if frequency < 1:
             raise ValueError(f"frequency must be at least 1, not {frequency}")
-        if not hasattr(scheduler, "state_dict"):
-            raise TypeError(f"{type(scheduler).__name__} needs a state_dict() to be checkpointed")
         self._scheduler, self._step_mode, self._frequency = scheduler, step_mode, frequency
 
     def step(self, *args: Any, **kwargs: Any) -> None:
@@ -34,10 +35,27 @@ class LRScheduler:
         return self._scheduler.get_last_lr()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._scheduler.state_dict()
+        return self._scheduler.state_dict() if has_state_dict(self._scheduler) else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._scheduler.load_state_dict(state_dict)
+        if has_state_dict(self._scheduler):
+            self._scheduler.load_state_dict(state_dict)
+
+
+def has_state_dict(scheduler: Any) -> bool:
+    """Without one, its attributes are checkpointed, as a trial's are."""
+    return hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")
+
+
+def _check_steps_by_itself(scheduler: Any) -> None:
+    try:
+        with suppress(ValueError):  # Not everything that can be called has a signature.
+            inspect.signature(scheduler.step).bind()
+    except (AttributeError, TypeError):
+        raise HarnessError(
+            f"the harness cannot step {type(scheduler).__name__}, which has no `step()` that takes "
+            "no arguments. Use MANUAL_STEP, and step it in `train_batch`."
+        ) from None
 
 
 class WrappedScheduler(LRScheduler):
@@ -52,6 +70,8 @@ class WrappedScheduler(LRScheduler):
         progress: TrainState,
     ) -> None:
         super().__init__(scheduler, step_mode, frequency)
+        if step_mode is not LRScheduler.StepMode.MANUAL_STEP:
+            _check_steps_by_itself(scheduler)
         self.scheduler, self._optimizer = scheduler, optimizer
         so_far = {
             LRScheduler.StepMode.STEP_EVERY_BATCH: progress.batches,

@@ -22,6 +22,7 @@ from harness.runs.store.transfer import Delivery
 from harness.training.callbacks import Callbacks, overrides
 from harness.training.context import SHARDED_MODEL, TrialContext, naming_recipe_errors
 from harness.training.data.base import Feed, FeedContext
+from harness.training.data.batches import has_arrays
 from harness.training.data.feed import make_feed
 from harness.training.data.lengths import Extent
 from harness.training.data.loader import DataLoader, DealingLoader, set_batch_sizes
@@ -118,7 +119,11 @@ class Session:
                     setup.on_validation(metrics, searcher.metric, searcher.smaller_is_better)
 
     def to_device(self, batch: Any) -> Any:
-        return self.context.to_device(batch) if self.run.moves_batches else batch
+        if not self.run.moves_batches:
+            return batch
+        if self.run.converts_arrays is None:
+            self.run.converts_arrays = has_arrays(batch)
+        return self.context.to_device(batch)
 
     def reseed_rank(self) -> None:
         """Make dropout and noise differ. Python's `random` stays equal: PCGrad shuffles with it."""
@@ -136,7 +141,9 @@ class Session:
         run, is_training = self.run, purpose == "training"
         seed = randomness.derive(run.job.seed, purpose)
         tell, cutting = run.agreement.tell, run.cuttings.get(purpose)
-        return FeedContext(run.collectives, seed, is_training, self.batch_length, tell, cutting)
+        return FeedContext(
+            run.collectives, seed, is_training, self.batch_length, tell, cutting, run.job.debug
+        )
 
     @property
     def extent(self) -> Extent:

@@ -32,6 +32,8 @@ class FeedContext:
     tell: Callable[[str, str], None]
     """Shows the user a text, once for each cause."""
     cutting: Cutting | None = None
+    avoids_workers: bool = False
+    """Whether to load in this process where that gives the same batches, for a debugger's sake."""
     _has_had_samples: bool = False
 
     def collation(self, collate: Callable[[Any], Any] | None) -> Collation:

@@ -14,6 +14,7 @@ from torch import Tensor
 from harness.errors import HarnessError
 
 T = TypeVar("T")
+_NUMERIC = "biufc"  # NumPy's kinds of dtype
 
 
 class Share(NamedTuple):
@@ -35,11 +36,20 @@ def to_device(data: Any, device: torch.device) -> Any:
         return pinned(data).to(device, non_blocking=True)
     if type(data) in (list, tuple):
         return type(data)([to_device(item, device) for item in data])
-    if isinstance(data, np.ndarray) and data.dtype.kind in "biufc":
+    if isinstance(data, np.ndarray) and data.dtype.kind in _NUMERIC:
         return to_device(torch.from_numpy(np.require(data, requirements=("C", "W"))), device)
     if callable(getattr(type(data), "to", None)):
         return data.to(device)
     return _with_items(data, partial(to_device, device=device))
+
+
+def has_arrays(data: Any) -> bool:
+    """Whether `to_device` would turn a NumPy array in it into a tensor."""
+    if isinstance(data, np.ndarray):
+        return data.dtype.kind in _NUMERIC
+    if isinstance(data, Mapping | list | tuple):
+        return any(map(has_arrays, data.values() if isinstance(data, Mapping) else data))
+    return False
 
 
 def pinned(data: Any, own_methods: bool = False) -> Any:

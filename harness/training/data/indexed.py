@@ -54,7 +54,7 @@ class IndexedFeed(Feed):
         )
         self._queue = _Queue()
         self._workers = None
-        if loader.num_workers:
+        if loader.num_workers and (loader.worker_init_fn or not context.avoids_workers):
             options: dict[str, Any] = worker_options(loader) | {
                 "worker_init_fn": self._fetcher.start_worker,
                 "pin_memory": collectives.device.type != "cpu",

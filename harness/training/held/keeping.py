@@ -25,6 +25,7 @@ from harness.training.held.hyperparameters import Hyperparameters, families_in
 from harness.training.held.summary import Summary, can_store
 from harness.training.held.walk import (
     LOADER,
+    SCHEDULER,
     VALIDATION_LOADER,
     Via,
     Walk,
@@ -32,6 +33,7 @@ from harness.training.held.walk import (
     is_scheduler,
 )
 from harness.training.run_state import RunState
+from harness.training.schedulers import has_state_dict
 from harness.training.script_trial import ScriptTrial
 
 State = dict[str, Any]
@@ -303,7 +305,8 @@ class HeldState:
     def _look(self, earlier: Walk | None) -> Walk:
         run = self._run
         models = {f"model_{n}": uncompiled(each) for n, each in enumerate(run.engine.models)}
-        wrapped = {f"scheduler_{n}": each.scheduler for n, each in enumerate(run.schedulers)}
+        wrappers = {f"{SCHEDULER}{n}": each for n, each in enumerate(run.schedulers)}
+        wrapped = {name: each.scheduler for name, each in wrappers.items()}
         with randomness.preserved(run.collectives.device):
             roots = models | self._loaders | self._users | self._tracked | wrapped
             walk = Walk(roots, self._managed(), earlier)
@@ -313,7 +316,9 @@ class HeldState:
             for name, each in inside.items()
             if is_scheduler(each)
         }
-        self._schedulers = wrapped | unwrapped
+        # The walk has the attributes of one with no `state_dict`, and its wrapper an empty state.
+        stateless = {n: wrappers[n] for n, each in wrapped.items() if not has_state_dict(each)}
+        self._schedulers = wrapped | stateless | unwrapped
         self._modules = list(_untrained_modules(walk))
         return walk
 

@@ -27,6 +27,7 @@ from harness.training.held.summary import SCALARS, Summary, bound_values, identi
 from harness.training.reducers import MetricReducer
 
 LOADER, VALIDATION_LOADER = "loader", "validation_loader"
+SCHEDULER = "scheduler_"
 
 _OURS = "harness", "optimizer_registry"
 _USERS = "self", "callbacks"  # roots that are entered even if they have a `state_dict`
@@ -158,7 +159,8 @@ class Walk:
             elif is_whole:  # A scheduler's state has its data, but not its objects.
                 is_wanted = not (is_library(kind) or _is_data(slot))
             else:
-                is_wanted = not (is_library(kind) and key.startswith("_")) or is_ours(kind)
+                is_private = is_library(kind) and key.startswith("_") and not is_ours(kind)
+                is_wanted = not is_private or (name in self.roots and name.startswith(SCHEDULER))
             if is_wanted:
                 yield f".{key}", slot
             # A replay of the data moves the generators that its functions use, whoever holds them.
