@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import tempfile
+from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from harness.api.projects import Folder, Source, open_project
 from harness.config import Config, Experiment
 from harness.config.amend import amend, as_single
 from harness.errors import HarnessError, UsageError
+from harness.experiment.debug import check_can_debug, for_debugging, importing_here
 from harness.experiment.display import Display
 from harness.experiment.preflight import check_storage, preflight, require_entrypoint
 from harness.experiment.project import Project
@@ -23,7 +25,7 @@ from harness.experiment.single import follow_single, run_single
 from harness.formatting import nearby, pairs
 from harness.launch.external import external_rank
 from harness.launch.ranks import Placement, check_placement
-from harness.launch.signals import graceful_stop
+from harness.launch.signals import StopRequest, graceful_stop
 from harness.launch.streams import lossy_streams
 from harness.launch.torchrun import prepare_for_restarts
 from harness.launch.trial import Work, dismiss_external_ranks, train, warm_up
@@ -44,6 +46,7 @@ def run(
     test: bool = False,
     profile: bool = False,
     quiet: bool = False,
+    debug: bool = False,
 ) -> Result:
     """Train an experiment's trial, or run its search.
 
@@ -57,6 +60,7 @@ def run(
         test: Train and validate one batch of one trial. Nothing is kept unless `output` is given.
         profile: Time the parts of a batch, and write a trace.
         quiet: Show no progress and no summary.
+        debug: Train one rank of one trial in this process, and raise the trial's own exceptions.
 
     Raises:
         UsageError: The experiment or the folder cannot be used as given.
@@ -64,9 +68,8 @@ def run(
     """
     opened = open_project(source, overrides, project=project, trial=trial)
     folder = None if output is None else Path(output)
-    return run_project(
-        opened, trial=trial, output=folder, resume=resume, test=test, profile=profile, quiet=quiet
-    )
+    flags = {"resume": resume, "test": test, "profile": profile, "quiet": quiet, "debug": debug}
+    return run_project(opened, trial=trial, output=folder, **flags)
 
 
 def run_project(project: Project, *, output: Path | None, **options: Any) -> Result:
@@ -86,8 +89,12 @@ def _run(
     test: bool = False,
     profile: bool = False,
     quiet: bool = False,
+    debug: bool = False,
 ) -> Result:
     config = experiment.config
+    if debug:
+        check_can_debug(output)
+        config = for_debugging(config)
     is_search = config.searcher.name != "single" and not test
     if trial is None:
         require_entrypoint(experiment)
@@ -105,15 +112,17 @@ def _run(
         prepare_for_restarts(Placement.from_config(config), output if resume else None)
 
     rank = external_rank()
-    if rank is None:
+    if rank is None and not debug:
         check_ranks_fit(experiment)
-    # A rank's output goes to its log as well, where a bar would be noise.
-    display = Display(config.searcher.metric, quiet=quiet or bool(rank), bars=rank is None)
-    runner = Runner(experiment, display, work or train, trial, test, profile)
+    # A rank's output goes to its log as well, where a bar would be noise. It would cover a prompt.
+    bars = rank is None and not debug
+    display = Display(config.searcher.metric, quiet=quiet or bool(rank), bars=bars)
+    runner = Runner(experiment, display, work or train, trial, test, profile, debug)
     if rank:
         return follow_single(runner, _single_config(runner), output)
     with _telling_external_ranks(runner, HarnessError):
-        warm_up(config)
+        if not debug:
+            warm_up(config)
         check_placement(Placement.from_config(config))
         if output is not None and not os.path.exists(output / LOCK_FILE):
             # Locking would leave a file in a folder that may not be ours to use.
@@ -121,14 +130,18 @@ def _run(
         resuming = resume and output is not None and is_run_or_search(output)
         if not test:
             check_storage(experiment, resuming=resuming)
-        preflight(experiment, resuming=resuming and not is_search)
+        if not debug:
+            preflight(experiment, resuming=resuming and not is_search)
         if is_search:
             check_gpus(config)
     with _telling_external_ranks(runner, UsageError), _folder(config.name, output, test) as folder:
         try:
-            return _run_in(folder, runner, is_search, resume, keep=output is not None or not test)
-        except KeyboardInterrupt:
-            raise Aborted(folder) from None
+            with importing_here(experiment, resuming=resuming) if debug else nullcontext():
+                keep = output is not None or not test
+                return _run_in(folder, runner, is_search, resume, keep=keep)
+        except (KeyboardInterrupt, BdbQuit) as error:
+            where = error.__traceback__ if debug else None  # `%debug` then shows where it was.
+            raise Aborted(folder).with_traceback(where) from None
 
 
 @contextmanager
@@ -155,7 +168,9 @@ def _folder(name: str, output: Path | None, temporary: bool) -> Iterator[Path]:
 
 def _run_in(folder: Path, runner: Runner, is_search: bool, resume: bool, *, keep: bool) -> Result:
     display = runner.display
-    with lock_folder(folder), graceful_stop() as stop:
+    # A debugger needs Ctrl-C for itself.
+    signals = nullcontext(StopRequest()) if runner.debug else graceful_stop()
+    with lock_folder(folder), signals as stop:
         resuming = check_folder(folder, search=is_search, resume=resume)
         where = f"in {nearby(folder)}" if keep else "one batch of training and one of validation"
         verb = "Testing" if runner.test else "Resuming" if resuming else "Starting"
@@ -180,4 +195,4 @@ def _single_config(runner: Runner) -> Config:
         config = experiment.resolve(values)
     if runner.test:
         config = amend(as_single(config), {"checkpoint_storage.url": None, "max_restarts": 0})
-    return config
+    return for_debugging(config) if runner.debug else config

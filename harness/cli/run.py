@@ -4,7 +4,7 @@ import json
 import shlex
 import signal
 import sys
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +34,9 @@ def run(
     profile: Annotated[
         bool, typer.Option("--profile", help="Time the parts of a batch, and write a trace.")
     ] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Train one rank in this process, for pdb or an IDE.")
+    ] = False,
     folder: ProjectFolder = None,
 ) -> None:
     """Train an experiment's trial, or run its search."""
@@ -50,7 +53,10 @@ def run(
         project = open_project(file, overrides, project=folder)
         from harness.api.running import run_project  # Slow, so after the file's errors.
 
-        result = run_project(project, output=output, resume=resume, test=test, profile=profile)
+        with _post_mortem(project.experiment.project) if debug else nullcontext():
+            result = run_project(
+                project, output=output, resume=resume, test=test, profile=profile, debug=debug
+            )
     except Aborted as aborted:
         result = Result("interrupted", aborted.folder, trials=[], best=None)
     except HarnessError as error:
@@ -63,9 +69,16 @@ def run(
         if result.folder and not test and not external_rank():
             flags = [word for override in overrides for word in ("--set", override)]
             flags += ["--project", str(folder)] if folder else []
+            flags += ["--debug"] if debug else []
             words = ["harness", "run", str(file), *flags, "--output", nearby(result.folder)]
             print(f"\nTo resume:\n  {shlex.join([*words, '--resume'])}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED)
+
+
+def _post_mortem(project: Path) -> AbstractContextManager[None]:
+    from harness.launch.post_mortem import post_mortem
+
+    return post_mortem(project)
 
 
 def evaluate(

@@ -27,6 +27,7 @@ class Runner:
     trial: Callable[..., Any] | None
     test: bool
     profile: bool
+    debug: bool = False
 
     def job(self, config: Config, folder: Path, number: int = 1) -> Job:
         return Job(
@@ -38,6 +39,7 @@ class Runner:
             trial=self.trial,
             test=self.test,
             profile=self.profile,
+            debug=self.debug,
         )
 
     def claim_checkpoints(self, folder: RunFolder, config: Config, *, is_finished: bool) -> None:

@@ -1,6 +1,7 @@
 """Why a launch failed, in words that name the rank and the batch."""
 
 import signal
+from bdb import BdbQuit
 from collections.abc import Iterator
 from dataclasses import dataclass
 from textwrap import indent
@@ -8,6 +9,7 @@ from textwrap import indent
 from harness.collectives.heartbeat import HeartbeatSnapshot
 from harness.collectives.rank_info import RankInfo
 from harness.errors import HarnessError
+from harness.launch.breakpoints import USE_DEBUG
 from harness.launch.messages import Exited
 from harness.launch.tracebacks import user_traceback
 from harness.runs.files import is_storage_fault
@@ -58,6 +60,8 @@ class StoppedAtRendezvous(RankFailure):
 def raised(error: BaseException, rank_info: RankInfo, snapshot: HeartbeatSnapshot) -> RankFailure:
     who = f"Rank {rank_info.rank}" if rank_info.size > 1 else "The trial"
     message = str(error) if isinstance(error, HarnessError) else user_traceback(error)
+    if isinstance(error, BdbQuit):  # ipdb and its like find no input, and quit.
+        message = f"A debugger quit, since {USE_DEBUG}"
     # By name, because the class lives beside torch, which may be what failed to import.
     if secondary := any(type(link).__name__ == "CollectiveError" for link in _chain(error)):
         message = f"{who} lost contact with another rank {snapshot.place}. {message}"

@@ -19,6 +19,7 @@ import cloudpickle
 
 from harness.collectives.heartbeat import Heartbeat
 from harness.collectives.network import Rendezvous
+from harness.launch.breakpoints import refuse_breakpoints
 from harness.launch.failure import raised
 from harness.launch.messages import Assignment, Finished, Joined, RankEvent, Shared
 from harness.launch.processes import set_title
@@ -74,6 +75,7 @@ def run_rank(assignment: Assignment, heartbeat: Heartbeat, monitor: Connection) 
 
     try:
         _adopt_surroundings(assignment)
+        refuse_breakpoints()
         from harness.launch.joining import join  # Imports torch, so after the environment is set.
 
         rendezvous = Rendezvous(assignment.peer, share)

@@ -48,9 +48,14 @@ def thread_stack(thread: int) -> str:
     return _formatted(traceback.extract_stack(frame)) if frame else ""
 
 
+def is_ours(file: str) -> bool:
+    """Whether it has our code, or the plumbing through which we call the user's."""
+    return file.startswith(_OURS + _PLUMBING)
+
+
 def _formatted(frames: list[FrameSummary]) -> str:
     return "".join(traceback.format_list(_users(frames) or frames)).rstrip()
 
 
 def _users(frames: Iterable[FrameSummary]) -> list[FrameSummary]:
-    return [frame for frame in frames if not frame.filename.startswith(_OURS + _PLUMBING)]
+    return [frame for frame in frames if not is_ours(frame.filename)]

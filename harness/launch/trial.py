@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from bdb import BdbQuit
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
@@ -25,6 +26,7 @@ from harness.launch.signals import active_request
 from harness.launch.torchrun import fit_to_torchrun
 from harness.runs import RunFolder
 from harness.runs.files import is_storage_fault
+from harness.system import temporary_environment
 
 if TYPE_CHECKING:
     from harness.collectives import Collectives
@@ -63,7 +65,11 @@ def run_trial(job: Job, placement: Placement, observer: Observer, work: Work = t
         recording(folder) as finish,
         closing(HostPool(fit_to_torchrun(placement), answers)) as pool,
     ):
-        outcome = _with_restarts(job, folder, pool, partial(_record, folder, pool, observer), work)
+        observer = partial(_record, folder, pool, observer)
+        if job.debug:
+            outcome = _in_this_process(job, placement, observer, work)
+        else:
+            outcome = _with_restarts(job, folder, pool, observer, work)
         finish(outcome)
     return outcome
 
@@ -138,6 +144,14 @@ def dismiss_external_ranks(job: Job, placement: Placement, reason: Outcome | Har
         message = (job.folder, reason)
         with suppress(StoppedAtRendezvous):  # The reason is still to be told.
             launch_job(job, placement, lambda collectives, _: collectives.broadcast_object(message))
+
+
+def _in_this_process(job: Job, placement: Placement, observer: Observer, work: Work) -> Outcome:
+    with temporary_environment(job.config.environment.by_name):
+        from harness.launch.debugging import as_only_rank  # Imports torch, which reads variables.
+
+        with as_only_rank(placement) as collectives:
+            return work(job, collectives, observer)
 
 
 def _with_restarts(
@@ -241,6 +255,6 @@ def _state_after(error: BaseException) -> str:
     if isinstance(error, InvalidHP):
         return "invalid"
     # A scheduler's signal reaches every process of a job, and may kill a loader's workers.
-    if isinstance(error, KeyboardInterrupt) or active_request().requested:
+    if isinstance(error, KeyboardInterrupt | BdbQuit) or active_request().requested:
         return "interrupted"
     return "failed"
