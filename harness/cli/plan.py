@@ -37,6 +37,8 @@ def _overview(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
         parts.append(count(plan.total_batches, "batch"))
     epoch = f" ({plan.batches_per_epoch:,} per epoch)" if plan.batches_per_epoch else ""
     yield "length", " = ".join(parts) + epoch
+    if plan.validation_sets:
+        yield "validation", ", ".join(map(brief, plan.validation_sets))
     best = "lowest" if config.searcher.smaller_is_better else "highest"
     yield "best", f"{best} {brief(config.searcher.metric)}"
 

@@ -6,7 +6,7 @@ import signal
 import sys
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -83,6 +83,10 @@ def _post_mortem(project: Path) -> AbstractContextManager[None]:
 
 def evaluate(
     run: Annotated[str, typer.Argument(help="A run, a search, or one checkpoint.")],
+    on: Annotated[
+        Literal["validation", "test"],
+        typer.Option(help="The data to evaluate on. A test's result is recorded in the run."),
+    ] = "validation",
     overrides: Overrides = None,
     best: Best = False,
     as_json: AsJson = False,
@@ -91,13 +95,15 @@ def evaluate(
         typer.Option("--project", metavar="DIR", help="The code's folder, if it has moved."),
     ] = None,
 ) -> None:
-    """Validate a checkpoint again. This imports the project's code."""
+    """Evaluate a checkpoint on the validation or test data. This imports the project's code."""
     from harness.api import evaluating
     from harness.formatting import printable
     from harness.runs.files import flatten, to_strict_json
 
     with redirect_stdout(sys.stderr):  # What the trial prints is no part of the answer.
-        found = evaluating.evaluate(run, project=folder, overrides=overrides or [], best=best)
+        found = evaluating.evaluate(
+            run, on=on, project=folder, overrides=overrides or [], best=best
+        )
     metrics = to_strict_json(found)
     if as_json:
         print(json.dumps(metrics, indent=2))

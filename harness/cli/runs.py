@@ -53,14 +53,21 @@ def show(
         _print(entry.as_json() | more if as_json else tables.run_details(entry))
 
 
-def compare(runs: Runs, as_json: AsJson = False) -> None:
+def compare(
+    runs: Runs,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each run.")] = False,
+) -> None:
     """Show what differed between runs, and what came of it."""
     from harness.runs import summary, tables
 
+    if as_json and as_csv:
+        raise UsageError("Give --json or --csv, not both.")
     found = [run for run in summary.runs_of(summary.gather(runs)) if run.config]
     if len(found) < 2:
         raise UsageError("Give two or more runs to compare, or a search. For one, use `show`.")
-    _print(tables.compare(found) if as_json else tables.comparison(found))
+    as_text = tables.comparison_csv if as_csv else tables.comparison
+    _print(tables.compare(found) if as_json else as_text(found))
 
 
 def report(

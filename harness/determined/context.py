@@ -16,6 +16,7 @@ from harness.determined.local_collectives import LocalCollectives
 from harness.determined.origin import Origin
 from harness.determined.translation import Translation
 from harness.errors import HarnessError
+from harness.torch_internals.metric_states import is_torchmetrics
 from harness.training.context import Model, TrialContext
 from harness.training.data.feed import AsGiven
 from harness.training.data.loader import DataLoader, DealingLoader, from_torch
@@ -176,7 +177,9 @@ class PyTorchTrialContext(TrialContext):
         for_training: bool = True,
         for_validation: bool = True,
     ) -> Any:
-        if callable(reducer) and not isinstance(reducer, MetricReducer):
+        if callable(reducer) and not (
+            isinstance(reducer, MetricReducer) or is_torchmetrics(reducer)
+        ):
             reducer, name = SimpleReducer(reducer, name), None
         return super().wrap_reducer(reducer, name, for_training, for_validation)
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import csv
+import io
+import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from harness.formatting import nearby, printable, shortened, table
-from harness.runs.files import differences, flatten
+from harness.runs.files import differences, flatten, to_strict_json
 from harness.runs.folder import RunFolder
 from harness.runs.summary import RunSummary, SearchSummary, best_of, labels, varied_hyperparameters
 from harness.runs.text import count_text, distinct_texts, setting_facts, time_text, value_text
@@ -56,6 +59,7 @@ def run_details(run: RunSummary) -> str:
         _facts({name: value for name, value in overview.items() if value is not None}),
         _error(record.get("error")),
         _section("Last validation", flatten(run.metrics, "/")),
+        *_tests(run),
         _section("Hyperparameters", run.hyperparameters),
         _section("Setting", setting_facts(run, RunFolder(run.path).provenance())),
     )
@@ -76,7 +80,9 @@ def search_details(search: SearchSummary) -> str:
             f"best {best.metric}": best.score,
             "best checkpoint": best.best_checkpoint_text,
         }
-    return _paragraphs(_facts(overview), _error(search.record.get("error")), trial_listing(search))
+    tests = [text for each in search.trials for text in _tests(each, f"trial {each.path.name}'s")]
+    error = _error(search.record.get("error"))
+    return _paragraphs(_facts(overview), error, trial_listing(search), *tests)
 
 
 def compare(runs: Sequence[RunSummary]) -> dict[str, Any]:
@@ -93,15 +99,8 @@ def compare(runs: Sequence[RunSummary]) -> dict[str, Any]:
 def comparison(runs: Sequence[RunSummary]) -> str:
     found, names, best = compare(runs), labels(runs), best_of(runs)
     differed = found["config"] | found["setting"]
-    results: dict[str, list[Any]] = {
-        "state": [run.state for run in runs],
-        "batches": [count_text(run.record.get("batches")) for run in runs],
-    }
-    for metric in dict.fromkeys(run.metric for run in runs):
-        results[f"best {metric}"] = [run.score if run.metric == metric else None for run in runs]
-    last = [flatten(run.metrics, "/") for run in runs]
-    for metric in dict.fromkeys(name for metrics in last for name in metrics):
-        results[f"last {metric}"] = [metrics.get(metric) for metrics in last]
+    results = _results(runs)
+    results["batches"] = list(map(count_text, results["batches"]))
 
     def rows(columns: Mapping[str, list[Any]]) -> list[list[str]]:
         return [[key, *map(_clip, distinct_texts(values))] for key, values in columns.items()]
@@ -114,6 +113,52 @@ def comparison(runs: Sequence[RunSummary]) -> str:
         outcome = [["", *blank], ["WHAT CAME OF IT", *blank], *rows(results)]
         text = table([heading, *rows(differed), *outcome])
     return _paragraphs(text, f"Best: {printable(names[runs.index(best)], keep='')}" if best else "")
+
+
+def comparison_csv(runs: Sequence[RunSummary]) -> str:
+    """A row for each run, with every digit."""
+    found = compare(runs)
+    columns = {"run": labels(runs)} | _results(runs) | found["config"] | found["setting"]
+    rows = [list(columns), *zip(*columns.values(), strict=True)]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(_cell, r) for r in rows)
+    return text.getvalue().removesuffix("\n")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(to_strict_json(value))
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would run such text as a formula.
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value, keep="")
+
+
+def _results(runs: Sequence[RunSummary]) -> dict[str, list[Any]]:
+    """What came of the runs, each result with its values in their order."""
+    results: dict[str, list[Any]] = {
+        "state": [run.state for run in runs],
+        "batches": [run.record.get("batches") for run in runs],
+    }
+    for metric in dict.fromkeys(run.metric for run in runs):
+        results[f"best {metric}"] = [run.score if run.metric == metric else None for run in runs]
+    results |= _columns("last", [run.metrics for run in runs])
+    if any(tests := [run.test for run in runs]):
+        results["tested"] = [test and test.subject for test in tests]
+        results |= _columns("test", [test.metrics if test else {} for test in tests])
+    return results
+
+
+def _columns(prefix: str, by_run: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    flat = [flatten(metrics, "/") for metrics in by_run]
+    names = dict.fromkeys(name for metrics in flat for name in metrics)
+    return {f"{prefix} {name}": [metrics.get(name) for metrics in flat] for name in names}
+
+
+def _tests(run: RunSummary, whose: str = "the") -> list[str]:
+    return [
+        _section(printable(f"Test of {whose} {test.subject}", keep=""), flatten(test.metrics, "/"))
+        for test in run.tests
+    ]
 
 
 def _comparable_setting(run: RunSummary) -> dict[str, Any]:

@@ -5,7 +5,8 @@ It is apart from the run's record, which only training writes, and whose time is
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+import time
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +36,14 @@ class RecordedTest:
     """None if a script tested the weights that it had at that moment."""
     overrides: list[str]
     """What was set differently from training, other than where it ran."""
-    time: float
+    time: float = field(default_factory=time.time)
 
     @property
     def subject(self) -> str:
         """What was tested, in words. A later result of the same subject replaces an earlier."""
-        weights = "checkpoint" if self.checkpoint else "weights"
-        changes = f", with {' '.join(self.overrides)}" if self.overrides else ""
-        return f"{weights} at batch {self.batches:,}{changes}"
+        weights = "checkpoint at" if self.checkpoint else "weights held after"
+        changes = f", with {' '.join(map(str, self.overrides))}" if self.overrides else ""
+        return f"{weights} batch {self.batches:,}{changes}"
 
 
 def read_tests(folder: Path) -> list[RecordedTest]:
@@ -50,9 +51,12 @@ def read_tests(folder: Path) -> list[RecordedTest]:
     path = folder / TEST_RESULTS_FILE
     if not path.exists():
         return []
-    results = read_document(path, _FORMAT, {"results": list})["results"]
-    if not all(map(_is_result, results)):
-        raise UsageError(f"{path} is damaged: one of its results is not valid.")
+    try:
+        results = read_document(path, _FORMAT, {"results": list})["results"]
+        if not all(map(_is_result, results)):
+            raise UsageError(f"{path} is damaged: one of its results is not valid.")
+    except UsageError as error:
+        raise UsageError(f"{error} To record results afresh, move that file away.") from None
     return [RecordedTest(**{key: each[key] for key in _SHAPE}) for each in results]
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from numbers import Integral
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from harness.config import Length
 from harness.errors import HarnessError
@@ -80,9 +80,19 @@ class ScriptContext(TrialContext):
         loader: Iterable[Any],
         evaluate_batch: Callable[..., Mapping[str, Any]],
         reducer: Reducer | Mapping[str, Reducer] = Reducer.AVG,
+        *,
+        on: Literal["validation", "test"] = "validation",
     ) -> dict[str, Any]:
-        """The metrics over every sample, on all ranks. They are recorded, and judge the run."""
-        return self.script.validate(loader, _with_own_defaults(evaluate_batch), reducer)
+        """The metrics over every sample, on all ranks. They are recorded, and judge the run.
+
+        A dict of loaders names several sets. With `on="test"` the metrics are recorded as the
+        run's test result, and judge nothing.
+        """
+        if on not in ("validation", "test"):
+            raise ValueError(f"`on` is 'validation' or 'test', not {on!r}")
+        return self.script.validate(
+            loader, _with_own_defaults(evaluate_batch), reducer, on == "test"
+        )
 
     def track(self, **objects: Any) -> None:
         """Keep these in checkpoints: anything with a `state_dict`, a dict, or a plain object.

@@ -26,6 +26,7 @@ from harness.script.windows import Break, ScriptWindows
 from harness.training.context import TrialContext
 from harness.training.data.batches import Share
 from harness.training.data.replay import ReplayInterrupted
+from harness.training.data_sets import Loaders, by_name
 from harness.training.label_means import LabelMeans
 from harness.training.loop import Loop
 from harness.training.metrics import held, plain
@@ -423,17 +424,26 @@ class ScriptLoop(EngineObserver):
         loader: Any,
         evaluate_batch: Callable[..., Any],
         reducer: Reducer | Mapping[str, Reducer],
+        is_test: bool = False,
     ) -> dict[str, Any]:
         if (earlier := self.begin_validation(loader)) is not None:
             return earlier
         vars(self.trial)["evaluate_batch"], self.trial.reducer = evaluate_batch, reducer
-        return self.end_validation(self.loop.evaluate())
+        return self._test() if is_test else self.end_validation(self.loop.evaluate())
+
+    def _test(self) -> dict[str, Any]:
+        loop = self.loop
+        metrics = loop.validation.measure()
+        loop.validation.end(dict(metrics))
+        loop.records.log_test(metrics)
+        loop.reporter.restart_clock()
+        return self._kept(metrics)
 
     def begin_validation(self, loader: Any = None) -> dict[str, Any] | None:
         """On the way to a checkpoint there is nothing to do, and the earlier result is returned.
 
-        Otherwise go through `loop.validation.shares()` inside `loop.validation.evaluating()`, or
-        find the metrics in any other way, and call `end_validation`.
+        Otherwise find the metrics, inside `loop.validation.evaluating()` or in any other way, and
+        call `end_validation`.
         """
         loop = self.loop
         if self._break:
@@ -445,11 +455,18 @@ class ScriptLoop(EngineObserver):
             self._pass.is_between_batches = True
         if self.pending:
             return self._kept(self._resumption.earlier_validation())
-        if loader is not None and self._given.get("validation") is not loader:
-            self._given["validation"] = loader
-            loop.validation.change_data(for_this_rank(loader, self.run, self.per_slot_batch_size))
+        if loader is not None:
+            self._validate_on(by_name(loader, self.run.collectives))
         loop.reporter.report()
         return None
+
+    def _validate_on(self, given: Loaders) -> None:
+        """A dict may be a new one each time, or the same one with other loaders."""
+        earlier = self._given.get("validation", {})
+        if list(earlier) != list(given) or any(earlier[name] is not given[name] for name in given):
+            self._given["validation"], size = given, self.per_slot_batch_size
+            own = {name: for_this_rank(each, self.run, size) for name, each in given.items()}
+            self.loop.validation.change_data(own)
 
     def end_validation(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Record the metrics, which are the same on all ranks, and let the searcher judge them."""

@@ -118,7 +118,11 @@ class TrialContext:
         for_training: bool = True,
         for_validation: bool = True,
     ) -> Any:
-        """Add a metric. A function gets all that was passed to the result's `update`."""
+        """Add a metric. A function gets all that was passed to the result's `update`.
+
+        A `Metric` or `MetricCollection` of torchmetrics is moved to the device and returned. Only
+        update it: the harness resets, synchronises, computes and checkpoints it.
+        """
         return self._run.reducers.add(reducer, name, for_training, for_validation)
 
     def backward(
@@ -247,6 +251,10 @@ class TrialContext:
 
     def current_train_epoch(self) -> int:
         return self._run.progress.position.epoch
+
+    def current_data_set(self) -> str | None:
+        """The name of the validation or test set that is being evaluated, if it has one."""
+        return self._run.data_set
 
     def is_epoch_start(self) -> bool:
         return self._run.progress.position.starts_epoch

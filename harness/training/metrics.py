@@ -131,6 +131,9 @@ class ValidationMetrics:
         if not all(isinstance(way, Reducer) for way in ways):
             raise HarnessError("`evaluation_reducer` must return a `Reducer`, or a dict of them.")
         self._collectives, self._how = collectives, how
+        self.named_by_reducer = list(how) if isinstance(how, Mapping) else []
+        self.names: list[str] = []
+        """Those that any rank returned, once they are reduced."""
         self.outputs: list[dict[str, Any]] = []
         self._means: dict[tuple[int, int], LabelMeans] = {}
 
@@ -159,7 +162,7 @@ class ValidationMetrics:
                     columns[name] += [(part.value, part.weight) for part in parts]
                 else:
                     columns[name].append(_over_ranks(parts, math.nan))
-        self._check_names(name for shares in batches.values() for s in shares for name in s.parts)
+        self.names = [name for shares in batches.values() for s in shares for name in s.parts]
         return {name: self._reduced(name, column) for name, column in columns.items()}
 
     def _way(self, name: str) -> Reducer:
@@ -202,14 +205,17 @@ class ValidationMetrics:
             return np.average(values, weights=weights).item()
         return _WITHIN_BATCH[way](values).item()
 
-    def _check_names(self, names: Iterable[str]) -> None:
-        returned = dict.fromkeys(names)
-        how = self._how if isinstance(self._how, Mapping) else {}
-        if unknown := [name for name in how if name not in returned]:
-            raise HarnessError(
-                f"`evaluation_reducer` names {unknown[0]!r}, which `evaluate_batch` never "
-                f"returned. It returned: {', '.join(map(str, returned)) or 'nothing'}."
-            )
+
+def check_reduced_names(by_set: Sequence[ValidationMetrics]) -> None:
+    """A metric that `evaluation_reducer` names need only be in one of the data sets."""
+    returned = dict.fromkeys(name for each in by_set for name in each.names)
+    if unknown := [
+        name for each in by_set for name in each.named_by_reducer if name not in returned
+    ]:
+        raise HarnessError(
+            f"`evaluation_reducer` names {unknown[0]!r}, which `evaluate_batch` never "
+            f"returned. It returned: {', '.join(map(str, returned)) or 'nothing'}."
+        )
 
 
 def held(returned: Any, method: str) -> dict[str, Any]:

@@ -111,7 +111,10 @@ class MicroBatches:
     @contextmanager
     def _on_piece(self, share: Share, piece: Piece, batch: int) -> Iterator[LabelMeans]:
         run, place = self._run, (batch, piece.start)
-        with run.on_share(piece.samples, share.total_samples) as means, run.reducers.at(place):
+        with (
+            run.on_share(piece.samples, share.total_samples, place) as means,
+            run.reducers.at(place),
+        ):
             yield means
 
     def _attempt(self, purpose: str, pieces: list[Piece], work: Callable[[], T]) -> T | None:

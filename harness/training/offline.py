@@ -1,7 +1,7 @@
 """Uses of a trial that train nothing: describing it, evaluating a checkpoint, loading it."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +10,19 @@ from typing import Any
 from harness import randomness
 from harness.collectives import Collectives, SingleProcess
 from harness.config import Config
-from harness.errors import UsageError
+from harness.errors import HarnessError, UsageError
 from harness.job import Event, Job, Notice, Observer
 from harness.project import enter_project, forgetting_imports
 from harness.runs.checkpoints import Checkpoint, open_checkpoint
 from harness.runs.store.transfer import Delivery
+from harness.training.callbacks import overrides
 from harness.training.context import TrialContext
+from harness.training.data_sets import build_loaders
 from harness.training.held import HeldState
 from harness.training.rank_states import RankStates
 from harness.training.run_state import RunState
 from harness.training.session import Session, make_trial, open_session
+from harness.training.trial import Trial
 from harness.training.validation import Validation
 from harness.training.weights import load_loose_parameters, receive_models
 
@@ -45,6 +48,8 @@ class Plan:
     notices: list[str]
     epochs: int | None = None
     """What a script's first loop asks for."""
+    validation_sets: Sequence[str] = ()
+    """Their names, if they have any."""
 
 
 def describe(job: Job) -> Plan:
@@ -71,6 +76,7 @@ def plan_of(session: Session, total_batches: int | None, events: list[Event]) ->
             for optimizer in session.run.engine.optimizers
         },
         notices=[event.text for event in events if isinstance(event, Notice)],
+        validation_sets=list(filter(None, session.validation_loaders)),
     )
 
 
@@ -89,6 +95,24 @@ def evaluate(
 ) -> dict[str, Any]:
     with trained_session(job, checkpoint, collectives, observer) as session:
         return Validation(session).run(switch_weights=False)
+
+
+def test(
+    job: Job, checkpoint: Checkpoint, collectives: Collectives, observer: Observer
+) -> dict[str, Any]:
+    with trained_session(job, checkpoint, collectives, observer) as session:
+        if not overrides(session.trial, Trial, "build_test_data_loader"):
+            raise UsageError(
+                "The trial has no test data. Define `build_test_data_loader` in it, as for "
+                "validation. The run need not be trained again."
+            )
+        loaders = build_loaders(session.trial.build_test_data_loader, session.run)
+        if not (metrics := Validation(session, loaders).measure(switch_weights=False)):
+            raise HarnessError(
+                "the test data gave no metrics. Is it empty, or smaller than a batch with "
+                "`drop_last`?"
+            )
+        return metrics
 
 
 def load_trial(

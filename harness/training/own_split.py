@@ -23,8 +23,13 @@ def whole_loader(build: Callable[[], Any], run: RunState) -> Any:
 
     Code that guards its split by `dist.is_initialized()` then gives what it gives on one rank.
     """
-    collectives, before = run.collectives, randomness.get_state()
-    built = build()
+    before = randomness.get_state()
+    return made_whole(build(), build, before, run)
+
+
+def made_whole(built: Any, build: Callable[[], Any], before: dict[str, Any], run: RunState) -> Any:
+    """As `whole_loader`, once `build` has returned `built` from the generators' state `before`."""
+    collectives = run.collectives
     may_be_split = any(collectives.allgather_object(collectives.group.was_asked_for_place))
     part = _as_ours(built) if may_be_split else None
     if part is None or not _differs_by_rank(part, collectives):

@@ -11,7 +11,7 @@ from harness.runs.store.encoding import Placeholder
 from harness.runs.store.transfer import Delivery, Sinks, placeholders_in
 
 State = dict[str, Any]
-_INHERITED = "engine", "reducers"
+_INHERITED = "engine", "reducers", "torchmetrics"
 
 
 class _WindowSum(NamedTuple):

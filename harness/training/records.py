@@ -14,6 +14,7 @@ from harness.errors import HarnessError
 from harness.runs import RunFolder
 from harness.runs.checkpoints import Checkpoint
 from harness.runs.metrics import MetricsLog
+from harness.runs.tested import RecordedTest, record_test
 from harness.training import state, threads
 from harness.training.session import Session
 
@@ -28,6 +29,7 @@ class Records:
         with randomness.preserved():
             self._store = self._folder.checkpoints(session.run.config) if self._is_chief else None
         self._log: MetricsLog | None = None
+        self._tested: dict[int, dict[str, Any]] = {}
         self.checkpoint: str | None = None
 
     @cached_property
@@ -65,6 +67,15 @@ class Records:
             self._log.append(kind, batches, session.context.current_train_epoch(), metrics)
             with randomness.preserved():
                 session.callbacks.call("on_metrics", kind, batches, metrics)
+
+    def log_test(self, metrics: dict[str, Any]) -> None:
+        """Of the weights as they are now, which no checkpoint need have."""
+        if self._is_chief:
+            self._folder.check_is_own()
+            batches = self._session.run.progress.batches
+            # A script may test on several sets, one after the other.
+            self._tested[batches] = self._tested.get(batches, {}) | metrics
+            record_test(self._folder.path, RecordedTest(self._tested[batches], batches, None, []))
 
     def save(self, metric: float | None) -> None:
         session, batches = self._session, self._session.run.progress.batches

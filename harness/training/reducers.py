@@ -10,13 +10,15 @@ from itertools import chain, zip_longest
 from operator import itemgetter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.collectives import Collectives
 from harness.errors import HarnessError
 from harness.optim import to_host
 from harness.runs.store.encoding import encode
 from harness.torch_internals import tree_map, tree_map_only
+from harness.torch_internals.metric_states import is_torchmetrics
+from harness.training.torch_metrics import Place, WrappedMetric
 
 State = list[list[dict[str, tuple[Any, bool]]]]
 """The flag sends a field of format 1 to the device. Later formats know where each tensor was."""
@@ -94,18 +96,27 @@ class _Entry:
 class Reducers:
     """All that a trial has wrapped."""
 
-    def __init__(self, collectives: Collectives) -> None:
-        self._collectives = collectives
+    def __init__(self, collectives: Collectives, tell: Callable[[str, str], None]) -> None:
+        self._collectives, self._tell = collectives, tell
         self._entries: list[_Entry] = []
+        self.torchmetrics: list[WrappedMetric] = []
 
-    def add(
-        self, reducer: Any, name: str | None, for_training: bool, for_validation: bool
-    ) -> MetricReducer:
-        if any(entry.reducer is reducer for entry in self._entries):
+    def add(self, reducer: Any, name: str | None, for_training: bool, for_validation: bool) -> Any:
+        known = [e.reducer for e in self._entries] + [each.root for each in self.torchmetrics]
+        if any(each is reducer for each in known):
             raise HarnessError("that reducer is wrapped already. Make one for each metric.")
+        if is_torchmetrics(reducer):
+            wrapped = WrappedMetric(reducer, name, for_training, for_validation, self._collectives)
+            self.torchmetrics.append(wrapped)
+            return reducer
         if not isinstance(reducer, MetricReducer):
-            if not callable(reducer):
-                raise HarnessError("`wrap_reducer` takes a function or a `MetricReducer`.")
+            if not callable(reducer) or _holds_metrics(reducer):
+                is_class = isinstance(reducer, type)
+                got = f"the class {reducer.__name__}" if is_class else f"a {type(reducer).__name__}"
+                raise HarnessError(
+                    "`wrap_reducer` takes a function, a `MetricReducer`, or a `Metric` or "
+                    f"`MetricCollection` of torchmetrics, but got {got}."
+                )
             reducer = FunctionReducer(reducer)
         reducer.reset()
         self._entries.append(_Entry(reducer, name, for_training, for_validation))
@@ -115,8 +126,23 @@ class Reducers:
         for entry in self._entries:
             entry.reducer.reset()
             entry.inherited = []
+        for each in self.torchmetrics:
+            each.reset()
 
     def reduce(self, for_training: bool) -> dict[str, Any]:
+        metrics = self._reduce_entries(for_training)
+        for each in self.torchmetrics:
+            is_chosen = each.for_training if for_training else each.for_validation
+            results = each.reduce(self._tell) if is_chosen else {}
+            if taken := [name for name in results if name in metrics]:
+                raise HarnessError(
+                    f"two reducers give the metric {taken[0]!r}. Give each a `name` of its own in "
+                    "`wrap_reducer`."
+                )
+            metrics |= results
+        return metrics
+
+    def _reduce_entries(self, for_training: bool) -> dict[str, Any]:
         chosen = [
             e for e in self._entries if (e.for_training if for_training else e.for_validation)
         ]
@@ -138,8 +164,13 @@ class Reducers:
             metrics.update(result if entry.name is None else {entry.name: result})
         return metrics
 
+    def note_share(self, place: Place, samples: int, total_samples: int) -> None:
+        """After the trial's work on a share or a piece."""
+        for each in self.torchmetrics:
+            each.note_share(place, samples, total_samples)
+
     @contextmanager
-    def at(self, place: tuple[int, int]) -> Iterator[None]:
+    def at(self, place: Place) -> Iterator[None]:
         """Around a piece of a batch, so that functions get their values in the data's order."""
         functions = [e.reducer for e in self._entries if isinstance(e.reducer, FunctionReducer)]
         for reducer in functions:
@@ -151,10 +182,13 @@ class Reducers:
     def snapshot(self) -> Callable[[], None]:
         """What brings the reducers back to where they are now."""
         kept = [(entry.reducer, copied(vars(entry.reducer))) for entry in self._entries]
+        others = [each.snapshot() for each in self.torchmetrics]
 
         def restore() -> None:
             for reducer, fields in kept:
                 reducer.__dict__ = fields
+            for put_back in others:
+                put_back()
 
         return restore
 
@@ -162,6 +196,7 @@ class Reducers:
     def discarding(self) -> Iterator[None]:
         """Let copies take whatever the reducers are told, which is about a repeated sample."""
         originals = [vars(entry.reducer) for entry in self._entries]
+        others = [each.snapshot() for each in self.torchmetrics]
         for entry, fields in zip(self._entries, originals, strict=True):
             entry.reducer.__dict__ = tree_map(_duplicate, fields)
         try:
@@ -169,6 +204,8 @@ class Reducers:
         finally:
             for entry, fields in zip(self._entries, originals, strict=True):
                 entry.reducer.__dict__ = fields
+            for put_back in others:
+                put_back()
 
     def state_dict(self) -> State:
         """What this rank's training reducers have collected since the last report."""
@@ -199,6 +236,13 @@ def copied(state: Any) -> Any:
     if type(state) is list:
         return list(map(copied, state) if len(state) <= _LONGEST_COPIED else state)
     return _duplicate(state)
+
+
+def _holds_metrics(value: Any) -> bool:
+    """Such as a `ModuleDict` of them, or their class, which would pass for a function."""
+    if isinstance(value, type):
+        return value.__module__.startswith("torchmetrics")
+    return isinstance(value, nn.Module) and any(map(is_torchmetrics, value.modules()))
 
 
 def _contribution(reducer: MetricReducer) -> tuple[Any, list[tuple[int, int]] | None]:

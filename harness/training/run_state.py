@@ -1,6 +1,7 @@
 """What a trial's context and the loop share."""
 
 import re
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -20,6 +21,7 @@ from harness.training.libraries import Libraries
 from harness.training.metrics import TrainingMetrics
 from harness.training.reducers import Reducers
 from harness.training.schedulers import WrappedScheduler
+from harness.training.torch_metrics import Place
 from harness.training.train_state import TrainState
 
 _NOTHING = nullcontext()
@@ -59,11 +61,14 @@ class RunState:
         self.progress = TrainState()
         self.initial_batch = 0
         self.training_metrics = TrainingMetrics(collectives)
-        self.reducers = Reducers(collectives)
+        self.reducers = Reducers(collectives, self.agreement.tell)
+        self._shares_seen = itertools.count()
         self.schedulers: list[WrappedScheduler] = []
         self.stop_requested = False
         self.samples: int | None = None
         """This rank's, in the batch that is being trained or validated."""
+        self.data_set: str | None = None
+        """The name of the one that is being evaluated, if the trial has named it."""
         self.first_batches: dict[str, int] = {}
         """By name, for each optimizer that was built after training began."""
         self.foreseen_lengths: set[int] = set()
@@ -106,8 +111,14 @@ class RunState:
         return self.samples == 0
 
     @contextmanager
-    def on_share(self, samples: int, total_samples: int) -> Iterator[LabelMeans]:
-        """Around the trial's work on a batch or piece. Without samples it counts for nothing."""
+    def on_share(
+        self, samples: int, total_samples: int, place: Place | None = None
+    ) -> Iterator[LabelMeans]:
+        """Around the trial's work on a batch, or on a piece at its `place`.
+
+        Without samples it counts for nothing.
+        """
+        place = place or (self.progress.batches, next(self._shares_seen))
         self.samples, means = samples, LabelMeans(samples)
         try:
             with (
@@ -116,6 +127,7 @@ class RunState:
                 _NOTHING if samples else self.reducers.discarding(),
             ):
                 yield means
+            self.reducers.note_share(place, samples, total_samples)
         except Exception as error:
             if memory.is_out_of_memory(error):
                 add_note(error, memory.ADVICE)

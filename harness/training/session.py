@@ -26,6 +26,7 @@ from harness.training.data.batches import has_arrays
 from harness.training.data.feed import make_feed
 from harness.training.data.lengths import Extent
 from harness.training.data.loader import DataLoader, DealingLoader, set_batch_sizes
+from harness.training.data_sets import Loaders, build_loaders
 from harness.training.held import HeldState
 from harness.training.own_split import whole_loader
 from harness.training.run_state import RunState
@@ -52,13 +53,14 @@ class Session:
         self.cleanup = ExitStack()
         self.cleanup.callback(set_batch_sizes, {})
         self.callbacks = Callbacks(context, trial.build_callbacks(), run)
-        self._feeds: dict[str, Feed] = {}
+        self._feeds: dict[tuple[str, str | None], Feed] = {}
         self.cleanup.callback(self._close_feeds)
         self.training_feed: Feed = AwaitedFeed()
-        loader = self.validation_loader = None
+        self.validation_loaders: Loaders = {}
+        loader = None
         if not self.is_script:
             loader = self._feed_from(whole_loader(self.build_training_loader, run))
-            self.validation_loader = whole_loader(trial.build_validation_data_loader, run)
+            self.validation_loaders = build_loaders(trial.build_validation_data_loader, run)
 
         run.engine.prepare()
         run.libraries.holders = [trial, *self.callbacks.by_name.values(), *context.models]
@@ -74,7 +76,8 @@ class Session:
         for model in context.models:
             randomness.initialise_lazily_from(shared, model)
         self.reseed_rank()
-        self.held = HeldState(run, trial, self.callbacks.by_name, loader, self.validation_loader)
+        as_built = self.validation_loaders.get(None, self.validation_loaders or None)
+        self.held = HeldState(run, trial, self.callbacks.by_name, loader, as_built)
 
     def change_data(self) -> None:
         """Train from now on with the loader that a script has just given."""
@@ -130,11 +133,11 @@ class Session:
         if (rank := self.run.collectives.rank) and not self.run.cuttings:  # Pieces have seeds.
             torch.manual_seed(randomness.derive(self.run.job.seed, rank, self.run.progress.batches))
 
-    def feed(self, loader: Any, purpose: str) -> Feed:
-        """It replaces an earlier one for that purpose."""
-        if earlier := self._feeds.pop(purpose, None):
+    def feed(self, loader: Any, purpose: str, name: str | None = None) -> Feed:
+        """It replaces an earlier one for that purpose, and the data set of that name."""
+        if earlier := self._feeds.pop((purpose, name), None):
             earlier.close()
-        feed = self._feeds[purpose] = make_feed(loader, self.feed_context(purpose))
+        feed = self._feeds[purpose, name] = make_feed(loader, self.feed_context(purpose))
         return feed
 
     def feed_context(self, purpose: str) -> FeedContext:
@@ -300,7 +303,8 @@ def make_trial(job: Job, context: TrialContext) -> Any:
     if job.is_script:
         raise UsageError(
             "entrypoint: a script has no trial that could be built by itself. To validate its "
-            "weights, run it with `initial_weights`, and call `context.validate` before its loop."
+            "weights, run it with `initial_weights`, and call `context.validate` before its loop. "
+            'To record a test result, call `context.validate(..., on="test")` in it.'
         )
     if not isinstance(job.config.entrypoint, str):
         raise UsageError("entrypoint: name the trial's class, as in `trial:MyTrial`.")

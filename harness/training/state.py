@@ -18,6 +18,7 @@ from harness.torch_internals import renamed_like
 from harness.training import shards
 from harness.training.rank_states import RankStates
 from harness.training.session import Session
+from harness.training.torch_metrics import restore_metrics
 from harness.training.weights import (
     encode_models,
     evaluation_weights,
@@ -151,6 +152,7 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
         run.engine.load_state_dict(optimizers, engines, ranks.are_same)
     for state in inherited:
         run.reducers.absorb(state["reducers"], is_own=ranks.are_same)
+    restore_metrics(run.reducers.torchmetrics, [each.get("torchmetrics", []) for each in inherited])
     _restore_own(session, own)
     if own.get("held"):
         session.held.load_state_dict(own["held"], ranks.fetch, bool(changes), ranks.are_same)
@@ -189,6 +191,7 @@ def _own_state(session: Session) -> Parts:
         "random": randomness.get_state(session.context.device),
         "stream": session.training_feed.state_dict(),
         "reducers": session.run.reducers.state_dict(),
+        "torchmetrics": [each.state_dict() for each in session.run.reducers.torchmetrics],
         "modes": [[m.training for m in model.modules()] for model in session.context.models],
         "buffers": _own_buffers(session),
     }

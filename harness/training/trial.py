@@ -27,8 +27,15 @@ class Trial(ABC):
         """Usually `harness.DataLoader(data, batch_size=context.get_per_slot_batch_size())`."""
 
     @abstractmethod
-    def build_validation_data_loader(self) -> Iterable[Any]:
-        """As for training. Each sample is evaluated exactly once."""
+    def build_validation_data_loader(self) -> Iterable[Any] | Mapping[str, Iterable[Any]]:
+        """As for training. Each sample is evaluated exactly once.
+
+        A dict of loaders names several sets, whose metrics become `name/metric`.
+        """
+
+    def build_test_data_loader(self) -> Iterable[Any] | Mapping[str, Iterable[Any]]:
+        """As for validation, but built and evaluated only by `harness evaluate --on test`."""
+        raise NotImplementedError
 
     @abstractmethod
     def train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> Tensor | Mapping[str, Any]:

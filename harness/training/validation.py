@@ -3,55 +3,94 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from harness import randomness
+from harness.errors import HarnessError, add_note
 from harness.training.buffers import OwnBuffers
 from harness.training.callbacks import overrides
 from harness.training.data.batches import Share
 from harness.training.data.feed import AsGiven, Feed
 from harness.training.data.loader import DataLoader, to_torch
-from harness.training.metrics import ValidationMetrics, held, plain
+from harness.training.data_sets import Loaders, mean_over_sets, qualified
+from harness.training.metrics import ValidationMetrics, check_reduced_names, held, plain
 from harness.training.micro_batches import MicroBatches
 from harness.training.session import Session
 from harness.training.trial import Trial
 from harness.training.weights import evaluation_weights
 
+_JUDGED_BY_MEAN = (
+    "searcher.metric is {metric!r}, which names no validation set, so the run is judged by its "
+    "mean over the sets. To judge it by one, set `searcher.metric: {example}`."
+)
+_NO_METRICS = (
+    "the data set {name!r} gave no metrics. Is it empty, smaller than a batch with `drop_last`, or "
+    "a generator that can be read only once?"
+)
+
+
+@dataclass
+class _DataSet:
+    """One loader, and what is kept from one pass over it to the next."""
+
+    name: str | None
+    loader: Any
+    feed: Feed | None = None
+    uses_collectives: bool | None = None
+
 
 class Validation:
-    """Evaluates a session's trial, as often as it is run."""
+    """Evaluates a session's trial, as often as it is run: by default, on its validation data."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, loaders: Loaders | None = None) -> None:
         self._session, self._run = session, session.run
-        self._uses_collectives: bool | None = None
         self._micro_batches = MicroBatches.of(session)
         self.buffers = OwnBuffers([])
-        self._feed: Feed | None = None
-        if self._micro_batches and overrides(session.trial, Trial, "evaluate_batch"):
-            # Data that cannot be cut is refused now, and not after hours of training.
-            session.feed(session.validation_loader, "validation")
+        self.change_data(loaders or session.validation_loaders)
 
-    def change_data(self, loader: Any) -> None:
-        self._session.validation_loader, self._feed, self._uses_collectives = loader, None, None
+    def change_data(self, loaders: Loaders) -> None:
+        self._sets = [_DataSet(name, loader) for name, loader in loaders.items()]
+        # Data that cannot be cut is refused now, and not after hours of training.
+        if self._is_by_batch and (self._micro_batches or None not in loaders):
+            for each in self._sets:
+                with self._on(each):
+                    self._feed_of(each)
 
     def run(self, switch_weights: bool = True) -> dict[str, Any]:
-        with self.evaluating(switch_weights):
-            by_batch = overrides(self._session.trial, Trial, "evaluate_batch")
-            metrics = self._by_batch() if by_batch else self._all_at_once()
-            metrics |= self._run.reducers.reduce(for_training=False)
-        return {name: plain(value) for name, value in metrics.items()}
+        """The metrics that the run is judged by."""
+        metrics, metric = self.measure(switch_weights), self._run.config.searcher.metric
+        names = [each.name for each in self._sets]
+        if metric not in metrics and (mean := mean_over_sets(metrics, names, metric)) is not None:
+            example = next(q for name in names if (q := qualified(name, metric)) in metrics)
+            text = _JUDGED_BY_MEAN.format(metric=metric, example=example)
+            self._run.agreement.tell("judged by mean", text)
+            metrics[metric] = mean
+        return metrics
 
-    def shares(self) -> Iterator[Share]:
-        """This rank's share of each batch. One without samples has a stand-in."""
-        session, run = self._session, self._run
-        self._feed = self._feed or session.feed(session.validation_loader, "validation")
-        for share in session.held.watching(self._feed.epoch(0), "validation"):
-            run.collectives.heartbeat.mark(run.progress.batches, "validation")
-            yield share
-            if run.job.test:
-                return
+    def measure(self, switch_weights: bool = True) -> dict[str, Any]:
+        """The metrics of each set in turn."""
+        run, metrics = self._run, {}
+        from_batches: list[ValidationMetrics] = []
+        with self.evaluating(switch_weights):
+            for each in self._sets:
+                with self._on(each):
+                    if self._is_by_batch:
+                        from_batches.append(self._by_batch(each))
+                        found = from_batches[-1].reduce(run.agreement.tell)
+                    else:
+                        found = self._all_at_once(each)
+                    found |= run.reducers.reduce(for_training=False)
+                    run.reducers.reset()
+                if each.name and not found:
+                    run.agreement.tell(
+                        ("no metrics", each.name), _NO_METRICS.format(name=each.name)
+                    )
+                metrics |= {qualified(each.name, name): plain(v) for name, v in found.items()}
+        check_reduced_names(from_batches)
+        return metrics
 
     @contextmanager
     def evaluating(self, switch_weights: bool = True) -> Iterator[None]:
@@ -101,48 +140,84 @@ class Validation:
             for module, was_training in modes:
                 module.training = was_training
 
-    def _by_batch(self) -> dict[str, Any]:
+    @property
+    def _is_by_batch(self) -> bool:
+        return overrides(self._session.trial, Trial, "evaluate_batch")
+
+    @contextmanager
+    def _on(self, data_set: _DataSet) -> Iterator[None]:
+        """Around the work on one set, which draws the random numbers that it would draw alone."""
+        run = self._run
+        run.data_set = data_set.name
+        try:
+            with randomness.preserved(run.collectives.device):
+                yield
+        except Exception as error:
+            where = f"This was in the data set {data_set.name!r}."
+            if data_set.name and type(error) is HarnessError:  # which is shown without its notes
+                error.args = (f"{error}\n{where}",)
+            elif data_set.name:
+                add_note(error, where)
+            raise
+        finally:
+            run.data_set = None
+
+    def _feed_of(self, data_set: _DataSet) -> Feed:
+        if data_set.feed is None:
+            data_set.feed = self._session.feed(data_set.loader, "validation", data_set.name)
+        return data_set.feed
+
+    def _shares(self, data_set: _DataSet) -> Iterator[Share]:
+        """This rank's share of each batch. One without samples has a stand-in."""
+        run, shares = self._run, self._feed_of(data_set).epoch(0)
+        for share in self._session.held.watching(shares, ("validation", data_set.name)):
+            run.collectives.heartbeat.mark(run.progress.batches, "validation")
+            yield share
+            if run.job.test:
+                return
+
+    def _by_batch(self, data_set: _DataSet) -> ValidationMetrics:
         session, run = self._session, self._run
         evaluate: Callable[..., Any] = session.trial.evaluate_batch
         takes_index = len(inspect.signature(evaluate).parameters) > 1
         metrics = ValidationMetrics(run.collectives, session.trial.evaluation_reducer())
         self._call("on_validation_epoch_start")
-        for index, share in enumerate(self.shares()):
+        for index, share in enumerate(self._shares(data_set)):
             if self._micro_batches:
                 call = (lambda batch, i=index: evaluate(batch, i)) if takes_index else evaluate
                 for piece in self._micro_batches.evaluate(share, index, call):
                     metrics.add_piece(index, piece)
                 continue
             with run.on_share(share.samples, share.total_samples) as means:
-                if share.samples or self._might_be_awaited():
+                if share.samples or self._might_be_awaited(data_set):
                     calls, batch = self._collectives_so_far(), session.to_device(share.data)
                     returned = evaluate(batch, index) if takes_index else evaluate(batch)
                     has_called = self._collectives_so_far() > calls
-                    self._uses_collectives = self._uses_collectives or has_called
+                    data_set.uses_collectives = data_set.uses_collectives or has_called
             if share.samples:
                 metrics.add(index, returned, means)
         if self._micro_batches:
             self._micro_batches.end_validation()
         self._call("on_validation_epoch_end", metrics.outputs)
-        return metrics.reduce(run.agreement.tell)
+        return metrics
 
-    def _might_be_awaited(self) -> bool:
+    def _might_be_awaited(self, data_set: _DataSet) -> bool:
         """A rank with no sample sits a batch out, unless `evaluate_batch` talks to other ranks."""
-        if self._uses_collectives is None:
+        if data_set.uses_collectives is None:
             return self._collectives_so_far() > 0
-        return self._uses_collectives
+        return data_set.uses_collectives
 
     def _collectives_so_far(self) -> int:
         return self._run.trial_collectives + self._run.libraries.collectives
 
-    def _all_at_once(self) -> dict[str, Any]:
+    def _all_at_once(self, data_set: _DataSet) -> dict[str, Any]:
         session, run = self._session, self._run
         metrics: dict[str, Any] = {}
         if run.collectives.rank == 0:
-            loader = session.validation_loader
+            loader = data_set.loader
             loader = loader.loader if isinstance(loader, AsGiven) else loader
             loader = to_torch(loader) if isinstance(loader, DataLoader) else loader
-            with run.collectives.group.alone(), session.held.loading("validation"):
+            with run.collectives.group.alone(), session.held.loading(("validation", data_set.name)):
                 returned = session.trial.evaluate_full_dataset(loader)
             metrics = held(returned, "evaluate_full_dataset")
         return run.collectives.broadcast_object({k: plain(v) for k, v in metrics.items()})

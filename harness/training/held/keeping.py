@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
@@ -102,7 +102,7 @@ class HeldState:
         self._loaded: State = {}
         self._fetch: Fetch = lambda wanted, into: []
         self._may_be_rebuilt = False
-        self._passes: Counter[str] = Counter()
+        self._passes: Counter[Hashable] = Counter()
         self._at_epoch_start: Entries = {}
         self._after_replay: Entries = {}
         self._length: int | None = None
@@ -208,14 +208,14 @@ class HeldState:
         self._after_replay = {}
         return shares
 
-    def watching(self, shares: Iterator[Share], purpose: str) -> Iterator[Share]:
+    def watching(self, shares: Iterator[Share], purpose: Hashable) -> Iterator[Share]:
         """The same shares. What loading the first one changes shows which values are caches."""
         with self.loading(purpose):
             first = list(islice(shares, 1))
         yield from chain(first, shares)
 
     @contextmanager
-    def loading(self, purpose: str) -> Iterator[None]:
+    def loading(self, purpose: Hashable) -> Iterator[None]:
         """Around the loading of samples. A cache shows in the first pass, its hits in the next."""
         self._passes[purpose] += 1
         if self._passes[purpose] > 2:
@@ -337,6 +337,10 @@ class HeldState:
             inner = (family.optimizer for family in families_in(each.family))
             parts = wrapped, each.optimizer, *inner, *each.live_parameters()
             found |= {f"{each.name}[{place}]": part for place, part in enumerate(parts)}
+        for number, metric in enumerate(self._run.reducers.torchmetrics):
+            found |= {
+                f"metric_{number}[{n}]": m for n, m in enumerate([metric.root, *metric.metrics])
+            }
         return found
 
     def _weights(self) -> dict[str, str]:
