@@ -333,9 +333,9 @@ class CheckpointStorage(Section):
 class CallbackSpec(Section):
     """A callback to build for each trial."""
 
-    callback: Annotated[str, _shaped(f"mlflow|{OBJECT_NAME.pattern}", "module:Class or mlflow")] = (
-        Field(description="`module:Class`, or `mlflow`.")
-    )
+    callback: Annotated[
+        str, _shaped(f"mlflow|wandb|{OBJECT_NAME.pattern}", "module:Class, mlflow or wandb")
+    ] = Field(description="`module:Class`, `mlflow` or `wandb`.")
     args: dict[str, Any] = Field(default={}, description="The constructor's arguments.")
 
 

@@ -25,7 +25,11 @@ Backend = Literal["horovod", "torch"]
 
 _DISTRIBUTION = "trial-harness"
 _BACKEND_NAMES = {"horovod": "Horovod", "torch": "torch.distributed"}
-_OPTIONAL = {"s3fs": "checkpoints on S3", "mlflow-skinny": "logging to MLflow"}
+_OPTIONAL = {
+    "s3fs": "checkpoints on S3",
+    "mlflow-skinny": "logging to MLflow",
+    "wandb": "logging to Weights & Biases",
+}
 _ALLREDUCE_TIMEOUT = 300.0
 _ENOUGH_SHARED_MEMORY = 1024**3
 

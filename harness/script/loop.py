@@ -23,6 +23,7 @@ from harness.script.schedules import ScriptSchedules
 from harness.script.variables import script_variables
 from harness.script.weights import WeightsSeen
 from harness.script.windows import Break, ScriptWindows
+from harness.training.array_metrics import tell_of_pictures
 from harness.training.context import TrialContext
 from harness.training.data.batches import Share
 from harness.training.data.replay import ReplayInterrupted
@@ -122,6 +123,7 @@ class ScriptLoop(EngineObserver):
         run.on_late_optimizer = self._on_late_optimizer
         run.engine.add_observer(self)
         self._resumption.read(loop.records.resumed_from)
+        run.media.is_catching_up = bool(self.pending)
         if not self.pending:
             loop.resume()
             for row in self._early_rows:
@@ -413,6 +415,7 @@ class ScriptLoop(EngineObserver):
         if self._batch and not self._batch.is_left:
             self._batch.metrics |= held(metrics, "log")
             return
+        tell_of_pictures(metrics, None, self.run.agreement.tell)
         row = {name: plain(value) for name, value in metrics.items()}
         if not self.has_begun:
             self._early_rows.append(row)
@@ -504,6 +507,7 @@ class ScriptLoop(EngineObserver):
         self.loop.resume()
         self._start_training()
         self._resumption.arrive(self.loop.session.held)
+        self.run.media.is_catching_up = False
 
     def _remember(self) -> dict[str, Any]:
         for refresh in self.before_saving:
@@ -524,7 +528,7 @@ class ScriptLoop(EngineObserver):
 
     def _finish(self) -> None:
         run = self.run
-        if self.has_begun:
+        if self.has_begun or (run.media.any_rank_has_some() and self.loop):
             if self._break:
                 self._break.is_last_call = True
             self.end_loop()

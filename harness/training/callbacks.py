@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from harness.training.context import TrialContext
     from harness.training.run_state import RunState
 
-_BUILT_IN = {"mlflow": "harness.training.mlflow:MLflow"}
+_BUILT_IN = {
+    "mlflow": "harness.training.mlflow:MLflow",
+    "wandb": "harness.training.wandb:WeightsAndBiases",
+}
 
 
 class Callback:

@@ -176,6 +176,17 @@ class TrialContext:
             optimizer.zero_grad()
         return result
 
+    def log_image(self, name: str, image: Any) -> None:
+        """Keep a tensor, an array, a PIL image or a matplotlib figure. A batch becomes a grid.
+
+        Any rank may call this. A name keeps one image at each step: the first in the data's order.
+        """
+        self._run.media.add_image(name, image)
+
+    def log_text(self, name: str, text: str) -> None:
+        """Keep a text, by the rules of `log_image`."""
+        self._run.media.add_text(name, text)
+
     def to_device(self, data: Any) -> Any:
         """Move tensors in any nesting, as is done for every batch."""
         return to_device(data, self.device)

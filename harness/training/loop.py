@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -80,11 +80,10 @@ class Loop:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        try:
-            with closing(self.records):
-                yield
-        finally:
-            self.session.callbacks.call("on_trial_shutdown")
+        with closing(self.records), ExitStack() as stack:
+            stack.callback(self.session.callbacks.call, "on_trial_shutdown")
+            stack.callback(self.records.finish)
+            yield
 
     def resume(self) -> None:
         self.records.resume()
@@ -253,6 +252,7 @@ class Loop:
         value = self.searcher_metric()
         self.records.log("validation", metrics)
         self.validation.end(metrics)
+        self.records.log_media()
         if session.is_script and searcher.metric not in metrics:
             return
         session.show_schedules(metrics)
@@ -332,6 +332,7 @@ class Loop:
 
     def outcome(self, ending: Ending) -> Outcome:
         progress = self.progress
+        self.records.log_media()
         outcome = Outcome(
             state=ending,
             batches=progress.batches,

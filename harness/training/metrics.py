@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from numbers import Number
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from harness.collectives import Collectives
 from harness.errors import HarnessError
+from harness.training import array_metrics
+from harness.training.array_metrics import ArraySeen, Tell
 from harness.training.label_means import LabelMeans
 from harness.training.reducers import Reducer
 
@@ -79,8 +81,8 @@ class _MetricPart(NamedTuple):
 class TrainingMetrics:
     """The batches since the last report. A metric need not be in every batch."""
 
-    def __init__(self, collectives: Collectives) -> None:
-        self._collectives = collectives
+    def __init__(self, collectives: Collectives, tell: Tell) -> None:
+        self._collectives, self._tell = collectives, tell
         self._own: list[list[Returned]] = []
         self.merged: list[_Row] = []
         self.latest_loss: Any = None
@@ -93,6 +95,7 @@ class TrainingMetrics:
     def add_pieces(self, pieces: list[Returned]) -> None:
         """This rank's, of one batch."""
         self._own.append(pieces)
+        array_metrics.tell_of_pictures(pieces[0].metrics, pieces[0].means.samples, self._tell)
         if (last := pieces[-1]).weight and last.loss_weight != 0:
             self.latest_loss = last.metrics.get("loss", self.latest_loss)
 
@@ -121,6 +124,8 @@ class _ValidatedShare(NamedTuple):
     labels_per_sample: list[float]
     suspects: list[str]
     """The metrics that may have been made from a cross entropy."""
+    arrays: dict[str, ArraySeen]
+    """The metrics that may be matrices."""
 
 
 class ValidationMetrics:
@@ -144,7 +149,9 @@ class ValidationMetrics:
         self.outputs.append(returned.metrics)
         self._means[index, returned.start] = returned.means
 
-    def reduce(self, tell: Callable[[str, str], None]) -> dict[str, Any]:
+    def reduce(self, tell: Tell) -> dict[str, Any]:
+        for metrics, means in zip(self.outputs, self._means.values(), strict=True):
+            array_metrics.tell_of_pictures(metrics, means.samples, tell)
         own = dict(
             zip(self._means, map(self._share, self.outputs, self._means.values()), strict=True)
         )
@@ -163,18 +170,40 @@ class ValidationMetrics:
                 else:
                     columns[name].append(_over_ranks(parts, math.nan))
         self.names = [name for shares in batches.values() for s in shares for name in s.parts]
-        return {name: self._reduced(name, column) for name, column in columns.items()}
+        reduced = {name: self._reduced(name, column) for name, column in columns.items()}
+        return reduced | self._matrices([*chain.from_iterable(batches.values())], reduced, tell)
+
+    def _matrices(
+        self, shares: list[_ValidatedShare], names: Iterable[str], tell: Tell
+    ) -> dict[str, np.ndarray]:
+        """The metrics that are reduced cell by cell. `shares` are every rank's."""
+        matrices = {}
+        for name in names:
+            seen = [share.arrays.get(name) for share in shares if name in share.parts]
+            if array_metrics.is_matrix(name, seen, way := self._way(name), tell):
+                own = list(self._own_matrices(name))
+                matrices[name] = array_metrics.reduce_matrix(own, way, self._collectives)
+        return matrices
+
+    def _own_matrices(self, name: str) -> Iterator[tuple[np.ndarray, float]]:
+        for metrics, means in zip(self.outputs, self._means.values(), strict=True):
+            if (value := metrics.get(name)) is not None:
+                weight = _weight_of(name, value) if isinstance(value, Weighted) else means.samples
+                if weight:
+                    yield _numbers(name, value), weight
 
     def _way(self, name: str) -> Reducer:
         return self._how.get(name, Reducer.AVG) if isinstance(self._how, Mapping) else self._how
 
     def _share(self, metrics: dict[str, Any], means: LabelMeans) -> _ValidatedShare:
-        parts, sizes, others = {}, {}, {}
+        parts, sizes, others, arrays = {}, {}, {}, {}
         for name, value in metrics.items():
             if value is None:
                 continue
             array, way = _numbers(name, value), self._way(name)
             number = _WITHIN_BATCH[way](array).item() if array.size else None
+            if array.ndim == 2 and not array_metrics.is_picture(name, value, means.samples):
+                arrays[name] = ArraySeen(array.shape, means.samples, array.sum() == means.samples)
             if isinstance(value, Weighted):
                 parts[name] = _MetricPart(number, _weight_of(name, value))
             elif isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
@@ -197,7 +226,7 @@ class ValidationMetrics:
             if not (counts_itself or len(returned) == len(means.found))
             or (_NAME_OF_A_LOSS.search(name) and value > least)
         ]
-        return _ValidatedShare(parts, sizes, means.labels_per_sample(), suspects)
+        return _ValidatedShare(parts, sizes, means.labels_per_sample(), suspects, arrays)
 
     def _reduced(self, name: str, column: list[tuple[float, float]]) -> Any:
         values, weights = map(np.array, zip(*column, strict=True))
@@ -324,7 +353,8 @@ def _numbers(name: str, value: Any) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise HarnessError(
             f"`evaluate_batch` returned {name!r} as a {type(value).__name__}, which cannot be "
-            "reduced. Return numbers or tensors, or use `context.wrap_reducer`."
+            "reduced. Return numbers or tensors, or use `context.wrap_reducer`. To keep a text or "
+            "a figure, call `context.log_text` or `context.log_image`."
         )
     return array
 

@@ -4,6 +4,7 @@ None of it moves the random generators: they stay equal on all ranks, and traini
 on when it was checkpointed.
 """
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from harness.runs.checkpoints import Checkpoint
 from harness.runs.metrics import MetricsLog
 from harness.runs.tested import RecordedTest, record_test
 from harness.training import state, threads
+from harness.training.media import Logged
 from harness.training.session import Session
 
 
@@ -77,9 +79,17 @@ class Records:
             self._tested[batches] = self._tested.get(batches, {}) | metrics
             record_test(self._folder.path, RecordedTest(self._tested[batches], batches, None, []))
 
+    def log_media(self) -> None:
+        """The images and texts that the ranks have logged since the last time."""
+        run = self._session.run
+        if run.media.any_rank_has_some():
+            rows = self._write_media(run.media.gather())
+            run.progress.metric_rows += run.collectives.broadcast_object(rows)
+
     def save(self, metric: float | None) -> None:
         session, batches = self._session, self._session.run.progress.batches
         session.run.collectives.heartbeat.mark(batches, "checkpoint")
+        self.log_media()
         with randomness.preserved(session.context.device):
             parts = state.capture(session)
             if parts and self._store and self._log:
@@ -96,15 +106,26 @@ class Records:
         best = self._store.best() if self._store else None
         return best[0] if best else None
 
-    def close(self) -> None:
-        """After a failure too, a checkpoint that is on its way should arrive."""
-        if self._log:
-            self._log.close()
+    def finish(self) -> None:
+        """After a failure too, keep rank 0's last images, and a checkpoint that is on its way."""
+        with suppress(HarnessError):  # such as the full disk that has ended the run
+            self._session.run.media.hand_over(self._write_media)
         if self._store:
             try:
                 self._store.wait()
             except HarnessError as error:
                 self._session.run.notify(str(error))
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+    def _write_media(self, logged: list[Logged]) -> int:
+        """Returns the number of new rows."""
+        if not (log := self._log):
+            return 0
+        log.tensorboard = self._session.run.logs_to_tensorboard
+        return sum(log.append_media(each.media, each.epoch, each.content) for each in logged)
 
     def _note_stored(self, location: str) -> None:
         self._folder.update(checkpoint=location)

@@ -50,6 +50,7 @@ class Reporter:
             row["loss_scale"] = scaler.get_scale()
         if (cutting := run.cuttings.get("training")) and cutting.size and not cutting.is_fixed:
             row["micro_batch_size"] = cutting.size
+        self._records.log_media()
         self._records.log("training", row)
         run.agreement.poll()  # A callback may just have asked to stop.
         self._show_progress()

@@ -18,6 +18,7 @@ from harness.training import memory
 from harness.training.data.cutting import Cutting
 from harness.training.label_means import LabelMeans
 from harness.training.libraries import Libraries
+from harness.training.media import MediaQueue
 from harness.training.metrics import TrainingMetrics
 from harness.training.reducers import Reducers
 from harness.training.schedulers import WrappedScheduler
@@ -60,9 +61,10 @@ class RunState:
         self.cpu_threads: int | list[int] | None = None
         self.progress = TrainState()
         self.initial_batch = 0
-        self.training_metrics = TrainingMetrics(collectives)
         self.reducers = Reducers(collectives, self.agreement.tell)
         self._shares_seen = itertools.count()
+        self.training_metrics = TrainingMetrics(collectives, self.agreement.tell)
+        self.media = MediaQueue(collectives, self.agreement, self.engine, self.progress)
         self.schedulers: list[WrappedScheduler] = []
         self.stop_requested = False
         self.samples: int | None = None
@@ -123,6 +125,7 @@ class RunState:
         try:
             with (
                 self.libraries.on_share(samples),
+                self.media.on_share(samples, place),
                 means.watching() if self.collectives.size > 1 or self.cuttings else _NOTHING,
                 _NOTHING if samples else self.reducers.discarding(),
             ):

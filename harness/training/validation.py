@@ -10,6 +10,7 @@ import torch
 
 from harness import randomness
 from harness.errors import HarnessError, add_note
+from harness.training.array_metrics import tell_of_pictures
 from harness.training.buffers import OwnBuffers
 from harness.training.callbacks import overrides
 from harness.training.data.batches import Share
@@ -100,7 +101,7 @@ class Validation:
         run.engine.check(run.progress.batches)
         self.buffers = OwnBuffers(session.context.models)
         run.engine.equalize_buffers()  # All evaluate rank 0's model, which checkpoints hold.
-        with self._in_evaluation_mode(switch_weights):
+        with self._in_evaluation_mode(switch_weights), run.media.under("validation"):
             reducers.reset()
             self._call("on_validation_start")
             yield
@@ -108,7 +109,8 @@ class Validation:
 
     def end(self, metrics: dict[str, Any]) -> None:
         """Go back to training. Until then, callbacks may read what was added up in buffers."""
-        self._call("on_validation_end", metrics)
+        with self._run.media.under("validation"):
+            self._call("on_validation_end", metrics)
         self.buffers.put_back()
 
     def _call(self, hook: str, *args: Any) -> None:
@@ -149,8 +151,9 @@ class Validation:
         """Around the work on one set, which draws the random numbers that it would draw alone."""
         run = self._run
         run.data_set = data_set.name
+        prefix = f"validation/{data_set.name}" if data_set.name else "validation"
         try:
-            with randomness.preserved(run.collectives.device):
+            with randomness.preserved(run.collectives.device), run.media.under(prefix):
                 yield
         except Exception as error:
             where = f"This was in the data set {data_set.name!r}."
@@ -220,4 +223,5 @@ class Validation:
             with run.collectives.group.alone(), session.held.loading(("validation", data_set.name)):
                 returned = session.trial.evaluate_full_dataset(loader)
             metrics = held(returned, "evaluate_full_dataset")
+            tell_of_pictures(metrics, None, run.agreement.tell)
         return run.collectives.broadcast_object({k: plain(v) for k, v in metrics.items()})

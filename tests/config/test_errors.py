@@ -29,7 +29,7 @@ from harness.config import Problem
         ("distributed: {hosts: [node1]}", "distributed.hosts.0: expected host:slots, such as node1:4, not 'node1'"),
         ("data: {3: a}", "data.3: a name here must be text; put it in quotes"),
         ("environment: {environment_variables: [A]}", "environment.environment_variables.0: expected NAME=value, not 'A'"),
-        ("callbacks: {a: {callback: wandb}}", "callbacks.a.callback: expected module:Class or mlflow, not 'wandb'"),
+        ("callbacks: {a: {callback: comet}}", "callbacks.a.callback: expected module:Class, mlflow or wandb, not 'comet'"),
         ("searcher: {metric: loss}", "searcher.max_length: required, as in max_length: {epochs: 10}"),
         ("searcher: {max_lenght: {epochs: 1}}", "searcher.max_lenght: unknown key; did you mean 'max_length'?"),
         ("searcher: {max_length: 5}", "searcher.max_length: give a unit, as in {epochs: 5} or {batches: 5}"),
