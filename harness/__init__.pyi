@@ -1,6 +1,7 @@
 from . import errors as errors
 from .api.evaluating import evaluate as evaluate
 from .api.loading import load_trial as load_trial
+from .api.predicting import predict as predict
 from .api.running import run as run
 from .errors import HarnessError as HarnessError
 from .errors import InvalidHP as InvalidHP

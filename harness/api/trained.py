@@ -16,7 +16,7 @@ from harness.determined.detection import memo_of
 from harness.errors import UsageError
 from harness.experiment.preflight import preflight
 from harness.experiment.project import Project
-from harness.job import Job
+from harness.job import Job, Notice
 from harness.launch.ranks import Placement
 from harness.launch.trial import CheckpointWork, launch_on_checkpoint, warm_up
 from harness.runs.checkpoints import Checkpoint
@@ -31,8 +31,19 @@ def use_checkpoint(
     project: Folder,
     trial: Callable[..., Any] | None,
     overrides: Sequence[str],
+    on_event: Callable[[Any], None] = lambda event: None,
 ) -> Any:
-    """What `work` returns on rank 0. `location` is how the user named the checkpoint."""
+    """What `work` returns on rank 0. `location` is how the user named the checkpoint.
+
+    Notices become warnings, and the other events go to `on_event`.
+    """
+
+    def observe(event: Any) -> None:
+        if isinstance(event, Notice):
+            warnings.warn(event.text, stacklevel=1)
+        else:
+            on_event(event)
+
     experiment = _experiment_of(checkpoint, overrides, project_folder(project))
     opened, trial = _project_of(checkpoint, experiment, trial)
     if trial is None and experiment.config.entrypoint is None:
@@ -46,11 +57,7 @@ def use_checkpoint(
         seed = checkpoint.info["seed"]
         job = Job(experiment.config, experiment.project, Path(scratch), seed, trial=trial)
         placement = Placement.from_config(job.config)
-        return launch_on_checkpoint(job, checkpoint.location, placement, work, _warn)
-
-
-def _warn(text: str) -> None:
-    warnings.warn(text, stacklevel=1)
+        return launch_on_checkpoint(job, checkpoint.location, placement, work, observe)
 
 
 def _experiment_of(

@@ -20,6 +20,7 @@ COMMANDS = {
     "verify": "verify",
     "run": "run",
     "evaluate": "run",
+    "predict": "predict",
     "ls": "runs",
     "show": "runs",
     "compare": "runs",

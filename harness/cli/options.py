@@ -20,3 +20,4 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text
 Best = Annotated[
     bool, typer.Option("--best", help="Take the run's best checkpoint, not its latest.")
 ]
+Force = Annotated[bool, typer.Option("--force", help="Replace OUTPUT if it exists.")]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from harness.cli.options import AsJson, Best
+from harness.cli.options import AsJson, Best, Force
 from harness.errors import UsageError
 
 DEFAULT_FOLDER = Path("runs")
@@ -98,16 +98,24 @@ def export(
     raw: Annotated[
         bool, typer.Option("--raw", help="Take the weights being trained, not their average.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace OUTPUT if it exists.")] = False,
+    trainable: Annotated[
+        bool, typer.Option("--trainable", help="Take only what the run has trained or changed.")
+    ] = False,
+    force: Force = False,
 ) -> None:
     """Write a checkpoint's weights as a plain file that needs no harness."""
-    if output.exists() and not force:
-        raise UsageError(f"{output} exists. Choose another name, or replace it with --force.")
+    from harness.runs.files import require_free
+
+    require_free(output, force)
     from harness.runs.checkpoints import export_weights, open_checkpoint
 
-    checkpoint = open_checkpoint(source, best=best, notify=partial(typer.echo, err=True))
-    models = export_weights(checkpoint, output, model=model, averaged=not raw)
-    what = "the weights" if len(models) == 1 else f"the weights of {len(models)} models"
+    notify = partial(typer.echo, err=True)
+    checkpoint = open_checkpoint(source, best=best, notify=notify)
+    models = export_weights(
+        checkpoint, output, model=model, averaged=not raw, trainable=trainable, notify=notify
+    )
+    what = "the trained weights" if trainable else "the weights"
+    what += "" if len(models) == 1 else f" of {len(models)} models"
     _print(f"Wrote {what} of {checkpoint.location} to {output}")
 
 

@@ -47,6 +47,11 @@ class _Adapted(Trial):
 
     def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext) -> None:
         self.original, self.context = trial, context
+        # Determined has neither of these, but a project may add them for `harness predict`.
+        if predict := getattr(trial, "predict_batch", None):
+            vars(self)["predict_batch"] = predict
+        if build := getattr(trial, "build_prediction_data_loader", None):
+            vars(self)["build_prediction_data_loader"] = lambda: data.for_prediction(build())
 
     def build_callbacks(self) -> Mapping[str, Callback]:
         callbacks = dict(self.original.build_callbacks())

@@ -59,6 +59,11 @@ def for_validation(loader: Any, context: PyTorchTrialContext, *, is_sharded: boo
     return AsGiven(loader) if _is_as_given(loader, context) else _described(loader)
 
 
+def for_prediction(loader: Any) -> Any:
+    """Its batches are cut among the ranks, since dealing them out would change their order."""
+    return native.from_torch(loader) if isinstance(loader, DataLoader) else loader
+
+
 def _builds_its_own(loader: Any) -> bool:
     method = getattr(type(loader), "get_data_loader", None)
     return isinstance(loader, DataLoader) and method is not DataLoader.get_data_loader

@@ -96,14 +96,9 @@ def launch_on_checkpoint(
     location: str,
     placement: Placement,
     work: CheckpointWork,
-    notify: Callable[[str], None],
+    on_event: Callable[[Any], None],
 ) -> Any:
     """What `work` returns on rank 0, or on this rank under an external launch."""
-
-    def on_event(event: Event) -> None:
-        if isinstance(event, Notice):
-            notify(event.text)
-
     on_rank = partial(_on_checkpoint, job, location, work)
     return launch_job(job, placement, on_rank, on_event=on_event)[0]
 

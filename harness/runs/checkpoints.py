@@ -25,6 +25,7 @@ from harness.runs.store.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoin
 from harness.runs.store.store import CheckpointStore
 from harness.runs.store.tensor_file import stream_tensors
 from harness.runs.summary import SEARCH_FILE, read_search
+from harness.runs.trainable import StateDict, leaving_out, left_out_of, require_any, trained_parts
 
 __all__ = [
     "Checkpoint",
@@ -35,7 +36,6 @@ __all__ = [
     "open_checkpoint",
 ]
 
-StateDict = dict[str, Any]
 SAFETENSORS_SUFFIX = ".safetensors"
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
@@ -93,12 +93,20 @@ def load_weights(
 
 
 def export_weights(
-    checkpoint: Checkpoint, output: Path, *, model: int | None = None, averaged: bool = True
+    checkpoint: Checkpoint,
+    output: Path,
+    *,
+    model: int | None = None,
+    averaged: bool = True,
+    trainable: bool = False,
+    notify: Notify = warnings.warn,
 ) -> list[StateDict]:
     """Write the weights of every model, or of one, in the format that `output`'s suffix names."""
     if output.suffix not in (SAFETENSORS_SUFFIX, *TORCH_SUFFIXES):
         raise UsageError(f"Cannot tell which format {output} is: end it in .safetensors or .pt.")
     models = _evaluation_weights(checkpoint) if averaged else checkpoint.load("models")
+    if trainable:
+        models = trained_parts(checkpoint, models, notify)
     if model is not None:
         if not 0 <= model < len(models):
             raise UsageError(
@@ -106,6 +114,8 @@ def export_weights(
                 "numbered from 0 in the order of the trial's wrap_model calls."
             )
         models = [models[model]]
+    if trainable:
+        require_any(models, checkpoint)
     with writing(output), replacing(output) as file:
         if output.suffix == SAFETENSORS_SUFFIX:
             file.writelines(_as_safetensors(models))
@@ -129,7 +139,10 @@ def _as_safetensors(models: list[StateDict]) -> Iterator[bytes | memoryview]:
             # A tied weight is written under each of its names, so that strict loading works.
             tensors[key if len(models) == 1 else f"{index}.{key}"] = value
     codes = {dtype: _code_of(dtype) for dtype in {each.dtype for each in tensors.values()}}
-    return stream_tensors(tensors, codes, {"format": "pt", "models": str(len(models))})
+    metadata = {"format": "pt", "models": str(len(models))}
+    if any(left_out := [left_out_of(state) for state in models]):
+        metadata["left_out"] = json.dumps(left_out)
+    return stream_tensors(tensors, codes, metadata)
 
 
 def _code_of(dtype: torch.dtype) -> str:
@@ -147,14 +160,17 @@ def _header_of(content: bytes) -> Any:
 
 def _read_safetensors(content: bytes) -> list[StateDict]:
     tensors = safetensors.torch.load(content)
-    count = (_header_of(content).get("__metadata__") or {}).get("models", "1")
-    if count == "1" or not count.isdigit():
-        return [tensors]
-    models: list[StateDict] = [{} for _ in range(int(count))]
-    for name, tensor in tensors.items():
-        index, _, key = name.partition(".")
-        models[int(index)][key] = tensor
-    return models
+    metadata = _header_of(content).get("__metadata__") or {}
+    models: list[StateDict] = [tensors]
+    if (count := metadata.get("models", "1")) != "1" and count.isdigit():
+        models = [{} for _ in range(int(count))]
+        for name, tensor in tensors.items():
+            index, _, key = name.partition(".")
+            models[int(index)][key] = tensor
+    if "left_out" not in metadata:
+        return models
+    left_out = json.loads(metadata["left_out"])
+    return [leaving_out(state, dict(each)) for state, each in zip(models, left_out, strict=True)]
 
 
 def _read_torch(file: BinaryIO) -> list[StateDict]:

@@ -115,10 +115,26 @@ def write_file(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def require_free(path: Path, force: bool) -> None:
+    """Refuse an output that exists, unless `force`, and one that could not be a file."""
+    if len(path.parts) > 1 and path.parts[0].endswith(":"):
+        raise UsageError(f"The output must be a file on this machine, not a {path.parts[0]}// URL.")
+    try:
+        path.lstat()  # From Python 3.14 on, `exists` hides every error.
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise UsageError(f"Cannot use {path}: {reason(error)}.") from None
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Give the name of a file.")
+    if not force:
+        raise UsageError(f"{path} exists. Choose another name, or replace it with --force.")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is complete."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:

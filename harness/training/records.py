@@ -52,6 +52,7 @@ class Records:
             state.restore(session, latest)
         else:
             session.load_initial_weights()
+            session.initial_weights.record()
         if self._is_chief:
             if self._folder.exists() and session.run.cpu_threads:
                 self._folder.update(**{threads.RECORDED_AS: session.run.cpu_threads})

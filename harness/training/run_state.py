@@ -120,7 +120,7 @@ class RunState:
 
         Without samples it counts for nothing.
         """
-        place = place or (self.progress.batches, next(self._shares_seen))
+        in_order = place or (self.progress.batches, next(self._shares_seen))
         self.samples, means = samples, LabelMeans(samples)
         try:
             with (
@@ -130,7 +130,7 @@ class RunState:
                 _NOTHING if samples else self.reducers.discarding(),
             ):
                 yield means
-            self.reducers.note_share(place, samples, total_samples)
+            self.reducers.note_share(in_order, samples, total_samples)
         except Exception as error:
             if memory.is_out_of_memory(error):
                 add_note(error, memory.ADVICE)

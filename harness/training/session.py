@@ -16,9 +16,6 @@ from harness.errors import HarnessError, UsageError
 from harness.job import Job, Observer
 from harness.optim import Engine, EngineObserver, ManagedOptimizer
 from harness.project import enter_project, import_object
-from harness.runs.checkpoints import load_weights
-from harness.runs.store.encoding import encode
-from harness.runs.store.transfer import Delivery
 from harness.training.callbacks import Callbacks, overrides
 from harness.training.context import SHARDED_MODEL, TrialContext, naming_recipe_errors
 from harness.training.data.base import Feed, FeedContext
@@ -28,12 +25,12 @@ from harness.training.data.lengths import Extent
 from harness.training.data.loader import DataLoader, DealingLoader, set_batch_sizes
 from harness.training.data_sets import Loaders, build_loaders
 from harness.training.held import HeldState
+from harness.training.initial_weights import InitialWeights
 from harness.training.own_split import whole_loader
 from harness.training.run_state import RunState
 from harness.training.script_trial import AwaitedFeed, ScriptTrial
 from harness.training.threads import settled_threads
 from harness.training.trial import Trial
-from harness.training.weights import receive_models
 
 
 def _has_grad(parameter: Tensor) -> bool:
@@ -50,6 +47,7 @@ class Session:
             _check(trial, context)
         self.run, self.context = run, context
         self.trial: Trial = trial
+        self.initial_weights = InitialWeights(run)
         self.cleanup = ExitStack()
         self.cleanup.callback(set_batch_sizes, {})
         self.callbacks = Callbacks(context, trial.build_callbacks(), run)
@@ -96,13 +94,8 @@ class Session:
         return self.trial.get_batch_length if is_own else None
 
     def load_initial_weights(self) -> None:
-        """Rank 0 reads them, so that no file system need be shared."""
         if location := self.run.config.initial_weights:
-            collectives = self.run.collectives
-            with randomness.preserved():
-                states = [] if collectives.rank else load_weights(location, self.run.notify)
-            source = None if collectives.rank else encode(states, "initial_weights")
-            receive_models(self.context.models, Delivery(collectives, source), location)
+            self.initial_weights.load(location)
 
     def begin_epoch(self) -> None:
         progress = self.run.progress

@@ -14,6 +14,7 @@ from harness.runs.checkpoints import Checkpoint
 from harness.runs.files import differences
 from harness.runs.store.encoding import Snapshot, encode
 from harness.runs.store.transfer import SMALL_BYTES, Collection, Delivery, placeholders_in
+from harness.runs.trainable import INITIAL_DIGESTS
 from harness.torch_internals import renamed_like
 from harness.training import shards
 from harness.training.rank_states import RankStates
@@ -102,6 +103,7 @@ def capture(session: Session) -> dict[str, Snapshot] | None:
         "first_batches": run.first_batches,
         "piece_sizes": {purpose: (c.size, c.is_fixed) for purpose, c in run.cuttings.items()},
         "unreported": run.training_metrics.merged,
+        INITIAL_DIGESTS: session.initial_weights.digests,
         **session.held.hyperparameters.state_dict(),
     }
     plain = {"optimizers": shared, "trial": extra, "loop": loop}
@@ -134,6 +136,7 @@ def restore(session: Session, checkpoint: Checkpoint | None) -> None:
     session.callbacks.call("on_checkpoint_load_start", part("trial").receive())
     loop = part("loop").receive()
     run.first_batches = loop.get("first_batches", {})  # for optimizers that the trial builds again
+    session.initial_weights.digests = loop.get(INITIAL_DIGESTS)
     session.trial.load_state_dict(own.pop("trial"))
     receive_models(context.models, models := part("models"), location, advice)
     loose = part("parameters")

@@ -53,6 +53,14 @@ class Trial(ABC):
         """How the batches' validation metrics are reduced: one way for all, or by name."""
         return Reducer.AVG
 
+    def build_prediction_data_loader(self) -> Iterable[Any]:
+        """The data of `harness predict`, which ignores `shuffle` and `drop_last`."""
+        raise NotImplementedError
+
+    def predict_batch(self, batch: Any) -> Any:
+        """Tensors, arrays or lists with an entry for each sample, nested in any way."""
+        raise NotImplementedError
+
     def build_callbacks(self) -> Mapping[str, Callback]:
         return {}
 

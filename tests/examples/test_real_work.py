@@ -1,4 +1,4 @@
-"""The examples of real work, at a tiny size on two ranks. Two of them download from the Hub."""
+"""The examples of real work, at a tiny size on two ranks. Three of them download from the Hub."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+from harness.runs.checkpoints import export_weights, open_checkpoint
 from harness.training.data.batches import digest
 from tests.examples.projects import EXAMPLES, job
 from tests.jobs import run_jobs
@@ -71,6 +72,18 @@ def gpt2(folder, *overrides):
     )
 
 
+def lora(folder):
+    return tiny(
+        "finetune_lora",
+        f"hyperparameters.model={folder}",
+        f"data={{max_words: 16, training_sentences: {SENTENCES}, validation_sentences: 5}}",
+        "optimizers.main={recipe: torch.SGD, args: {lr: 1.0}}",
+        "hyperparameters.global_batch_size=11",
+        "searcher.max_length={epochs: 2}",
+        make=with_text,
+    )
+
+
 def multitask(combine):
     return tiny(
         "multitask", f"optimizers.main.combine={combine}", "searcher.max_length={batches: 40}"
@@ -96,7 +109,12 @@ def gan_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(narrow_gpt2, gan_folder):
+def lora_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lora")
+
+
+@pytest.fixture(scope="module")
+def results(narrow_gpt2, gan_folder, lora_folder):
     """Rank 0's result of each job."""
     one_plain_step = [
         "optimizers.main={recipe: torch.SGD, args: {lr: 1.0}}",
@@ -107,6 +125,7 @@ def results(narrow_gpt2, gan_folder):
         "resnet, unfrozen": resnet(epochs=2),
         "gpt2": gpt2(narrow_gpt2),
         "gpt2, one step": gpt2(narrow_gpt2, *one_plain_step),
+        "lora": (*lora(narrow_gpt2), lora_folder),
         "keypoints": tiny(
             "keypoints",
             "data={training_images: 3, validation_images: 3}",
@@ -154,6 +173,35 @@ def test_gpt2_steps_on_the_mean_over_all_tokens_of_a_window(results, narrow_gpt2
     model(**batch, labels=labels).loss.backward()
     torch.optim.SGD(model.parameters(), lr=1.0).step()
     torch.testing.assert_close(trained, model.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_lora_ends_in_a_folder_that_from_pretrained_loads(results, narrow_gpt2, lora_folder):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    sentences, trained = results["lora"].found.detail
+    tokenizer = AutoTokenizer.from_pretrained(lora_folder / "adapter")
+    batch = tokenizer(sentences, padding=True, return_tensors="pt")
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_pretrained(narrow_gpt2)
+    config = LoraConfig(r=8, lora_alpha=16, target_modules=["c_attn"], fan_in_fan_out=True)
+    model = get_peft_model(base, config).eval()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    untrained = model(**batch).logits
+    for _ in range(2):
+        model(**batch, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    loaded = AutoModelForCausalLM.from_pretrained(lora_folder / "adapter")(**batch).logits
+    torch.testing.assert_close(loaded, model(**batch).logits, rtol=0, atol=1e-5)
+    assert (loaded - untrained).abs().max() > 1e-3
+
+    checkpoint, file = open_checkpoint(lora_folder), lora_folder / "trained.pt"
+    export_weights(checkpoint, file, trainable=True)
+    assert set(torch.load(file)) == {name for name in trained if "lora_" in name}
 
 
 def test_keypoint_rcnn_trains_all_but_its_backbone(results):

@@ -54,9 +54,7 @@ def test_a_warning_of_ours_comes_without_its_source_line(tmp_path):
 )
 def test_a_name_that_is_too_long(words):
     result = command(*words)
-    # From Python 3.14 on `Path.exists` does not raise, so an export fails only as it writes.
-    code = 1 if words[0] == "export" and sys.version_info >= (3, 14) else 2
-    assert result.code == code and ("too long" in result.text or "does not exist" in result.text)
+    assert result.code == 2 and ("too long" in result.text or "does not exist" in result.text)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Predicts with a trained trial, and joins the outputs or streams them into a file."""
