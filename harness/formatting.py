@@ -41,6 +41,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{ending}"
 
 
+def trial_name(number: int) -> str:
+    """As a search shows a trial, and names its folder."""
+    return f"{number:04}"
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"

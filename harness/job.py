@@ -92,6 +92,8 @@ Event = Started | Progress | Validated | Notice
 Observer = Callable[[Event], bool | None]
 Ending = Literal["completed", "stopped", "interrupted"]
 """`stopped` is an early end by choice; `interrupted` is by a signal, and can be resumed."""
+ASKED_TO_STOP = "the trial asked to stop"
+"""One `stop_reason`. Whoever decides on a stop puts the reason in the run's record, beforehand."""
 
 
 @dataclass(frozen=True)

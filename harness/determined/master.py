@@ -20,7 +20,7 @@ from harness.determined.origin import Origin
 from harness.determined.script_store import ScriptStore
 from harness.determined.translation import Translation
 from harness.errors import HarnessError, InvalidHP
-from harness.job import Ending, Outcome, Progress, Started, Validated
+from harness.job import ASKED_TO_STOP, Ending, Outcome, Progress, Started, Validated
 from harness.runs import RunFolder
 from harness.runs.files import to_strict_json
 from harness.runs.metrics import MetricsLog, read_metrics
@@ -358,6 +358,8 @@ class Master:
         ending, metrics = self._stop.ending, next(reversed(self._validations.values()), {})
         if ending != "interrupted":
             self._store.prune()
+        if self._stop.by_script and not self._stop.by_searcher:
+            self._folder.update(stop_reason=ASKED_TO_STOP)
         if ending != "interrupted" and not self._stop.rejection:
             done = {"state": ending, "settings": self._settings}
             self._folder.update(script_ending=done, batches=self._steps, metrics=metrics)

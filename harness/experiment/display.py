@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import monotonic
@@ -15,11 +15,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from harness.experiment.result import TrialResult
-from harness.formatting import brief, count, duration, pairs, printable
+from harness.formatting import brief, count, duration, pairs, printable, trial_name
 from harness.job import Event, Notice, Progress, Started, Validated
 
-STATE_STYLES = {"completed": "green", "failed": "red", "invalid": "yellow", "interrupted": "yellow"}
 _BACKENDS = {"horovod": "over Horovod", "torch": "over torch.distributed"}
 _SECONDS_BETWEEN_LINES = (10, 300)
 
@@ -127,24 +125,9 @@ class Display:
         for line in lines:
             self.say(line)
 
-    def trial_ended(self, trial: TrialResult, searched: Mapping[str, Any]) -> None:
+    def trial_ended(self, number: int) -> None:
         with self._lock:
-            self._running.pop(trial.number, None)
-        outcome = [count(trial.batches, "batch")] if trial.batches else []
-        if trial.score is not None:
-            outcome.append(pairs({self._metric: trial.score}))
-        line = Text(f"trial {trial.number:<3} ")
-        line.append(f"{trial.state:<11}", STATE_STYLES.get(trial.state, ""))
-        line.append("  " + "  ".join(outcome))
-        line.append(f"  {pairs(searched)}" if outcome else pairs(searched), "dim")
-        if self._draws_bars:
-            line.truncate(self.console.width, overflow="ellipsis")
-        self.console.print(line, soft_wrap=True)
-        if trial.error:
-            # One traceback is enough: the others are in their trials' folders.
-            lines = trial.error.strip().splitlines()
-            whole = trial.state == "failed" and self._is_first_time("a traceback")
-            self.say("\n".join(f"  {line}" for line in (lines if whole else lines[-1:])), "dim")
+            self._running.pop(number, None)
 
     def _is_first_time(self, text: str) -> bool:
         with self._lock:
@@ -187,7 +170,7 @@ class Display:
         for number, trial in self._running.items():
             if trial.progress and now - trial.batches.began >= shortest:
                 self._last_line = now
-                parts = [f"trial {number:<3}" if self._search else ""]
+                parts = [f"trial {trial_name(number)}" if self._search else ""]
                 parts += [f"batch {trial.batches.fraction()}", trial.figures(all_of_them=True)]
                 lines.append("  ".join(filter(None, [*parts, trial.batches.time_left()])))
         return lines
@@ -207,8 +190,7 @@ class Display:
         rows = Table.grid(*(Column(no_wrap=True) for _ in range(3)), Column(), padding=(0, 2))
         for number, trial in sorted(self._running.items()):
             figures = Text(trial.figures(all_of_them=False), no_wrap=True, overflow="ellipsis")
-            rows.add_row(
-                f"trial {number}", trial.batches.bar(12), trial.batches.fraction(), figures
-            )
+            name, meter = f"trial {trial_name(number)}", trial.batches
+            rows.add_row(name, meter.bar(12), meter.fraction(), figures)
         rows.add_row("search", search.bar(12), search.fraction(), brief(search.time_left()))
         return rows

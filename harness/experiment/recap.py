@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 from rich.text import Text
 
-from harness.config import Searcher
 from harness.errors import HarnessError
-from harness.experiment.display import STATE_STYLES, Display
+from harness.experiment.display import Display
 from harness.experiment.result import TrialResult
-from harness.formatting import brief, count, nearby, pairs
+from harness.formatting import count, nearby, pairs
 from harness.runs import RunFolder
 from harness.runs.files import flatten
-from harness.runs.summary import best_first
+from harness.runs.text import why_it_ended
 
 REPORT_FILE = "report.html"
 TRACE_FILE = "trace.json"
-MOST_ROWS = 20
 
 
 def write_report(folder: Path, display: Display) -> Path | None:
@@ -37,7 +36,10 @@ def write_report(folder: Path, display: Display) -> Path | None:
 
 def show_trial(display: Display, trial: TrialResult, metric: str, report: Path | None) -> None:
     heading = {"stopped": "Stopped early"}.get(trial.state, trial.state.capitalize())
-    display.say(f"\n{heading} after {count(trial.batches, 'batch')}", "bold")
+    heading += f" after {count(trial.batches, 'batch')}"
+    if trial.state == "stopped" and (why := why_trial_ended(trial, metric)):
+        heading += f": {why}"
+    display.say(f"\n{heading}", "bold")
     facts: dict[str, Any] = {"validation": pairs(flatten(trial.metrics))}
     if trial.folder:
         facts |= {
@@ -50,6 +52,14 @@ def show_trial(display: Display, trial: TrialResult, metric: str, report: Path |
     show_profile(display, trial)
 
 
+def why_trial_ended(trial: TrialResult, metric: str) -> str:
+    record = dict(vars(trial))
+    if trial.state == "stopped" and trial.folder:
+        with suppress(HarnessError):  # The trial's result stands, whatever became of its folder.
+            record = RunFolder(trial.folder).record()
+    return why_it_ended(trial.state, record, metric)
+
+
 def best_checkpoint_text(trial: TrialResult, metric: str) -> str:
     """With the checkpoint's own metric: the best validation may have no checkpoint."""
     assert trial.folder and trial.best_checkpoint
@@ -57,36 +67,9 @@ def best_checkpoint_text(trial: TrialResult, metric: str) -> str:
     return f"{nearby(trial.best_checkpoint)} ({pairs({metric: value})})"
 
 
-def show_trials(
-    display: Display,
-    trials: Sequence[TrialResult],
-    searcher: Searcher,
-    searched: Mapping[int, Mapping[str, Any]],
-) -> None:
-    """The table of a search's best trials. `searched` has what was drawn for each, by number."""
+def show_tally(display: Display, trials: Sequence[TrialResult]) -> None:
     if not trials:
         return
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    names = searched[trials[0].number]
-    for name in ("trial", "state", "batches", searcher.metric, *names):
-        # A nested name takes a line for each level, so that more columns fit a terminal.
-        heading = brief(name).replace(".", ".\n" if display.console.is_terminal else ".")
-        table.add_column(
-            Text(heading), justify="left" if name == "state" else "right", overflow="fold"
-        )
-    unscored = [trial for trial in trials if trial.score is None]
-    for trial in [*best_first(trials, searcher.smaller_is_better), *unscored][:MOST_ROWS]:
-        table.add_row(
-            str(trial.number),
-            Text(trial.state, STATE_STYLES.get(trial.state, "")),
-            f"{trial.batches:,}",
-            "-" if trial.score is None else brief(trial.score),
-            *(Text(brief(value, 30)) for value in searched[trial.number].values()),
-        )
-    display.say("")
-    display.table(table)
-    if len(trials) > MOST_ROWS:
-        display.say(f"and {len(trials) - MOST_ROWS:,} more, which are in the report", "dim")
     states = Counter(trial.state for trial in trials)
     tally = ", ".join(f"{number} {state}" for state, number in sorted(states.items()))
     batches = count(sum(trial.batches for trial in trials), "batch")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.formatting import trial_name
 from harness.runs.folder import RunFolder
 from harness.runs.locations import recorded_best
 from harness.runs.metrics import read_metrics
@@ -50,11 +51,10 @@ def best_checkpoint(folder: RunFolder, notify: Notify) -> Checkpoint | None:
 def best_trial(search: SearchSummary, notify: Notify) -> Path:
     best, number = search.best_trial, search.record.get("best_trial")
     readable = {trial.path.name for trial in search.trials if trial.config}
-    if isinstance(number, int) and f"{number:04}" not in readable:
+    if isinstance(number, int) and trial_name(number) not in readable:
         instead = f" The next best is {best.path}: name it to use it." if best else ""
-        raise UsageError(
-            f"The best trial, {search.path}/trials/{number:04}, is missing or damaged.{instead}"
-        )
+        folder = search.path / "trials" / trial_name(number)
+        raise UsageError(f"The best trial, {folder}, is missing or damaged.{instead}")
     if best is None:
         raise UsageError(f"No trial of the search in {search.path} has been validated yet.")
     for folder in sorted((search.path / "trials").glob("[0-9]*/")):

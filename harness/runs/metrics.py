@@ -10,13 +10,16 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from harness.runs.events import EventLog, image_value, scalar_value, table_value, text_value
 from harness.runs.files import NON_FINITE, from_strict_json, to_strict_json, write_file, writing
 from harness.runs.media import MEDIA_FOLDER, Media, remove_others, tables
+
+SHORT_RUN = 1000
+"""Up to this batch, a row that is a mean also has `each_batch`, from which the report can draw."""
 
 _ROW_KEYS = {"kind", "batches", "time", "metrics"}
 # `json.loads` is markedly slower on short lines. Pydantic's parser is quicker still, but it would
@@ -55,12 +58,17 @@ class MetricsLog:
         batches: int,
         epoch: int,
         metrics: Mapping[str, Any],
+        each_batch: Sequence[Mapping[str, Any]] = (),
     ) -> None:
+        """`each_batch` has the batches, up to this one, that `metrics` are the mean of."""
         self._guard()
         values = to_strict_json(metrics)
         shown = [scalar_value(f"{kind}/{name}", each) for name, each in scalars(values).items()]
         shown += [table_value(f"{kind}/{name}", each) for name, each in tables(values).items()]
-        self._append_row(kind, batches, epoch, {"metrics": values}, shown)
+        fields = {"metrics": values}
+        if len(each_batch) > 1 and batches <= SHORT_RUN:
+            fields["each_batch"] = to_strict_json(list(map(_floats, each_batch)))
+        self._append_row(kind, batches, epoch, fields, shown)
 
     def append_media(self, media: Media, epoch: int, content: bytes) -> bool:
         """Returns whether it got a row. Its name may have one at that step already."""
@@ -105,23 +113,27 @@ class MetricsLog:
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     """The rows of a `metrics.jsonl`, even while it is written. Broken lines are passed over."""
     for row in stored_rows(path):
+        row.pop("each_batch", None)
         yield row | {"metrics": from_strict_json(row["metrics"])}
 
 
-def stored_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """As `read_metrics`, but NaN and the infinities are still the strings that the file has."""
-    return (row for row in _all_rows(path) if "media" not in row)
+def stored_rows(path: Path, containing: str = "") -> Iterator[dict[str, Any]]:
+    """As `read_metrics`, but NaN and the infinities are still the strings that the file has.
+
+    Lines that lack `containing` are not parsed, which makes a rare kind of row quick to find.
+    """
+    return (row for row in _all_rows(path, containing) if "media" not in row)
 
 
 def read_media(path: Path) -> Iterator[Media]:
     """The images and texts that a `metrics.jsonl` names, in its order."""
-    return filter(None, map(Media.of_row, _all_rows(path)))
+    return filter(None, map(Media.of_row, _all_rows(path, '"media"')))
 
 
-def _all_rows(path: Path) -> Iterator[dict[str, Any]]:
+def _all_rows(path: Path, containing: str) -> Iterator[dict[str, Any]]:
     if path.exists():
         with path.open(encoding="utf-8-sig", errors="replace") as lines:
-            yield from filter(None, map(parse_row, lines))
+            yield from filter(None, (parse_row(line) for line in lines if containing in line))
 
 
 def parse_row(line: str) -> dict[str, Any] | None:
@@ -143,6 +155,10 @@ def scalars(metrics: dict[str, Any], prefix: str = "") -> dict[str, float]:
         elif isinstance(value, str) and value in NON_FINITE:
             found[prefix + name] = NON_FINITE[value]
     return found
+
+
+def _floats(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if isinstance(value, float)}
 
 
 def _truncate(path: Path, keep_rows: int) -> tuple[int, float]:

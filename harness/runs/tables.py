@@ -13,7 +13,14 @@ from harness.formatting import nearby, printable, shortened, table
 from harness.runs.files import differences, flatten, to_strict_json
 from harness.runs.folder import RunFolder
 from harness.runs.summary import RunSummary, SearchSummary, best_of, labels, varied_hyperparameters
-from harness.runs.text import count_text, distinct_texts, setting_facts, time_text, value_text
+from harness.runs.text import (
+    count_text,
+    distinct_texts,
+    setting_facts,
+    time_text,
+    value_text,
+    why_it_ended,
+)
 
 MAX_RUNS_SIDE_BY_SIDE = 6
 _clip = partial(shortened, width=48)
@@ -39,13 +46,18 @@ def trial_listing(search: SearchSummary) -> str:
     for index, trial in enumerate(trials):
         result = [trial.state, count_text(trial.record.get("batches")), value_text(trial.score)]
         values = [_clip(value_text(column[index])) for column in varied.values()]
-        rows.append([trial.path.name, *result, *values, "best" if trial is best else ""])
+        notes = [
+            "best" if trial is best else "",
+            why_it_ended(trial.state, trial.record, trial.metric),
+        ]
+        rows.append([trial.path.name, *result, *values, "; ".join(filter(None, notes))])
     return table(rows)
 
 
 def run_details(run: RunSummary) -> str:
     record = run.record
-    state = run.state + (" (its process is gone; resume it)" if run.state == "died" else "")
+    why = "" if record.get("error") else why_it_ended(run.state, record, run.metric)
+    state = f"{run.state} ({why})" if why else run.state
     overview = {
         "name": record.get("name"),
         "folder": nearby(run.path),

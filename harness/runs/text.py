@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from harness.formatting import duration
+from harness.formatting import duration, shortened
 from harness.runs.summary import RunSummary
 
 NOTHING = "-"
+_WHY = {"interrupted": "--resume continues it", "died": "its process is gone; resume it"}
 _NOTABLE_PACKAGES = ("trial-harness", "torch", "horovod", "fastai")
 
 
@@ -40,6 +43,32 @@ def count_text(count: int | None) -> str:
 
 def time_text(timestamp: float | None) -> str:
     return NOTHING if timestamp is None else f"{datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M}"
+
+
+def why_it_ended(state: str, record: Mapping[str, Any], metric: str | None) -> str:
+    """In one line. It is empty if the run is training, or simply trained to its end."""
+    error = str(record.get("error") or "").strip()
+    if state in ("failed", "invalid", "unreadable") and error:
+        return shortened(_gist(error), 200)
+    if state == "stopped":
+        return str(record.get("stop_reason") or "")  # Older runs did not record it.
+    if state == "completed" and _is_not_finite((record.get("metrics") or {}).get(metric)):
+        return f"its last {metric} was {record['metrics'][metric]}"
+    return _WHY.get(state, "")
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _gist(error: str) -> str:
+    """The exception's line, if there is a traceback; otherwise the first that says something."""
+    lines = error.splitlines()
+    frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
+    if not re.fullmatch(r"(The trial|Rank \d+) failed .*:", lines[0]):
+        return lines[0]
+    rest = lines[max(frames, default=0) + 1 :]
+    return next((line for line in rest if line[:1].strip()), lines[0])
 
 
 def setting_facts(run: RunSummary, provenance: Mapping[str, Any]) -> dict[str, str]:

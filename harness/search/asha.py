@@ -5,6 +5,7 @@ from __future__ import annotations
 import optuna
 
 from harness.config import Config, Searcher
+from harness.formatting import count
 from harness.job import Started, Validated
 from harness.search.sampling import quiet_study
 
@@ -16,6 +17,7 @@ class Bracket:
         self.quota = quota
         self.rungs = _rungs(searcher.max_length.value, searcher.divisor, depth)
         """Where trials are judged, in `max_length`'s unit. Each is a multiple of the first."""
+        self._unit = searcher.max_length.unit
         self._factor = max(round(searcher.divisor), 2)
         pruner = optuna.pruners.SuccessiveHalvingPruner(1, reduction_factor=self._factor)
         self._study = quiet_study(searcher.smaller_is_better, pruner=pruner)
@@ -30,6 +32,12 @@ class Bracket:
 
     def has_stopped(self, number: int) -> bool:
         return number in self._stopped
+
+    def stop_reason(self, number: int) -> str:
+        """Of a trial that has stopped."""
+        unit = "batch" if self._unit == "batches" else self._unit.removesuffix("s")
+        length = count(self.rungs[self._passed.get(number, 0)], unit)
+        return f"not in the best 1/{self._factor} after {length}"
 
     def judge(self, number: int, value: float) -> None:
         """Compare a trial with those that reached its next rung before it."""

@@ -99,6 +99,11 @@ class Planner:
                 bracket.judge(trial.number, math.nan if finite is None else finite)
             return bracket.has_stopped(trial.number)
 
+    def stop_reason(self, trial: PlannedTrial) -> str:
+        """Once `should_stop` has said that it should."""
+        assert trial.bracket is not None
+        return self._brackets[trial.bracket].stop_reason(trial.number)
+
     def finish(self, result: TrialResult) -> None:
         with self._lock:
             self._sampler.tell(result.number, result.score)

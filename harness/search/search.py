@@ -18,7 +18,8 @@ from harness.experiment import recap
 from harness.experiment.result import Result, State, TrialResult
 from harness.experiment.resume import changes, fixed_settings, refuse_changes
 from harness.experiment.runner import Runner, has_more_to_do, recorded
-from harness.formatting import count, nearby, pairs
+from harness.experiment.trial_table import TrialTable
+from harness.formatting import count, nearby, pairs, trial_name
 from harness.job import Event, Observer, Started, Validated
 from harness.runs import RunFolder
 from harness.runs.files import read_document, write_document, write_file
@@ -48,6 +49,7 @@ class Search:
         earlier = self._check_resumable() if resuming else {}
         self._record["created"] = earlier.get("created", time.time())
         self._planner = Planner(runner.experiment, folder / JOURNAL_FILE)
+        self._table = TrialTable(self._display, self._config.searcher, runner.experiment.space)
         self._results: dict[int, TrialResult] = {}
         self._unfinished: deque[PlannedTrial] = deque()
         self._held_up: set[int] = set()
@@ -69,6 +71,7 @@ class Search:
                 raise
         else:
             self._display.say("This search has finished, so there is nothing to do.")
+            self._list_earlier_trials()
         return self._close()
 
     def _run_trials(self, stop_requested: Callable[[], bool]) -> None:
@@ -78,6 +81,7 @@ class Search:
             f"Searching by {self._config.searcher.name}: "
             f"{count(self._planner.size, 'trial')}{done}, {len(free)} at a time"
         )
+        self._list_earlier_trials()
         running: dict[Future[TrialResult], SlotGroup] = {}
         with ThreadPoolExecutor(len(free), thread_name_prefix="trial") as threads:
             while True:
@@ -90,7 +94,11 @@ class Search:
                 for ended in wait(running, return_when=FIRST_COMPLETED).done:
                     free.append(running.pop(ended))
                     self._finish(result := ended.result())
-                    self._display.trial_ended(result, self._searched(result.number))
+                    self._table.add(result, self._searched(result.number))
+
+    def _list_earlier_trials(self) -> None:
+        for number, result in self._results.items():
+            self._table.add(result, self._searched(number))
 
     def _next_trial(self) -> PlannedTrial | None:
         check_still_held(self._folder)
@@ -128,7 +136,9 @@ class Search:
                 return False
             length = asha.length_trained(config, started, event)
             value = float(event.metrics[config.searcher.metric])
-            return self._planner.should_stop(trial, length, value)
+            if stops := self._planner.should_stop(trial, length, value):
+                self._folder_of(trial).update(stop_reason=self._planner.stop_reason(trial))
+            return stops
 
         return observe
 
@@ -148,7 +158,7 @@ class Search:
 
     def _check_journal(self) -> None:
         """A trial that was drawn again might get another's hyperparameters, and its checkpoints."""
-        unknown = self._folder / "trials" / f"{len(self._planner.trials) + 1:04}"
+        unknown = self._folder / "trials" / trial_name(len(self._planner.trials) + 1)
         if RunFolder(unknown).exists():
             raise UsageError(
                 f"{self._folder / JOURNAL_FILE} has no record of {nearby(unknown)}, so the search "
@@ -186,7 +196,7 @@ class Search:
         best = next(iter(best_first(trials, searcher.smaller_is_better)), None)
         state, error = self._final_state(trials, best)
         self._save(state=state, error=error, best_trial=best and best.number)
-        recap.show_trials(display, trials, searcher, {n: self._searched(n) for n in self._results})
+        recap.show_tally(display, trials)
         facts = self._write_best(best) if best else {}
         report = recap.write_report(self._folder, display)
         recap.show_facts(display, facts | {"folder": self._folder, "report": report})
@@ -204,7 +214,7 @@ class Search:
                 f"The search gave up: {MOST_REJECTIONS_IN_A_ROW} trials in a row rejected their "
                 "hyperparameters. Narrow the ranges to values that the trial accepts."
             )
-        if held_up := ", ".join(map(str, sorted(self._held_up))):
+        if held_up := ", ".join(map(trial_name, sorted(self._held_up))):
             return "interrupted", (
                 f"The search is not finished: the storage failed trial {held_up}. "
                 "Mend that, and --resume goes on from there."
@@ -221,7 +231,8 @@ class Search:
     def _write_best(self, best: TrialResult) -> dict[str, Any]:
         """Write the file that repeats the best trial, and return what to say of it."""
         assert best.folder is not None
-        heading = f"# Trial {best.number} of the search in this folder: `harness run` repeats it.\n"
+        name = trial_name(best.number)
+        heading = f"# Trial {name} of the search in this folder: `harness run` repeats it.\n"
         config = (folder := RunFolder(best.folder)).config()
         self._runner.claim_checkpoints(folder, config, is_finished=True)  # Warns of lost ones.
         text = heading + dump_yaml(as_single(config))
@@ -231,7 +242,8 @@ class Search:
         if best.best_checkpoint:
             checkpoint = recap.best_checkpoint_text(best, metric)
         return {
-            "best": f"trial {best.number}, {pairs({metric: best.score})}",
+            "best": f"trial {name}, {pairs({metric: best.score})}",
+            "with": pairs(self._searched(best.number)),
             "checkpoint": checkpoint,
             "repeat it": file if self._runner.trial else shlex.join(["harness", "run", file]),
         }
@@ -249,7 +261,7 @@ class Search:
         write_document(self._folder / SEARCH_FILE, self._record | fields | {"updated": time.time()})
 
     def _folder_of(self, trial: PlannedTrial) -> RunFolder:
-        return RunFolder(self._folder / "trials" / f"{trial.number:04}")
+        return RunFolder(self._folder / "trials" / trial_name(trial.number))
 
     def _searched(self, number: int) -> dict[str, Any]:
         values = self._planner.values(self._planner.trials[number - 1])

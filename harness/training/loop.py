@@ -12,7 +12,8 @@ from harness.collectives import Collectives
 from harness.collectives.agreement import Request
 from harness.config import Period
 from harness.errors import HarnessError
-from harness.job import Ending, Job, Observer, Outcome, Started, Validated
+from harness.formatting import count
+from harness.job import ASKED_TO_STOP, Ending, Job, Observer, Outcome, Started, Validated
 from harness.optim import BatchInfo
 from harness.training.data.batches import Share
 from harness.training.data.replay import ReplayInterrupted
@@ -58,6 +59,7 @@ class Loop:
         self.validations = Recurring(session, validation_period, Request.VALIDATE)
         self.checkpoints = Recurring(session, checkpoint_period, Request.CHECKPOINT)
         self.owes_validation = self.owes_checkpoint = self._owes_stop = False
+        self._stop_reason: str | None = ASKED_TO_STOP
         self.take_length()
 
     def take_length(self) -> None:
@@ -214,7 +216,9 @@ class Loop:
             self.agreement.vote(Request.STOP)
         self._vote_on_signal()
         self.agreement.poll()  # so that no request is left out of a checkpoint, and lost
-        return bool(self.agreement.take(Request.STOP))
+        if (stops := bool(self.agreement.take(Request.STOP))) and self._stop_reason:
+            self.records.note_stop(self._stop_reason)
+        return stops
 
     def _vote_on_signal(self) -> None:
         if self.state.collectives.heartbeat.stop_requested:
@@ -263,8 +267,11 @@ class Loop:
         policy = self.config.checkpoint_policy
         self.owes_checkpoint |= policy == "all" or (policy == "best" and is_best)
         event = Validated(progress.batches, session.context.current_train_epoch(), metrics)
-        if self.state.emit(event) or (searcher.early_stopping and self._is_on_plateau(value)):
-            self._owes_stop = True
+        if self.state.emit(event):
+            self._owes_stop, self._stop_reason = True, None  # The searcher has recorded its own.
+        elif (rule := searcher.early_stopping) and self._is_on_plateau(value):
+            reason = f"{searcher.metric} had not improved for {count(rule.patience, 'validation')}"
+            self._owes_stop, self._stop_reason = True, reason
         self.owes_validation = False
 
     def checkpoint(self) -> None:

@@ -4,6 +4,7 @@ None of it moves the random generators: they stay equal on all ranks, and traini
 on when it was checkpointed.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
@@ -61,13 +62,19 @@ class Records:
                 session.run.notify(f"{self._log.path} has lost {lost} of its rows.")
                 session.run.progress.metric_rows -= lost
 
-    def log(self, kind: Literal["training", "validation"], metrics: dict[str, Any]) -> None:
+    def log(
+        self,
+        kind: Literal["training", "validation"],
+        metrics: dict[str, Any],
+        each_batch: Sequence[dict[str, Any]] = (),
+    ) -> None:
         session = self._session
         session.run.progress.metric_rows += 1
         if self._log:
             batches = session.run.progress.batches
             self._log.tensorboard = session.run.logs_to_tensorboard
-            self._log.append(kind, batches, session.context.current_train_epoch(), metrics)
+            epoch = session.context.current_train_epoch()
+            self._log.append(kind, batches, epoch, metrics, each_batch)
             with randomness.preserved():
                 session.callbacks.call("on_metrics", kind, batches, metrics)
 
@@ -101,6 +108,10 @@ class Records:
                     batches, parts, metric=metric, info=self._info(), on_stored=self._note_stored
                 )
             self._tell_callbacks_once_stored()
+
+    def note_stop(self, reason: str) -> None:
+        if self._is_chief and self._folder.exists():
+            self._folder.update(stop_reason=reason)
 
     def best_checkpoint(self) -> str | None:
         """Waits until everything is stored."""

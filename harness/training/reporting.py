@@ -51,7 +51,7 @@ class Reporter:
         if (cutting := run.cuttings.get("training")) and cutting.size and not cutting.is_fixed:
             row["micro_batch_size"] = cutting.size
         self._records.log_media()
-        self._records.log("training", row)
+        self._records.log("training", row, batches)
         run.agreement.poll()  # A callback may just have asked to stop.
         self._show_progress()
         self.restart_clock()

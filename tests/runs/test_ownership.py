@@ -263,7 +263,7 @@ def test_a_trial_that_failed_for_a_full_disk_is_tried_again(age, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Storage, "create", create)
         result = train(file, "a", 6)
-    assert result.code == 1 and "the storage failed trial 2" in result.text
+    assert result.code == 1 and "the storage failed trial 0002" in result.text
     age("a")
     assert train(file, "a", 6).code == 0
     assert [trial["state"] for trial in shown("a")["trials"]] == ["completed"] * 2

@@ -6,8 +6,10 @@ import re
 from harness.experiment import display as module
 from harness.experiment.display import Display
 from harness.experiment.result import TrialResult
+from harness.experiment.trial_table import TrialTable
 from harness.formatting import count
 from harness.job import Notice, Progress, Started, Validated
+from tests.search.experiments import RATES, loaded
 
 STARTED = Started("horovod", 2, "cpu", batches=0, total_batches=3600, batches_per_epoch=100)
 
@@ -48,22 +50,44 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys):
     assert "epoch 18  1,234 samples/s  loss 0.25  lr 0.003" in shown
 
 
+def trial_table(display, **ranges):
+    experiment = loaded({"name": "random", "max_trials": 9, "metric": "[red]loss"}, ranges)
+    return TrialTable(display, experiment.config.searcher, experiment.space)
+
+
 def test_users_text_stays_text_and_a_search_repeats_nothing(capsys):
     display = Display("[red]loss")
+    table = trial_table(display, **{"[b]": {"type": "categorical", "vals": ["[/b]"]}})
     display.count_trials(0, 2)
+    error = 'The trial failed in batch 0:\n  File "a.py"\n    f()\nValueError: :smile:\x1b\nA note'
     for number in 1, 2:
         display.observe(number, STARTED)
         display.observe(number, Notice("mind [/this] \x1b[2J"))
-        failed = TrialResult(number, "failed", {}, error="Traceback\nValueError: :smile:")
-        display.trial_ended(failed, {"[b]": "[/b]"})
+        table.add(TrialResult(number, "failed", {}, error=error), {"[b]": "[/b]"})
     assert capsys.readouterr().out.splitlines() == [
         "Each trial trains in 2 ranks over Horovod, on the CPU",
         r"mind [/this] \x1b[2J",
-        "trial 1   failed       [b] [/b]",
-        "  Traceback",
-        "  ValueError: :smile:",
-        "trial 2   failed       [b] [/b]",
-        "  ValueError: :smile:",
+        "",
+        "TRIAL  STATE      BATCHES  [red]loss  [b]",
+        "0001   failed     -        -          [/b]",
+        "       The trial failed in batch 0:",
+        '         File "a.py"',
+        "           f()",
+        r"       ValueError: :smile:\x1b",
+        "       A note",
+        r"0002   failed     -        -          [/b]  ValueError: :smile:\x1b",
+    ]
+
+
+def test_rows_line_up_and_mark_each_new_best(capsys):
+    table = trial_table(Display("loss"), lr=RATES)
+    for number, (score, lr) in enumerate([(0.5, 0.1), (0.7, 1.234e-5), (0.25, 0.03)], start=9):
+        table.add(TrialResult(number, "completed", {}, batches=1200, best_metric=score), {"lr": lr})
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "TRIAL  STATE      BATCHES  [red]loss  lr",
+        "0009   completed  1,200    0.5        0.1        best so far",
+        "0010   completed  1,200    0.7        1.234e-05",
+        "0011   completed  1,200    0.25       0.03       best so far",
     ]
 
 

@@ -46,15 +46,28 @@ class MetricCurve:
         return points
 
 
-def read_curves(path: Path) -> dict[tuple[str, str], MetricCurve]:
+def read_curves(path: Path, *, each_batch: bool = False) -> dict[tuple[str, str], MetricCurve]:
     """The scalar metrics of a `metrics.jsonl`, by kind and name."""
     columns: dict[tuple[str, str], Any] = defaultdict(lambda: (array("q"), array("d")))
     for row in stored_rows(path):
-        for name, value in scalars(row["metrics"]).items():
-            batches, values = columns[row["kind"], name]
-            batches.append(row["batches"])
-            values.append(value)
+        for batch, numbers in _by_batch(row) if each_batch else _whole(row):
+            for name, value in numbers.items():
+                batches, values = columns[row["kind"], name]
+                batches.append(batch)
+                values.append(value)
     return {key: MetricCurve(*map(np.asarray, column)) for key, column in columns.items()}
+
+
+def _whole(row: dict[str, Any]) -> list[tuple[int, dict[str, float]]]:
+    return [(row["batches"], scalars(row["metrics"]))]
+
+
+def _by_batch(row: dict[str, Any]) -> list[tuple[int, dict[str, float]]]:
+    """Each batch's own numbers, and then those that only the row has, such as its speed."""
+    each = list(map(scalars, row.get("each_batch", ())))
+    names = {name for numbers in each for name in numbers}
+    rest = {name: value for name, value in scalars(row["metrics"]).items() if name not in names}
+    return [*enumerate(each, start=row["batches"] - len(each) + 1), (row["batches"], rest)]
 
 
 def _rounded(values: np.ndarray) -> list[float | None]:

@@ -1,4 +1,4 @@
-"""What the report shows. `page.html` lays it out, and `page.js` draws the charts."""
+"""What the report shows. `page.html` lays it out, and `scripts/` draws the charts."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import base64
 import hashlib
 import math
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,13 @@ from typing import Any
 import jinja2
 
 from harness.errors import UsageError
-from harness.formatting import duration
+from harness.formatting import count, duration, shortened
 from harness.runs.files import differences, flatten, write_file
 from harness.runs.folder import RunFolder
-from harness.runs.report.curves import read_curves
+from harness.runs.media import matrices
+from harness.runs.metrics import scalars
+from harness.runs.report.charts import Charts, is_number
+from harness.runs.report.gallery import gallery
 from harness.runs.summary import (
     RunSummary,
     SearchSummary,
@@ -29,13 +32,18 @@ from harness.runs.summary import (
     runs_of,
     varied_hyperparameters,
 )
-from harness.runs.text import count_text, setting_facts, time_text, value_text
+from harness.runs.text import (
+    count_text,
+    setting_facts,
+    time_text,
+    value_text,
+    why_it_ended,
+)
 
 _ASSETS = Path(__file__).parent
-_POINTS_PER_CHART = 20_000
-_POINTS_PER_CURVE = (20, 500)
-_GRADIENT_METRICS = ("grad_norm", "task_cosine")
-_GROUPS = ("validation", "training", "schedule", "gradients", "throughput")
+_SCRIPTS = ("common", "scales", "plot", "curves", "dots", "media", "table", "main")
+_MOST_RUNS_WITH_MEDIA = 4
+_MOST_TEST_COLUMNS = 3
 
 
 def write_report(folders: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str]) -> Path:
@@ -46,30 +54,50 @@ def write_report(folders: Iterable[str | os.PathLike[str]], output: str | os.Pat
     entries = gather(folders)
     if not entries:
         raise UsageError("Give at least one run to report on.")
+    write_file(output, _render(entries).encode(errors="replace"))
+    return output
+
+
+def _render(entries: Sequence[RunSummary | SearchSummary]) -> str:
     runs = runs_of(entries)
-    names, best = labels(runs), runs[0] if len(runs) == 1 else best_of(runs)
-    search = entries[0] if len(entries) == 1 and isinstance(entries[0], SearchSummary) else None
+    subject = entries[0] if len(entries) == 1 else None
+    search = subject if isinstance(subject, SearchSummary) else None
+    single, noun = len(runs) == 1, "trial" if search else "run"
+    names, ranking, best = labels(runs), _ranking(runs), runs[0] if single else best_of(runs)
     varied = varied_hyperparameters(runs) if search else _varied_settings(runs)
-    html = _template().render(
+    charts = Charts(runs, best and runs.index(best))
+    with_media = ranking[: 1 if search else _MOST_RUNS_WITH_MEDIA]
+    media, media_left_out = gallery([("" if single else names[i], runs[i]) for i in with_media])
+    series = [source.data_set or source.kind for source in charts.sources] if single else names
+    return _template().render(
         title=_title(entries),
+        subject=subject,
         search=search,
         runs=runs,
         names=names,
+        ranking=ranking,
         best=best,
-        state=entries[0].state if len(entries) == 1 else None,
         states=Counter(run.state for run in runs),
+        whys=[why_it_ended(run.state, run.record, run.metric) for run in runs],
+        # A run that has failed or is still training has rows that its record does not know of.
+        batches=max(sum(run.batches for run in runs), charts.last_batch),
         varied=varied,
+        numeric={name for name, column in varied.items() if any(map(is_number, column))},
+        tested=_test_columns(runs),
         featured=best and _details(best),
+        media_left_out=media_left_out,
+        runs_with_media=len(with_media),
         data={
-            "names": names,
-            "ranking": _ranking(runs),
-            "charts": _charts(runs),
-            "scatters": _scatters(runs, varied) if best else [],
+            "single": single,
+            "noun": noun,
             "metric": best and best.metric,
+            "names": series,
+            "order": list(range(len(series))) if single else ranking,
+            "charts": charts.of_metrics(),
+            "scatters": charts.of_settings(varied),
+            "media": media,
         },
     )
-    write_file(output, html.encode(errors="replace"))
-    return output
 
 
 def _title(entries: Sequence[RunSummary | SearchSummary]) -> str:
@@ -95,63 +123,29 @@ def _ranking(runs: Sequence[RunSummary]) -> list[int]:
     return sorted(range(len(runs)), key=lambda index: places.get(runs[index].path, math.inf))
 
 
-def _charts(runs: Sequence[RunSummary]) -> list[dict[str, Any]]:
-    fewest, most = _POINTS_PER_CURVE
-    limit = min(max(_POINTS_PER_CHART // max(len(runs), 1), fewest), most)
-    charts = defaultdict(list)
-    for index, run in enumerate(runs):
-        curves = read_curves(RunFolder(run.path).metrics_file)
-        optimizers = {name.partition("/")[0] for _, name in curves if name.endswith("/lr")}
-        for (kind, name), curve in curves.items():
-            if kind not in ("training", "validation"):  # a group of a script's own
-                name = f"{kind}/{name}"
-            group = _group(kind, name, optimizers)
-            # A lone run's training and validation share a chart.
-            if len(runs) == 1 and group == "training" and ("validation", name) in curves:
-                group = "validation"
-            charts[group, name].append({"run": index, "kind": kind, **curve.points(limit)})
+def _test_columns(runs: Sequence[RunSummary]) -> dict[str, list[float | None]]:
+    """The first few numbers of each run's last test, beginning with the searcher's metric."""
+    results = [scalars(run.test.metrics) if run.test else {} for run in runs]
     judged_by = {run.metric for run in runs}
-    order = sorted(charts, key=lambda key: (_GROUPS.index(key[0]), key[1] not in judged_by))
-    return [{"group": group, "name": name, "curves": charts[group, name]} for group, name in order]
+    names = dict.fromkeys(name for metrics in results for name in metrics)
+    shown = sorted(names, key=lambda name: name not in judged_by)[:_MOST_TEST_COLUMNS]
+    return {name: [metrics.get(name) for metrics in results] for name in shown}
 
 
-def _group(kind: str, name: str, optimizers: set[str]) -> str:
-    if kind == "validation":
-        return "validation"
-    if name == "samples_per_second":
-        return "throughput"
-    if name.rpartition("/")[2] in _GRADIENT_METRICS:
-        return "gradients"
-    return "schedule" if "/" in name and name.partition("/")[0] in optimizers else "training"
-
-
-def _scatters(runs: Sequence[RunSummary], varied: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    scored = [index for index, run in enumerate(runs) if run.score is not None]
-    scatters = []
-    for name, column in varied.items():
-        values = [column[index] for index in scored]
-        numeric = all(map(_is_number, values))
-        dots = [
-            {"run": index, "x": value if numeric else value_text(value), "y": runs[index].score}
-            for index, value in zip(scored, values, strict=True)
-        ]
-        if len(dots) > 1:
-            scatters.append({"name": name, "numeric": numeric, "dots": dots})
-    return scatters
+def _metric_facts(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """A matrix is drawn elsewhere on the page, and a long list is cut short."""
+    sizes = {n: f"a matrix, {len(m)} by {len(m[0])}" for n, m in matrices(metrics).items()}
+    flat = flatten(metrics, "/")
+    return {name: shortened(value_text(value, 6), 120) for name, value in flat.items()} | sizes
 
 
 def _details(run: RunSummary) -> dict[str, Any]:
     config = run.path / "config.yaml"
     return {
         "run": run,
-        "validation": flatten(run.metrics, "/"),
         "setting": setting_facts(run, RunFolder(run.path).provenance()),
         "config": config.read_text("utf-8", "replace") if config.exists() else None,
     }
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
 
 
 @cache
@@ -159,12 +153,17 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters.update(
-        value=value_text, thousands=count_text, time=time_text, duration=duration
+        value=value_text,
+        thousands=count_text,
+        counted=count,
+        time=time_text,
+        duration=duration,
+        metric_facts=_metric_facts,
     )
-    environment.tests["finite"] = _is_number
-    page, style, script = (
-        (_ASSETS / name).read_text("utf-8") for name in ("page.html", "page.css", "page.js")
-    )
+    environment.tests["finite"] = is_number
+    page, style = ((_ASSETS / name).read_text("utf-8") for name in ("page.html", "page.css"))
+    parts = ((_ASSETS / "scripts" / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    script = "\n".join(['"use strict";', *parts])
     # The page's policy lets this one script run, and nothing be fetched.
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     assets = {"style": style, "script": script, "script_hash": script_hash}
