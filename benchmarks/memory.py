@@ -3,6 +3,14 @@
 python -m benchmarks.memory [TOPIC ...] [--layers 32] [--backend torch]
 
 A topic is a function that yields rows. To add one, put it in `TOPICS`.
+
+A peak is resident memory beyond what the process had before the trial was built, with malloc told
+to return what is freed. The optimizer is AdamW. A rank's state is its weights, moments and open
+window; its share is its part of the moments. Device memory and copies to the host are counted on
+the tests' stand-in device. Bytes written count each hard-linked file once.
+
+The rows for gradients are the peak less the weights, under SGD without momentum, in windows of 4
+batches. DDP runs the same loop, with `no_sync` and `gradient_as_bucket_view`.
 """
 
 import argparse

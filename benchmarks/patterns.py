@@ -2,8 +2,20 @@
 
     python -m benchmarks.patterns [--peers DDP Horovod] [--rows PCGrad GAN] [--patience 3]
 
-Prints a Markdown table, and each attempt's outcome to stderr. docs/peers.md has the method.
+Prints a Markdown table, and each attempt's outcome to stderr.
 Exits with 1 if the harness is anything but exact, where it names no refusal.
+
+Each row is a class in tests/exactness/patterns.py, and the reference is tests/exactness/serial.py.
+Small float64 models train for 12 batches of 8 samples, most under SGD with momentum and weight
+decay, which tell a gradient of zeros from none. A window is 3 batches. The peers divide the loss by
+3, let `.grad` add up, and clip, step and zero at the window's end. A hang is 3 seconds in which no
+batch finishes. The harness runs over Horovod with no options. The peers' options are:
+
+- Horovod: no `broadcast_optimizer_state`; and then twice the backward passes per step, or
+  `synchronize()` after every backward.
+- DDP, Accelerate and Fabric: `find_unused_parameters` or `static_graph`, also without `no_sync`.
+- FSDP2: `set_reduce_scatter_unused_params`, or no resharding until `loss.backward()`; each also
+  with every layer sharded by itself, and with a reduction in every batch.
 """
 
 import argparse

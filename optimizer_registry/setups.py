@@ -31,6 +31,10 @@ class Setup:
     """An optimizer with its schedules and freezing. `assemble` makes one.
 
     `groups` are the optimizer's own, in order, with the parameters of all ranks.
+
+    Under the `sam` wrapper, call `backward()` and then `step(closure)`. With `assemble(shard=)`,
+    `shares` lists every rank's parameters: send each share to the other ranks after a step, and
+    after `family.eval()` and `family.train()`.
     """
 
     def __init__(

@@ -3,6 +3,18 @@
 Their calls pass through here for three reasons. The harness must have nothing in flight when one
 starts. A call that only one rank makes, which is harmless where there is no group, must not wait
 for ever. And a trial that starts or ends a group of its own must not take this one away.
+
+What a trial sees:
+
+- `init_process_group` and `destroy_process_group` leave the group in place. With `world_size=1` the
+  rank is a group of one until it destroys that, as rank 0 is in `evaluate_full_dataset`.
+- `nn.SyncBatchNorm` works on the CPU too. It breaks a compiled graph, so leave out `fullgraph`.
+- `DistributedDataParallel`, if compiled or with `static_graph`, counts all ranks alike.
+- Data that is split by `dist.get_rank()` is read as on one rank, and cut by the harness. If it was
+  split in the constructor, it is taken as sharded, and the run says so.
+- After a call during backward, gradients are always sent after backward.
+- Calls in compiled code, from another thread or on a group's methods do not pass through here. Make
+  them on every rank, and not during backward.
 """
 
 import inspect

@@ -1,4 +1,8 @@
-"""`determined.transformers`: joins Hugging Face's `Trainer` to the Core API."""
+"""`determined.transformers`: joins Hugging Face's `Trainer` to the Core API.
+
+The `Trainer` stops at its next log, or at its next step if logs are over 100 steps apart. Every
+evaluation set is reported. In a search, `output_dir` becomes `output_dir/trial-N`.
+"""
 
 import json
 import os

@@ -2,6 +2,12 @@
 
 The optimizer and the broadcast of its state are ours. The collectives are Horovod's own, and
 those that block first let the engine finish what other ranks have begun.
+
+Ranks tell each other where they are in small messages, two for each step and one before each
+blocking collective, so without shared memory a tiny model is slower than under Horovod's own. A
+rank that skips a reducing pass adds its share in its next `step()`, `synchronize()` or blocking
+collective, and must not wait for an `_async` one before that. A reduction covers all optimizers,
+and `Compression.fp16` applies only if all of them ask for it.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,20 @@
 """Makes any optimizer, under any pattern of backward calls, step as a serial loop would.
 
 Other packages use only the names below. Start reading at `engine.py`.
+
+A *window* is the batches that one real step covers. A gradient's *weight* is the number of items
+that its loss is a mean over. Four files hold the plain path:
+
+- `engine.py` begins and ends a batch, and takes each backward call. It is always in one `Phase`.
+- `sync.py` runs a backward call with or without a reduction.
+- `stepper.py` says what `step()` contributes, and when the weights move.
+- `window.py` says where a window lies, and holds its sums.
+
+`policy.py` decides whether reductions wait for the window's end. If they do, `backward()` leaves
+this rank's own gradient in `.grad`, and `step()` adds it to the sums, times its weight. The last
+`step()` also sums over the ranks, divides by the total weight, clips, takes the real step, and puts
+the batch's own `.grad` back. Where a step is sure to follow, `early.py` moves that work into
+`backward()`. After a reduction `.grad` is the bucket's own memory, so nothing is copied back.
 """
 
 from harness.optim.engine import Engine

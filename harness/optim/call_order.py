@@ -2,6 +2,12 @@
 
 Having seen a step follow is not enough, since the next batch may skip it. So the code between the
 two calls is read as well: if it has no branch and no other call, nothing can come between them.
+
+The function that calls `backward()` may step and zero through a helper, but no assignment may stand
+between the calls, and its callers may have no `except`. With one optimizer and no loss scaling, a
+window's buckets then leave during its last backward. If a `zero_grad()` that leaves `None` follows
+too, the window needs one copy of the gradients, and otherwise two. A line that later calls
+something else ends the run with an error; `reduce: every_backward` is exact for such a trial.
 """
 
 import dis

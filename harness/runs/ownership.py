@@ -1,4 +1,9 @@
-"""Before a run resumes: finds its checkpoints, and gives a copy of a run a store of its own."""
+"""Before a run resumes: finds its checkpoints, and gives a copy of a run a store of its own.
+
+A folder that was moved keeps its checkpoints. A copy gets only those that the original had when it
+was copied, and the original's are only read. If `checkpoint_storage` is the same but now means
+another place, the run goes on where its checkpoints are, and says so.
+"""
 
 from __future__ import annotations
 

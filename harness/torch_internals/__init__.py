@@ -1,4 +1,10 @@
-"""All of the private torch API that the harness uses, and a test that it works as assumed."""
+"""All of the private torch API that the harness uses, and a test that it works as assumed.
+
+While a trial trains, `torch.autograd._engine_run_backward` is replaced, since every spelling of
+backward passes through it. On several ranks or under `combine`, `Tensor.grad` becomes a property
+that notes its callers. On several ranks, torch.distributed's functions, `SyncBatchNorm.forward` and
+the two cross-entropy kernels are diverted too.
+"""
 
 from harness.torch_internals.checks import self_test
 from harness.torch_internals.cross_entropy import watch_cross_entropy

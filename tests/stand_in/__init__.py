@@ -13,6 +13,9 @@ until `wait()`, which fails if the tensor was written or freed meanwhile.
 
 It counts memory, and the times that the host waits for it: see `device_module`. It has no NCCL, no
 second stream and no compiler, and it does not count the memory that a kernel uses internally.
+
+The harness must therefore ask `tensor.is_cpu` and `torch.get_device_module(device)`, never for CUDA
+by name. `run_jobs(..., device="stand-in")` trains on it.
 """
 
 import fcntl

@@ -1,4 +1,16 @@
-"""`determined.core`: the Core API, for a script that has its own loop. It imports no torch."""
+"""`determined.core`: the Core API, for a script that has its own loop. It imports no torch.
+
+Where it differs from a cluster:
+
+- Each rank's generators start from the seed plus its rank.
+- A resumed script's reports replace those of the same and later steps. Names from other ranks than
+  the chief begin with `rank-N/`.
+- `core.init(checkpoint_storage=)` gets a copy of each checkpoint.
+- Without operations, ASHA judges each validation by its `time_metric`.
+- A warm start has another `trial_id` than its checkpoint.
+- Where the file gives no length, `--resume` runs a finished script again only if its command,
+  hyperparameters or `data` have changed.
+"""
 
 from harness.determined.core.checkpoint import CheckpointContext, DownloadMode
 from harness.determined.core.context import Context, ProfilerContext, TensorboardMode, init

@@ -2,6 +2,11 @@
 
 Lists, strings, finite numbers, booleans and None are themselves. Everything else is an object
 whose `type` is one of a fixed few: the tree never names code to import or call.
+
+Those are dict, OrderedDict, Counter, defaultdict of a built-in type, tuple, set, frozenset, deque,
+complex, bytes, bytearray, torch's Size, dtype and device, tensors that are not quantized, and
+NumPy's arrays and scalars, except object and structured ones. Ties and memory formats are kept;
+overlapping views come back separate.
 """
 
 from __future__ import annotations

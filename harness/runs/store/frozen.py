@@ -1,4 +1,10 @@
-"""Gives a new checkpoint the files of frozen weights that an earlier one has already."""
+"""Gives a new checkpoint the files of frozen weights that an earlier one has already.
+
+Parameters that need no gradient, if a model has 1 MB of them, and buffers of that size go in files
+of about 64 MB, named by their content. A later checkpoint gets a hard link, or under a URL a copy
+made within the store. A file that was changed in place can be restored from a copy of any
+checkpoint that had it, or from the first checkpoint of a new run of the same model.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress

@@ -1,7 +1,8 @@
 """Collates samples, and counts those that are left: a `collate_fn` may drop unreadable ones.
 
 No dimension of a batch is taken for its samples on trust, since it may be time, tokens or nodes.
-Where the shapes leave it open, the function is asked about each sample alone.
+Where the shapes leave it open, the function is asked about each sample alone. If nothing is left
+on any rank, `train_batch` gets the `None`, as in a serial loop, and validation skips the batch.
 """
 
 import copy
