@@ -2,6 +2,8 @@
 
 Each rank receives one slice of every rank's tensor and adds those in float32. Then all gather the
 rounded sums. That sends the same bytes as a ring allreduce does.
+
+It takes about two more buckets of memory. A bucket of up to 1 MiB goes as float32, in one message.
 """
 
 import threading

@@ -1,4 +1,9 @@
-"""Collectives over Horovod: NCCL for tensors on a GPU, Gloo for those on the CPU."""
+"""Collectives over Horovod: NCCL for tensors on a GPU, Gloo for those on the CPU.
+
+Horovod's own tensor fusion is off, since it would make the order of a sum depend on timing. The
+build of `harness install-horovod` wakes on each request. Any other looks for work every 1 ms with
+GPUs, and every 2 ms on CPUs, where each cycle takes time from training.
+"""
 
 import os
 import threading

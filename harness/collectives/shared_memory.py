@@ -3,6 +3,8 @@
 Each rank copies its terms to a row of one shared file, and the ranks meet through pipes: a system
 call orders memory on any processor, and a pipe ends when its writer dies. The file is a memfd,
 since containers cap /dev/shm, and so it has no name that could be left behind.
+
+It takes 2 MB a rank. In a GPU run, only the header of each reduction goes this way.
 """
 
 import ctypes

@@ -1,4 +1,9 @@
-"""Recognises a process that horovodrun, torchrun or srun started as one of several."""
+"""Recognises a process that horovodrun, torchrun or srun started as one of several.
+
+A rank that has waited 20 seconds for others says which. It gives up after `distributed.timeout`, or
+without `min_slots` after ten minutes, if that is longer. After a fault, a rank that is stuck is
+ended in five seconds, and one whose exit handlers are stuck in 15.
+"""
 
 import functools
 import os

@@ -1,4 +1,8 @@
-"""Gives a rank its GPU, and tells NCCL how to reach the others."""
+"""Gives a rank its GPU, and tells NCCL how to reach the others.
+
+NCCL refuses two ranks on one GPU. Under `share_gpus`, such ranks pose as separate hosts and talk
+over sockets. They compare their GPUs' UUIDs, so nothing changes where each has its own.
+"""
 
 import os
 import re

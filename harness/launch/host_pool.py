@@ -1,4 +1,9 @@
-"""Under `resources.min_slots`: which of `distributed.hosts` each launch of a trial uses."""
+"""Under `resources.min_slots`: which of `distributed.hosts` each launch of a trial uses.
+
+A stop signal to a rank on another machine makes that host count as lost, so it is taken back if it
+still takes logins. One that leaves too few slots stops the run. A rank that fails on a host that
+still answers is an ordinary fault. A host on which the trial cannot start stays out.
+"""
 
 import threading
 from collections.abc import Callable, Iterable

@@ -6,6 +6,8 @@ as on one machine. When either end is lost, the other finds its input closed.
 Ranks meet on a subnet in which every host has an address of its own, by preference the one that ssh
 came in on. With no such subnet, they use their routes to the first remote host. Ranks behind a dead
 link end when their sshd gives up; after a restart they can write no checkpoint or metric.
+
+Only the variables that start with `LD_` or `PYTHON` appear on ssh's command line.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""A stdout and a stderr that a run can do without."""
+"""A stdout and a stderr that a run can do without.
+
+Output that cannot be written is dropped, as is that to a pipe that nobody has read for a while.
+"""
 
 import functools
 import io

@@ -1,4 +1,9 @@
-"""What a run needs of its process when torchrun may start it again, on other machines too."""
+"""What a run needs of its process when torchrun may start it again, on other machines too.
+
+After a loss, torchrun waits 15 seconds for the lost node and 30 for new ones.
+`--rdzv-conf last_call_timeout=10` shortens the latter; with much less, a busy node can miss every
+round. A new rank 0 waits for the old one's lock on the folder, up to `distributed.timeout`.
+"""
 
 import os
 import re

@@ -142,10 +142,7 @@ class ValidationMetrics:
         self.outputs: list[dict[str, Any]] = []
         self._means: dict[tuple[int, int], LabelMeans] = {}
 
-    def add(self, index: int, returned: Any, means: LabelMeans) -> None:
-        self.add_piece(index, Returned.of("evaluate_batch", returned, means))
-
-    def add_piece(self, index: int, returned: Returned) -> None:
+    def add(self, index: int, returned: Returned) -> None:
         self.outputs.append(returned.metrics)
         self._means[index, returned.start] = returned.means
 

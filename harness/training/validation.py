@@ -18,8 +18,8 @@ from harness.training.data.feed import AsGiven, Feed
 from harness.training.data.loader import DataLoader, to_torch
 from harness.training.data_sets import Loaders, mean_over_sets, qualified
 from harness.training.metrics import ValidationMetrics, check_reduced_names, held, plain
-from harness.training.micro_batches import MicroBatches
 from harness.training.session import Session
+from harness.training.share_calls import ShareCalls
 from harness.training.trial import Trial
 from harness.training.weights import evaluation_weights
 
@@ -39,8 +39,8 @@ class _DataSet:
 
     name: str | None
     loader: Any
+    calls: ShareCalls
     feed: Feed | None = None
-    uses_collectives: bool | None = None
 
 
 class Validation:
@@ -48,14 +48,13 @@ class Validation:
 
     def __init__(self, session: Session, loaders: Loaders | None = None) -> None:
         self._session, self._run = session, session.run
-        self._micro_batches = MicroBatches.of(session)
         self.buffers = OwnBuffers([])
         self.change_data(loaders or session.validation_loaders)
 
     def change_data(self, loaders: Loaders) -> None:
-        self._sets = [_DataSet(name, loader) for name, loader in loaders.items()]
+        self._sets = [_DataSet(name, each, ShareCalls(self._session)) for name, each in loaders.items()]
         # Data that cannot be cut is refused now, and not after hours of training.
-        if self._is_by_batch and (self._micro_batches or None not in loaders):
+        if self._is_by_batch and (self._run.cuttings or None not in loaders):
             for each in self._sets:
                 with self._on(each):
                     self._feed_of(each)
@@ -186,32 +185,12 @@ class Validation:
         metrics = ValidationMetrics(run.collectives, session.trial.evaluation_reducer())
         self._call("on_validation_epoch_start")
         for index, share in enumerate(self._shares(data_set)):
-            if self._micro_batches:
-                call = (lambda batch, i=index: evaluate(batch, i)) if takes_index else evaluate
-                for piece in self._micro_batches.evaluate(share, index, call):
-                    metrics.add_piece(index, piece)
-                continue
-            with run.on_share(share.samples, share.total_samples) as means:
-                if share.samples or self._might_be_awaited(data_set):
-                    calls, batch = self._collectives_so_far(), session.to_device(share.data)
-                    returned = evaluate(batch, index) if takes_index else evaluate(batch)
-                    has_called = self._collectives_so_far() > calls
-                    data_set.uses_collectives = data_set.uses_collectives or has_called
-            if share.samples:
-                metrics.add(index, returned, means)
-        if self._micro_batches:
-            self._micro_batches.end_validation()
+            call = (lambda batch, i=index: evaluate(batch, i)) if takes_index else evaluate
+            for returned in data_set.calls.on(share, index, call):
+                metrics.add(index, returned)
+        data_set.calls.end()
         self._call("on_validation_epoch_end", metrics.outputs)
         return metrics
-
-    def _might_be_awaited(self, data_set: _DataSet) -> bool:
-        """A rank with no sample sits a batch out, unless `evaluate_batch` talks to other ranks."""
-        if data_set.uses_collectives is None:
-            return self._collectives_so_far() > 0
-        return data_set.uses_collectives
-
-    def _collectives_so_far(self) -> int:
-        return self._run.trial_collectives + self._run.libraries.collectives
 
     def _all_at_once(self, data_set: _DataSet) -> dict[str, Any]:
         session, run = self._session, self._run
