@@ -20,7 +20,7 @@ from harness.runs.summary import SEARCH_FILE
 
 def for_debugging(config: Config) -> Config:
     """One trial on one rank of this machine, which is never restarted."""
-    changes = {
+    changes: dict[str, object] = {
         "resources.slots_per_trial": min(config.resources.slots_per_trial, 1),
         "resources.min_slots": None,
         "distributed.hosts": [],

@@ -115,6 +115,9 @@ def _named_tuple(name: str, fields: tuple[str, ...], items: list[Any]) -> Any:
 @cache
 def _named_tuple_type(name: str, fields: tuple[str, ...]) -> type:
     """It is pickled by its fields, since the original may be in a module that only a rank has."""
-    kind: Any = namedtuple(name, fields, rename=True)  # type: ignore[misc]
-    kind.__reduce__ = lambda self: (_named_tuple, (name, fields, list(self)))
-    return kind
+
+    def reduce(self: Any) -> tuple[Any, ...]:
+        return _named_tuple, (name, fields, list(self))
+
+    base = namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    return type(name, (base,), {"__slots__": (), "__reduce__": reduce})

@@ -1,7 +1,7 @@
 """What a trial's context and the loop share."""
 
-import re
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace

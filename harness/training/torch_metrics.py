@@ -236,7 +236,8 @@ def _merged(metric: Any, by_rank: Sequence[_Collected]) -> _Collected:
 
 def _in_order(name: str, by_rank: Sequence[_Collected]) -> list[Any]:
     """The items of a list state as one rank would have them. Those from no batch come last."""
-    placed, rest = [], []
+    placed: list[tuple[Place, Any]] = []
+    rest = []
     for each in by_rank:
         items, places = each["states"][name], each["places"].get(name, [])
         placed += zip(places, items, strict=False)

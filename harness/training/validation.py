@@ -52,7 +52,9 @@ class Validation:
         self.change_data(loaders or session.validation_loaders)
 
     def change_data(self, loaders: Loaders) -> None:
-        self._sets = [_DataSet(name, each, ShareCalls(self._session)) for name, each in loaders.items()]
+        self._sets = [
+            _DataSet(name, each, ShareCalls(self._session)) for name, each in loaders.items()
+        ]
         # Data that cannot be cut is refused now, and not after hours of training.
         if self._is_by_batch and (self._run.cuttings or None not in loaders):
             for each in self._sets:
@@ -72,7 +74,8 @@ class Validation:
 
     def measure(self, switch_weights: bool = True) -> dict[str, Any]:
         """The metrics of each set in turn."""
-        run, metrics = self._run, {}
+        run = self._run
+        metrics: dict[str, Any] = {}
         from_batches: list[ValidationMetrics] = []
         with self.evaluating(switch_weights):
             for each in self._sets:

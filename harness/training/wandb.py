@@ -86,13 +86,15 @@ class WeightsAndBiases(Tracker):
     def _open(self) -> None:
         import wandb
 
-        resume = "allow" if self._run_id else None
+        is_resumed = bool(self._run_id)
         self._run_id = self._run_id or uuid.uuid4().hex[:16]
         try:
-            # A run that the trial has opened itself stays `wandb.run`, and is left alone.
-            reinit = "create_new" if wandb.run else None
             self._run = wandb.init(
-                id=self._run_id, resume=resume, reinit=reinit, **self._settings()
+                id=self._run_id,
+                resume="allow" if is_resumed else None,
+                # A run that the trial has opened itself stays `wandb.run`, and is left alone.
+                reinit="create_new" if wandb.run else None,
+                **self._settings(),
             )
         except (wandb.Error, TypeError, ValueError) as error:
             raise UsageError(
@@ -158,7 +160,7 @@ def _values(row: Mapping[str, Any], run: Path) -> dict[str, Any]:
     kind, metrics = row["kind"], row["metrics"]
     values: dict[str, Any] = {f"{kind}/{name}": each for name, each in scalars(metrics).items()}
     for name, rows in tables(metrics).items():
-        columns = [str(column) for column in range(len(rows[0]))]
+        columns: list[str | int] = [str(column) for column in range(len(rows[0]))]
         values[_key(f"{kind}/{name}")] = wandb.Table(columns=columns, data=rows)
     return values
 

@@ -130,9 +130,9 @@ class _UncollatedSession(_TracedSession):
         self._collation = self._counting.collation(loader.collate_fn)
         return replace(loader, collate_fn=_LooseSamples)
 
-    def feed(self, loader: Any, purpose: str) -> Feed:
+    def feed(self, loader: Any, purpose: str, name: str | None = None) -> Feed:
         if purpose != "training":
-            return super().feed(loader, purpose)
+            return super().feed(loader, purpose, name)
         return make_feed(loader, replace(self._counting, batch_length=lambda x: len(x.samples)))
 
     def collate(self, samples: list[Any]) -> tuple[Any, int]:

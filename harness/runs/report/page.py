@@ -65,7 +65,7 @@ def _render(entries: Sequence[RunSummary | SearchSummary]) -> str:
     single, noun = len(runs) == 1, "trial" if search else "run"
     names, ranking, best = labels(runs), _ranking(runs), runs[0] if single else best_of(runs)
     varied = varied_hyperparameters(runs) if search else _varied_settings(runs)
-    charts = Charts(runs, best and runs.index(best))
+    charts = Charts(runs, runs.index(best) if best else None)
     with_media = ranking[: 1 if search else _MOST_RUNS_WITH_MEDIA]
     media, media_left_out = gallery([("" if single else names[i], runs[i]) for i in with_media])
     series = [source.data_set or source.kind for source in charts.sources] if single else names
