@@ -47,7 +47,7 @@ class Parquet(FileFormat):
 
     def _widen(self, field: pa.Field) -> None:
         """A batch in which nothing was detected does not show what type a detection has."""
-        if (known := self._fields.get(field.name)) != field:
+        if (known := self._fields.get(field.name)) is None or known != field:
             schemas = [pa.schema([each]) for each in (known, field) if each is not None]
             [widest] = pa.unify_schemas(schemas, promote_options="permissive")
             pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([widest])).close()  # It may refuse.
