@@ -1,4 +1,4 @@
-"""A callback that mirrors a trial's hyperparameters and metrics to MLflow.
+"""A callback that mirrors a trial's hyperparameters, metrics, images and text to MLflow.
 
 A process of its own does the talking. In the rank, MLflow would make training wait for its server,
 or, from a thread, draw from the trial's `random` at any moment.
@@ -62,6 +62,7 @@ class News(Enum):
     """The text is the run's id."""
     REFUSED = auto()
     DOWN = auto()
+    FILE_LOST = auto()
     SENT = auto()
     """Some of what was left at the end."""
     DONE = auto()
@@ -149,6 +150,11 @@ class MLflow(Tracker):
     def _note(self, news: News | None, text: str) -> News | None:
         if news is News.OPENED:
             self._run_id = text
+        elif news is News.FILE_LOST:
+            self.notify(
+                f"MLflow cannot store this trial's artifacts: {text}. It still gets the numbers. "
+                "Images, text and matrices are in the run's folder."
+            )
         elif news in (News.DOWN, News.REFUSED) and not self._has_told_of_outage:
             self._has_told_of_outage = True
             self.notify(

@@ -3,7 +3,6 @@
 The file is the queue: an outage costs no memory, and a resumed trial sends what was left.
 """
 
-import json
 import os
 import re
 import threading
@@ -12,28 +11,35 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from numbers import Real
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from harness.formatting import brief
 from harness.runs.files import flatten, from_strict_json, reason
+from harness.runs.media import MEDIA_FOLDER, Media, tables
+from harness.runs.metrics import parse_row
 from harness.training.mlflow import News, TrackedRun
 
 _KEY_TAG, _ROWS_TAG = "harness.key", "harness.rows_sent"
 _METRICS_PER_BATCH, _LONGEST_NAME = 500, 250
 _POLL_INTERVAL, _LONGEST_BACK_OFF = 0.5, 15.0
 
+_Tell = Callable[[News, str], None]
+
 
 class _Mirror:
     """A run in MLflow, and the rows that it has yet to get. A call that fails may be made again."""
 
-    def __init__(self, run: TrackedRun, file: BinaryIO) -> None:
-        self._run, self._file = run, file
+    def __init__(self, run: TrackedRun, file: BinaryIO, tell: _Tell) -> None:
+        self._run, self._file, self._tell = run, file, tell
         self._batch: list[Metric] = []
+        self._with_files: dict[str, Any] | None = None
+        """The batch's last row, if it has an image, a text or matrices."""
         self._rows_read = 0
         self.run_id = ""
+        self._has_lost_a_file = False
 
     def open(self) -> None:
         self._client = client = MlflowClient(self._run.tracking_uri)
@@ -51,19 +57,46 @@ class _Mirror:
 
     def send_some(self) -> bool:
         """Returns whether there was anything to send."""
-        while len(self._batch) < _METRICS_PER_BATCH and (line := self._next_line()):
+        while not self._is_full() and (line := self._next_line()):
             self._rows_read += 1
             with suppress(ValueError, KeyError, TypeError):  # A line may have been damaged.
-                self._batch += _metrics(line)
-        if not self._batch:
+                self._add(line)
+        if not (self._batch or self._with_files):
             return False
+        failure = ""
+        try:
+            if self._with_files:
+                self._store_files(self._with_files)
+        except Exception as error:  # Artifacts have a store of their own, which may never work.
+            failure = _explained(error)[1]
         tags = [RunTag(_ROWS_TAG, str(self._rows_read))]
         self._client.log_batch(self.run_id, metrics=self._batch, tags=tags)
-        self._batch = []
+        self._batch, self._with_files = [], None
+        if failure and not self._has_lost_a_file:  # It was no outage, or the batch had failed too.
+            self._has_lost_a_file = True
+            self._tell(News.FILE_LOST, failure)
         return True
 
     def close(self, status: str) -> None:
         self._client.set_terminated(self.run_id, status)
+
+    def _is_full(self) -> bool:
+        return len(self._batch) >= _METRICS_PER_BATCH or self._with_files is not None
+
+    def _add(self, line: bytes) -> None:
+        if row := parse_row(line.decode("utf-8-sig")):
+            self._batch += _metrics(row)
+            if Media.of_row(row) or tables(row["metrics"]):
+                self._with_files = row
+
+    def _store_files(self, row: dict[str, Any]) -> None:
+        if media := Media.of_row(row):
+            path = media.path(self._run.metrics_file.parent)
+            self._client.log_artifact(self.run_id, str(path), MEDIA_FOLDER)
+        for name, cells in tables(row["metrics"]).items():
+            file = Media("text", f"{row['kind']}/{name}", row["batches"]).file_name
+            text = "".join(",".join(map(str, each)) + "\n" for each in cells)
+            self._client.log_text(self.run_id, text, f"matrices/{file.removesuffix('txt')}csv")
 
     def _next_line(self) -> bytes:
         if (line := self._file.readline()).endswith(b"\n"):
@@ -89,9 +122,13 @@ def serve() -> None:
     rank, ending = Connection(0), Future[str]()
     run: TrackedRun = rank.recv()
     threading.Thread(target=_listen, args=[rank, ending], daemon=True).start()
+
+    def tell(news: News, text: str) -> None:
+        rank.send((news, text))
+
     with suppress(ConnectionError), run.metrics_file.open("rb") as file:
-        rank.send((News.IMPORTED, ""))
-        _follow(_Mirror(run, file), ending, lambda news, text: rank.send((news, text)))
+        tell(News.IMPORTED, "")
+        _follow(_Mirror(run, file, tell), ending, tell)
     os._exit(0)
 
 
@@ -102,7 +139,7 @@ def _listen(rank: Connection, ending: Future[str]) -> None:
     os._exit(0)  # The rank is gone, and its restart may send the same rows.
 
 
-def _follow(mirror: _Mirror, ending: Future[str], tell: Callable[[News, str], None]) -> None:
+def _follow(mirror: _Mirror, ending: Future[str], tell: _Tell) -> None:
     """Until all is sent, or a try fails that began after the trial had ended."""
     pause, has_failed = _POLL_INTERVAL, False
     while True:
@@ -137,8 +174,7 @@ def _explained(error: BaseException) -> tuple[News, str]:
     return News.DOWN, brief(reason(error), 200)
 
 
-def _metrics(line: bytes) -> list[Metric]:
-    row = json.loads(line)
+def _metrics(row: dict[str, Any]) -> list[Metric]:
     milliseconds = int(row["time"] * 1000)
     return [
         Metric(_legal(f"{row['kind']}/{name}"), float(value), milliseconds, row["batches"])

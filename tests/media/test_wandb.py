@@ -34,14 +34,6 @@ def _offline(monkeypatch, tmp_path):
     wandb.teardown()
 
 
-class Illustrated(Line):
-    def evaluate_batch(self, batch, batch_idx):
-        if batch_idx == 0:
-            self.context.log_image("../inputs", batch[0])
-            self.context.log_text("note", "<b>text</b>")
-        return super().evaluate_batch(batch) | {"matrix": torch.eye(3)}
-
-
 @dataclass
 class Recorded:
     """What one start of a trial has left for `wandb sync`."""
@@ -97,7 +89,7 @@ def assert_has_every_loss(starts, folder):
 
 def test_a_trial_is_one_wandb_run_across_ranks_and_a_resume(tmp_path, capsys):
     experiment = line(
-        entrypoint=f"{__name__}:Illustrated",
+        entrypoint="tests.search.trials:Illustrated",
         callbacks=TRACKED,
         min_validation_period={"batches": 4},
         checkpoint_policy="all",
@@ -123,7 +115,7 @@ def test_a_trial_is_one_wandb_run_across_ranks_and_a_resume(tmp_path, capsys):
     (image,) = folder.glob("media/00000016-*.png")
     assert last_file("_./inputs") == image.read_bytes()
     assert b"<pre>&lt;b&gt;text&lt;/b&gt;</pre>" in last_file("note")
-    assert json.loads(last_file("matrix"))["data"] == torch.eye(3).tolist()
+    assert json.loads(last_file("matrix"))["data"] == torch.eye(2).tolist()
 
 
 def test_added_at_a_resume_it_gets_the_earlier_rows_and_changes_no_weight(tmp_path):

@@ -2,13 +2,17 @@
 
 import socket
 import threading
+from pathlib import Path
 
 import pytest
 
 import harness
+from harness.collectives import SingleProcess
 from harness.errors import HarnessError, UsageError
 from harness.runs import read_metrics
+from tests.jobs import run_job
 from tests.search.experiments import cue, line, run
+from tests.search.trials import Illustrated
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +36,7 @@ def test_a_trial_is_one_mlflow_run_across_ranks_and_a_resume(tmp_path):
     uri = (tmp_path / "mlflow").as_uri()
     arguments = {"tracking_uri": uri, "tags": {"team": "vision"}}
     experiment = line(
+        entrypoint="tests.search.trials:Illustrated",
         hyperparameters={"model": {"depth@top": 2}},
         callbacks={"tracker": {"callback": "mlflow", "args": arguments}},
         min_validation_period={"batches": 4},
@@ -49,6 +54,28 @@ def test_a_trial_is_one_mlflow_run_across_ranks_and_a_resume(tmp_path):
     assert tracked.data.params == {"global_batch_size": "8", "lr": "0.05", "model.depth_top": "2"}
     assert tracked.data.tags["team"] == "vision"
     assert_has_every_loss(client, tracked, tmp_path / "run")
+
+    def contents(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    artifacts = Path(client.download_artifacts(tracked.info.run_id, ""))
+    assert len(media := contents(tmp_path / "run" / "media")) == 8
+    assert contents(artifacts / "media") == media
+    assert list(contents(artifacts / "matrices").values()) == [b"1.0,0.0\n0.0,1.0\n"] * 4
+
+
+@pytest.mark.long
+def test_artifacts_that_cannot_be_stored_are_told_once_and_hold_up_no_metric(tmp_path):
+    from mlflow import MlflowClient
+
+    (not_a_folder := tmp_path / "file").touch()
+    client = MlflowClient(uri := (tmp_path / "mlflow").as_uri())
+    experiments = [client.create_experiment("line", not_a_folder.as_uri())]
+    tracker = {"callback": "mlflow", "args": {"tracking_uri": uri}}
+    experiment = line(callbacks={"tracker": tracker}, min_validation_period={"batches": 4})
+    (notice,) = run_job(SingleProcess(), Illustrated, experiment, tmp_path / "run").notices
+    assert "MLflow cannot store this trial's artifacts: Not a directory" in notice
+    assert_has_every_loss(client, *client.search_runs(experiments), tmp_path / "run")
 
 
 def test_an_outage_is_told_once_and_a_resumed_trial_sends_what_it_missed(

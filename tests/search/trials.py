@@ -66,3 +66,17 @@ class Line(harness.Trial):
         if cue["act"] == "preempt":  # As a scheduler does: both the command and its rank.
             os.kill(int(os.environ["TEST_PID"]), signal.SIGUSR1)
             os.kill(os.getpid(), signal.SIGUSR1)
+
+
+class Illustrated(Line):
+    def __init__(self, context):
+        super().__init__(context)
+        self.matrix = context.wrap_reducer(sum, "matrix")
+
+    def evaluate_batch(self, batch, batch_idx):
+        if batch_idx == 0:
+            self.context.log_image("../inputs", batch[0])
+            self.context.log_text("note", "<b>text</b>")
+            if self.context.distributed.rank == 0:
+                self.matrix.update(torch.eye(2))
+        return super().evaluate_batch(batch)
