@@ -145,7 +145,7 @@ class Loop:
             return self.count_batch(share)
         batch = self.session.to_device(share.data)
         run_trial = partial(self.call_trial, batch, info.epoch, info.index)
-        info = info._replace(replay=run_trial)
+        info = info._replace(replay=partial(state.reducers.replay, run_trial))
         with state.on_share(share.samples, share.total_samples) as means, state.engine.batch(info):
             metrics = run_trial()
         self.end_batch(share, metrics, means)

@@ -81,7 +81,7 @@ class MicroBatches:
         for piece in pieces:
             self._run.collectives.heartbeat.mark(self._run.progress.batches, "train_batch")
             batch = self._session.to_device(piece.data)
-            replay = partial(self._replay, call, batch)
+            replay = partial(self._run.reducers.replay, partial(call, batch))
             with (
                 self._repeats.around_piece(piece is pieces[0], piece is pieces[-1]),
                 self._on_piece(share, piece, self._run.progress.batches) as means,
@@ -92,10 +92,6 @@ class MicroBatches:
             returned.append(Returned.of("train_batch", metrics, means, piece.start, *weights))
             del metrics, batch, replay  # or they would take memory from the next piece
         return returned
-
-    def _replay(self, call: Callable[[Any], Any], batch: Any) -> Any:
-        with self._run.reducers.discarding():
-            return call(batch)
 
     def _evaluate(
         self, share: Share, piece: Piece, index: int, call: Callable[[Any], Any]

@@ -207,6 +207,11 @@ class Reducers:
             for put_back in others:
                 put_back()
 
+    def replay(self, train_batch: Callable[[], Any]) -> Any:
+        """For an optimizer such as SAM, which repeats samples that have been counted."""
+        with self.discarding():
+            return train_batch()
+
     def state_dict(self) -> State:
         """What this rank's training reducers have collected since the last report."""
         return [list(map(_storable_fields, entry.slots())) for entry in self._for_training()]

@@ -239,7 +239,10 @@ PIECES = settings(optimizations={"micro_batch_size": 2})
 KILLED_AT = 7  # in the second period, after `record` has a result to remember
 
 
-@pytest.fixture(scope="module", params=[(2, "torch"), (3, "horovod")], ids=str)
+LONG = pytest.param((3, "horovod"), marks=pytest.mark.long)
+
+
+@pytest.fixture(scope="module", params=[(2, "torch"), LONG], ids=str)
 def results(request, tmp_path_factory):
     same, fewer, more = (tmp_path_factory.mktemp(name) for name in ("same", "fewer", "more"))
     train_here(*until(KILLED_AT, Many, settings(), more))
@@ -293,6 +296,27 @@ def test_without_a_name_a_metric_has_its_own(results, trial):
     wanted = {"loss": 0, "SumMetric": x.sum(), "MaxMetric": x.max(), "MinMetric": x.min()}
     assert first.outcome.metrics == pytest.approx({n: float(v) for n, v in wanted.items()})
     assert "SumMetric" not in first.rows[0]["metrics"]
+
+
+@pytest.mark.parametrize(
+    "optimizations", [{}, {"aggregation_frequency": 2}, PIECES["optimizations"]]
+)
+def test_an_optimizer_that_repeats_the_batch_counts_it_once(optimizations):
+    class Repeats(Base):
+        def __init__(self, context):
+            self.context, self.model = context, context.wrap_model(nn.Linear(1, 1))
+            self.optimizer = context.build_optimizer("main", self.model)
+            self.sum = context.wrap_reducer(tm.SumMetric(), "sum")
+            self.count = context.wrap_reducer(sum, "count")
+
+        def update(self, scores, labels, x, y):
+            self.sum.update(x)
+            self.count.update(len(x))
+
+    sam = {"main": {"recipe": "torch.SGD", "args": {"lr": 0.1}, "wrappers": ["sam"]}}
+    result = train_here(Repeats, SHORT | {"optimizers": sam, "optimizations": optimizations})
+    found, x = result.rows[0]["metrics"], samples("train")[2]
+    assert (found["count"], found["sum"]) == (len(x), pytest.approx(x.sum().item()))
 
 
 def test_a_mean_of_the_shares_means_is_told_of_and_the_remedy_works(results):
