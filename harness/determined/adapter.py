@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from harness.determined import checkpoints, data
@@ -47,11 +48,13 @@ class _Adapted(Trial):
 
     def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext) -> None:
         self.original, self.context = trial, context
-        # Determined has neither of these, but a project may add them for `harness predict`.
+        # Determined has none of these, but a project may add them, to predict and to be tested.
         if predict := getattr(trial, "predict_batch", None):
             vars(self)["predict_batch"] = predict
         if build := getattr(trial, "build_prediction_data_loader", None):
             vars(self)["build_prediction_data_loader"] = lambda: data.for_prediction(build())
+        if for_test := getattr(trial, "build_test_data_loader", None):
+            vars(self)["build_test_data_loader"] = lambda: self._for_evaluation(for_test())
 
     def build_callbacks(self) -> Mapping[str, Callback]:
         callbacks = dict(self.original.build_callbacks())
@@ -67,8 +70,14 @@ class _Adapted(Trial):
         return data.for_training(self.original.build_training_data_loader(), self.context)
 
     def build_validation_data_loader(self) -> Any:
-        loader = self.original.build_validation_data_loader()
-        return data.for_validation(loader, self.context, is_sharded=isinstance(self, _ByBatch))
+        return self._for_evaluation(self.original.build_validation_data_loader())
+
+    def _for_evaluation(self, given: Any) -> Any:
+        """A loader, or a dict of them."""
+        adapt = partial(data.for_validation, is_sharded=isinstance(self, _ByBatch))
+        if isinstance(given, Mapping):
+            return {name: adapt(loader, self.context) for name, loader in given.items()}
+        return adapt(given, self.context)
 
     def train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> Any:
         context = self.context

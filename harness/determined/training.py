@@ -202,7 +202,7 @@ class _DeterminedValidation(Validation):
         metrics = super().run(switch_weights)
         for callback in self._session.callbacks.by_name.values():
             if isinstance(callback, AdaptedCallback):
-                with self.buffers.on_purpose():
+                with self.buffers.on_purpose(), self._run.media.under("validation"):
                     callback.end_validation(metrics)
         return {name: plain(value) for name, value in metrics.items()}
 

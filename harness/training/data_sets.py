@@ -10,6 +10,7 @@ from torch.utils import data
 from harness import randomness
 from harness.collectives import Collectives
 from harness.errors import UsageError
+from harness.training.data.feed import AsGiven
 from harness.training.own_split import made_whole
 from harness.training.run_state import RunState
 
@@ -65,7 +66,8 @@ def _check(name: Any, loader: Any) -> None:
             f"{name!r} cannot name a data set, whose metrics become `name/metric`. Use one line of "
             "text without a slash, such as 'clean'."
         )
-    if isinstance(loader, data.Dataset | Mapping | str) or not isinstance(loader, Iterable):
+    is_iterable = isinstance(loader, Iterable | AsGiven)
+    if not is_iterable or isinstance(loader, data.Dataset | Mapping | str):
         raise UsageError(
             f"the data set {name!r} must be a data loader, but is a {type(loader).__name__}. Put "
             "its samples in a `DataLoader`."

@@ -167,7 +167,10 @@ def settings(metric="far/loss", schedule=None, **more):
     } | more
 
 
-@pytest.fixture(scope="module", params=[(1, "torch"), (2, "torch"), (3, "horovod")], ids=str)
+LONG = [pytest.param(each, marks=pytest.mark.long) for each in [(1, "torch"), (3, "horovod")]]
+
+
+@pytest.fixture(scope="module", params=[(2, "torch"), *LONG], ids=str)
 def results(request):
     trials = Sets, Hooked, AllAtOnce, SplitAndInAnyOrder
     jobs = {each: (each, settings()) for each in trials}
@@ -222,7 +225,7 @@ class Diverging(Sets):
 
 @pytest.mark.parametrize(("metric", "best", "lr"), [("far/loss", 1, 0.025), ("near/loss", 4, 0.1)])
 def test_one_set_chooses_the_best_checkpoint_and_drives_a_plateau(metric, best, lr, tmp_path):
-    plateau = {"name": "torch.ReduceLROnPlateau", "args": {"patience": 0, "factor": 0.5}}
+    plateau = {"name": "plateau", "patience": 0, "factor": 0.5}
     config = settings(metric, plateau, min_validation_period={"batches": 1})
     rows = train_here(Diverging, config, tmp_path).rows
     assert open_checkpoint(tmp_path, best=True).batches == best

@@ -156,6 +156,7 @@ def test_what_cannot_be_tested_is_refused(train):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the training loader's global batch")  # which is fixed here
 def test_three_ranks_count_each_sample_once(tmp_path):
     with one_rank_here():
         file = write_project(tmp_path, entrypoint=f"{__name__}:WithTestData")
