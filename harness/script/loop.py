@@ -31,6 +31,7 @@ from harness.training.data_sets import Loaders, by_name
 from harness.training.label_means import LabelMeans
 from harness.training.loop import Loop
 from harness.training.metrics import held, plain
+from harness.training.overriding import overriding
 from harness.training.reducers import Reducer
 from harness.training.script_trial import ScriptTrial
 
@@ -436,8 +437,9 @@ class ScriptLoop(EngineObserver):
 
     def _test(self) -> dict[str, Any]:
         loop = self.loop
-        metrics = loop.validation.measure()
-        loop.validation.end(dict(metrics))
+        with overriding(loop.validation, kind="test"):
+            metrics = loop.validation.measure()
+            loop.validation.end(dict(metrics))  # Callbacks may undo there what they began with.
         loop.records.log_test(metrics)
         loop.reporter.restart_clock()
         return self._kept(metrics)

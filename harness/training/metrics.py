@@ -124,8 +124,7 @@ class _ValidatedShare(NamedTuple):
     labels_per_sample: list[float]
     suspects: list[str]
     """The metrics that may have been made from a cross entropy."""
-    arrays: dict[str, ArraySeen]
-    """The metrics that may be matrices."""
+    shapes: dict[str, ArraySeen]
 
 
 class ValidationMetrics:
@@ -147,8 +146,6 @@ class ValidationMetrics:
         self._means[index, returned.start] = returned.means
 
     def reduce(self, tell: Tell) -> dict[str, Any]:
-        for metrics, means in zip(self.outputs, self._means.values(), strict=True):
-            array_metrics.tell_of_pictures(metrics, means.samples, tell)
         own = dict(
             zip(self._means, map(self._share, self.outputs, self._means.values()), strict=True)
         )
@@ -168,39 +165,41 @@ class ValidationMetrics:
                     columns[name].append(_over_ranks(parts, math.nan))
         self.names = [name for shares in batches.values() for s in shares for name in s.parts]
         reduced = {name: self._reduced(name, column) for name, column in columns.items()}
-        return reduced | self._matrices([*chain.from_iterable(batches.values())], reduced, tell)
+        return self._with_matrices(reduced, [*chain.from_iterable(batches.values())], tell)
 
-    def _matrices(
-        self, shares: list[_ValidatedShare], names: Iterable[str], tell: Tell
-    ) -> dict[str, np.ndarray]:
-        """The metrics that are reduced cell by cell. `shares` are every rank's."""
-        matrices = {}
-        for name in names:
-            seen = [share.arrays.get(name) for share in shares if name in share.parts]
-            if array_metrics.is_matrix(name, seen, way := self._way(name), tell):
-                own = list(self._own_matrices(name))
-                matrices[name] = array_metrics.reduce_matrix(own, way, self._collectives)
-        return matrices
-
-    def _own_matrices(self, name: str) -> Iterator[tuple[np.ndarray, float]]:
+    def _with_matrices(
+        self, reduced: dict[str, Any], shares: list[_ValidatedShare], tell: Tell
+    ) -> dict[str, Any]:
+        """Puts confusion matrices in place of their totals. `shares` are every rank's."""
+        seen = {name: [s.shapes[name] for s in shares if name in s.shapes] for name in reduced}
+        matrices = {
+            name: array_metrics.sum_by_cell(self._own_arrays(name), self._collectives)
+            for name, total in reduced.items()
+            if self._way(name) is Reducer.SUM
+            and array_metrics.is_confusion_matrix(seen[name], total)
+        }
+        lost = [name for name in reduced if name not in matrices]
         for metrics, means in zip(self.outputs, self._means.values(), strict=True):
-            if (value := metrics.get(name)) is not None:
-                weight = _weight_of(name, value) if isinstance(value, Weighted) else means.samples
-                if weight:
-                    yield _numbers(name, value), weight
+            array_metrics.tell_of_pictures({n: metrics.get(n) for n in lost}, means.samples, tell)
+        for name in lost:
+            array_metrics.tell_of_matrix(name, seen[name], tell)
+        return reduced | matrices
+
+    def _own_arrays(self, name: str) -> Iterator[np.ndarray]:
+        return (_numbers(name, each[name]) for each in self.outputs if each.get(name) is not None)
 
     def _way(self, name: str) -> Reducer:
         return self._how.get(name, Reducer.AVG) if isinstance(self._how, Mapping) else self._how
 
     def _share(self, metrics: dict[str, Any], means: LabelMeans) -> _ValidatedShare:
-        parts, sizes, others, arrays = {}, {}, {}, {}
+        parts, sizes, others, shapes = {}, {}, {}, {}
         for name, value in metrics.items():
             if value is None:
                 continue
             array, way = _numbers(name, value), self._way(name)
             number = _WITHIN_BATCH[way](array).item() if array.size else None
-            if array.ndim == 2 and not array_metrics.is_picture(name, value, means.samples):
-                arrays[name] = ArraySeen(array.shape, means.samples, array.sum() == means.samples)
+            shape = () if isinstance(value, Weighted) else array.shape  # which is meant as a mean
+            shapes[name] = ArraySeen(shape, means.samples)
             if isinstance(value, Weighted):
                 parts[name] = _MetricPart(number, _weight_of(name, value))
             elif isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
@@ -223,7 +222,7 @@ class ValidationMetrics:
             if not (counts_itself or len(returned) == len(means.found))
             or (_NAME_OF_A_LOSS.search(name) and value > least)
         ]
-        return _ValidatedShare(parts, sizes, means.labels_per_sample(), suspects, arrays)
+        return _ValidatedShare(parts, sizes, means.labels_per_sample(), suspects, shapes)
 
     def _reduced(self, name: str, column: list[tuple[float, float]]) -> Any:
         values, weights = map(np.array, zip(*column, strict=True))

@@ -49,6 +49,8 @@ class Validation:
     def __init__(self, session: Session, loaders: Loaders | None = None) -> None:
         self._session, self._run = session, session.run
         self.buffers = OwnBuffers([])
+        self.kind = "validation"
+        """What the names of images and texts begin with."""
         self.change_data(loaders or session.validation_loaders)
 
     def change_data(self, loaders: Loaders) -> None:
@@ -103,7 +105,7 @@ class Validation:
         run.engine.check(run.progress.batches)
         self.buffers = OwnBuffers(session.context.models)
         run.engine.equalize_buffers()  # All evaluate rank 0's model, which checkpoints hold.
-        with self._in_evaluation_mode(switch_weights), run.media.under("validation"):
+        with self._in_evaluation_mode(switch_weights), run.media.under(self.kind):
             reducers.reset()
             self._call("on_validation_start")
             yield
@@ -111,7 +113,7 @@ class Validation:
 
     def end(self, metrics: dict[str, Any]) -> None:
         """Go back to training. Until then, callbacks may read what was added up in buffers."""
-        with self._run.media.under("validation"):
+        with self._run.media.under(self.kind):
             self._call("on_validation_end", metrics)
         self.buffers.put_back()
 
@@ -153,12 +155,14 @@ class Validation:
         """Around the work on one set, which draws the random numbers that it would draw alone."""
         run = self._run
         run.data_set = data_set.name
-        prefix = f"validation/{data_set.name}" if data_set.name else "validation"
+        prefix = f"{self.kind}/{data_set.name}" if data_set.name else self.kind
         try:
             with randomness.preserved(run.collectives.device), run.media.under(prefix):
                 yield
         except Exception as error:
             where = f"This was in the data set {data_set.name!r}."
+            if not self._is_by_batch:
+                where += " `evaluate_full_dataset` gets the loader of each set in turn."
             if data_set.name and type(error) is HarnessError:  # which is shown without its notes
                 error.args = (f"{error}\n{where}",)
             elif data_set.name:

@@ -116,18 +116,38 @@ class Arrays(Quiet):
         return {
             "loss": numbers.double(),
             "confusion": confusion(numbers),
-            "confusion shares": confusion(numbers).double() / len(numbers),
-            "confusion peaks": torch.eye(4) * numbers.max(),
-            "confusion of two": confusion(numbers)[:2],
+            "confusion in halves": confusion(numbers).double() / 2 + confusion(numbers).T / 2,
             "by sample": numbers[:, None].expand(-1, 5),
             "time first": numbers.expand(5, -1),
             "by token": numbers.repeat_interleave(4)[:, None].expand(-1, 7),
-            "by pixel": numbers.view(-1, 1, 1, 1).expand(-1, 3, 8, 8),
+            "error by pixel": numbers.view(-1, 1, 1, 1).expand(-1, 3, 8, 8),
         }
 
     def evaluation_reducer(self):
-        summed = dict.fromkeys(["confusion", "confusion of two"], harness.Reducer.SUM)
-        return summed | {"confusion peaks": harness.Reducer.MAX}
+        return dict.fromkeys(["confusion", "confusion in halves"], harness.Reducer.SUM)
+
+
+class FullBatches(Quiet):
+    """Every share has one size, so each array has a fixed shape, and on some ranks a square one."""
+
+    def build_validation_data_loader(self):
+        size = self.context.get_per_slot_batch_size()
+        return {"full": harness.DataLoader(TensorDataset(NUMBERS[:12]), size)}
+
+    def evaluate_batch(self, batch, batch_idx):
+        (numbers,) = batch
+        by_token = numbers.repeat_interleave(2)[:, None].expand(-1, 6)
+        self.context.log_image("first", numbers[:1, None].byte())
+        return {
+            "loss": numbers[:, None].expand(-1, 3),
+            "mean": by_token,
+            "sum": by_token,
+            "gram": torch.eye(4) * numbers.double().mean(),
+            "confusion": confusion(numbers),
+        }
+
+    def evaluation_reducer(self):
+        return dict.fromkeys(["sum", "confusion"], harness.Reducer.SUM)
 
 
 def script(kill_at, context):
@@ -173,6 +193,8 @@ WORKS = {
     "resumed at its end": trials((Logs, PLAIN), (Logs, PLAIN)),
     "arrays": trials((Arrays, PLAIN)),
     "arrays in pieces": trials((Arrays, IN_PIECES)),
+    "full batches": trials((FullBatches, PLAIN)),
+    "full batches in pieces": trials((FullBatches, IN_PIECES)),
     "script": scripts(partial(script, None)),
     "resumed script": scripts(*(partial(script, at) for at in (2, 5, 7, None, None))),
     "no loop": scripts(only_logs),
@@ -223,15 +245,25 @@ def test_a_script_needs_no_loop(ranks, backend):
 
 @on_any_ranks
 @pytest.mark.parametrize("name", ["arrays", "arrays in pieces"])
-def test_matrices_keep_their_cells_and_values_by_sample_are_averaged(name, ranks, backend):
+def test_a_confusion_matrix_keeps_its_cells_and_other_values_are_averaged(name, ranks, backend):
     _, result = results(ranks, backend)[name]
     metrics, whole = result.rows[-1]["metrics"], confusion(NUMBERS)
     assert metrics.pop("confusion") == whole.tolist()
-    assert metrics.pop("confusion of two") == whole[:2].tolist()
-    assert metrics.pop("confusion peaks") == (12 * np.eye(4)).tolist()
-    np.testing.assert_allclose(metrics.pop("confusion shares"), whole.double() / 13)
+    assert metrics.pop("confusion in halves") == ((whole + whole.T) / 2).tolist()
     assert metrics == pytest.approx(dict.fromkeys(metrics, 6.0))
     assert result.notices == []
+
+
+@on_any_ranks
+@pytest.mark.parametrize("name", ["full batches", "full batches in pieces"])
+def test_no_shape_decides_a_result(name, ranks, backend):
+    found, result = results(ranks, backend)[name]
+    metrics, by_token = result.rows[-1]["metrics"], np.arange(12.0).repeat(12)
+    assert metrics.pop("full/confusion") == confusion(NUMBERS[:12]).tolist()
+    means = dict.fromkeys(["loss", "full/loss", "full/mean"], by_token.mean())
+    assert metrics == pytest.approx(means | {"full/sum": by_token.sum(), "full/gram": 5.5 / 4})
+    assert found == {("validation/full/first", step): 0 for step in (3, 6)}
+    assert sum("wrap_reducer(sum, 'gram')" in notice for notice in result.notices) == 1
 
 
 def returning(metrics, folder=None, reducer=harness.Reducer.AVG, in_training=False):
@@ -261,7 +293,8 @@ def returning(metrics, folder=None, reducer=harness.Reducer.AVG, in_training=Fal
         {"seen": Image.new("L", (8, 8), 77)},
         {"seen": torch.zeros(3, 16, 16)},
         {"seen": np.zeros((16, 16, 3), np.uint8)},
-        {"reconstruction": torch.zeros(6, 1, 16, 16)},
+        {"generated": torch.zeros(6, 1, 16, 16)},
+        {"reconstruction": torch.zeros(6, 16, 16)},
     ],
 )
 def test_a_returned_picture_is_pointed_to_log_image(metrics, in_training):
@@ -276,11 +309,18 @@ def test_a_confusion_matrix_as_wide_as_the_batch_is_known_by_its_total(tmp_path)
     assert make_ndarray(event.tensor_proto)[0].tolist() == [b"2", *[b"0"] * 5]
 
 
-@pytest.mark.parametrize("shape", [(6, 6), (4, 5), (1025, 1025)])
-def test_an_array_that_may_be_a_matrix_is_told(shape):
-    (notice,), metrics = returning({"m": torch.ones(shape)})
+@pytest.mark.parametrize("shape", [(6, 6), (3, 3), (4, 5)])
+@pytest.mark.parametrize("reducer", list(harness.Reducer))
+def test_another_matrix_is_reduced_to_a_number_and_told(shape, reducer):
+    (notice,), metrics = returning({"m": torch.ones(shape)}, reducer=reducer)
     assert "`context.wrap_reducer(sum, 'm')`" in notice
-    assert metrics["m"] == 1.0
+    assert metrics["m"] == (2 * np.prod(shape) if reducer is harness.Reducer.SUM else 1)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (3, 16, 16)])
+def test_an_array_that_is_flattened_gives_the_same_without_a_notice(shape):
+    array = torch.rand(shape)
+    assert returning({"m": array.flatten()}) == ([], returning({"m": array})[1])
 
 
 def test_the_remedy_keeps_a_matrix_of_any_shape():
@@ -323,6 +363,21 @@ def test_names_are_never_paths_and_text_stays_text(tmp_path):
     (event,) = EventAccumulator(str(folder / "tensorboard")).Reload().Tensors("training/a/b")
     html = text_array_to_html(make_ndarray(event.tensor_proto), enable_markdown=True)
     assert html == f"<pre><code>{text.replace('<', '&lt;').replace('>', '&gt;')}\n</code></pre>"
+
+
+def test_what_a_script_logs_in_a_test_is_apart_from_its_validation(tmp_path):
+    def logs(context):
+        def evaluate(batch):
+            context.log_text("seen", f"{batch[0]}")
+            return {"loss": 0.0}
+
+        for first, on in enumerate(["validation", "test"]):
+            loader = torch.utils.data.DataLoader(NUMBERS[first:], len(NUMBERS))
+            context.validate({"all": loader}, evaluate, on=on)
+
+    config = {"searcher": {"metric": "all/loss"}}
+    assert run_script(SingleProcess(), logs, config, tmp_path).notices == []
+    assert kept(tmp_path) == {("validation/all/seen", 0): "0", ("test/all/seen", 0): "1"}
 
 
 def test_a_name_that_is_logged_twice_is_told_once(tmp_path):
