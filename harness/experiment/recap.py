@@ -16,8 +16,7 @@ from harness.experiment.display import Display
 from harness.experiment.result import TrialResult
 from harness.formatting import count, nearby, pairs
 from harness.runs import RunFolder
-from harness.runs.files import flatten
-from harness.runs.text import why_it_ended
+from harness.runs.text import metric_facts, why_it_ended
 
 REPORT_FILE = "report.html"
 TRACE_FILE = "trace.json"
@@ -40,7 +39,7 @@ def show_trial(display: Display, trial: TrialResult, metric: str, report: Path |
     if trial.state == "stopped" and (why := why_trial_ended(trial, metric)):
         heading += f": {why}"
     display.say(f"\n{heading}", "bold")
-    facts: dict[str, Any] = {"validation": pairs(flatten(trial.metrics))}
+    facts: dict[str, Any] = {"validation": pairs(metric_facts(trial.metrics))}
     if trial.folder:
         facts |= {
             "folder": trial.folder,

@@ -26,6 +26,7 @@ _STATE_STYLES = {
     "interrupted": "yellow",
 }
 _WIDEST_VALUE = 30
+_WIDEST_FLOAT = len("1.234e-05")
 _INDENT = " " * len("TRIAL  ")
 
 
@@ -37,7 +38,7 @@ class TrialTable:
     ) -> None:
         self._display, self._searcher = display, searcher
         self._heading = ["TRIAL", "STATE", "BATCHES", brief(searcher.metric), *_short_names(space)]
-        least = [0, len("completed"), 0, len("0.01234"), *map(_width, space.values())]
+        least = [0, len("completed"), 0, _WIDEST_FLOAT, *map(_width, space.values())]
         self._widths = list(map(max, map(cell_len, self._heading), least))
         self._has_heading = False
         self._best: list[TrialResult] = []
@@ -95,4 +96,4 @@ def _width(axis: Range) -> int:
         return max(cell_len(brief(value, _WIDEST_VALUE)) for value in axis.vals)
     if isinstance(axis, IntRange):
         return max(len(str(axis.minval)), len(str(axis.maxval)))
-    return len("1.234e-05")
+    return _WIDEST_FLOAT

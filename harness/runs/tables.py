@@ -16,6 +16,7 @@ from harness.runs.summary import RunSummary, SearchSummary, best_of, labels, var
 from harness.runs.text import (
     count_text,
     distinct_texts,
+    metric_facts,
     setting_facts,
     time_text,
     value_text,
@@ -70,7 +71,7 @@ def run_details(run: RunSummary) -> str:
     return _paragraphs(
         _facts({name: value for name, value in overview.items() if value is not None}),
         _error(record.get("error")),
-        _section("Last validation", flatten(run.metrics, "/")),
+        _section("Last validation", metric_facts(run.metrics)),
         *_tests(run),
         _section("Hyperparameters", run.hyperparameters),
         _section("Setting", setting_facts(run, RunFolder(run.path).provenance())),
@@ -168,7 +169,7 @@ def _columns(prefix: str, by_run: Sequence[Mapping[str, Any]]) -> dict[str, list
 
 def _tests(run: RunSummary, whose: str = "the") -> list[str]:
     return [
-        _section(printable(f"Test of {whose} {test.subject}", keep=""), flatten(test.metrics, "/"))
+        _section(printable(f"Test of {whose} {test.subject}", keep=""), metric_facts(test.metrics))
         for test in run.tests
     ]
 

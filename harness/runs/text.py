@@ -10,9 +10,12 @@ from datetime import datetime
 from typing import Any
 
 from harness.formatting import duration, shortened
+from harness.runs.files import flatten, to_strict_json
+from harness.runs.media import matrices
 from harness.runs.summary import RunSummary
 
 NOTHING = "-"
+_LONGEST_MATRIX = 40
 _WHY = {"interrupted": "--resume continues it", "died": "its process is gone; resume it"}
 _NOTABLE_PACKAGES = ("trial-harness", "torch", "horovod", "fastai")
 
@@ -37,6 +40,15 @@ def distinct_texts(values: Sequence[Any]) -> list[str]:
     return texts
 
 
+def metric_facts(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Each metric under its full name. A matrix that is too long for a line gives only its size."""
+    facts = flatten(metrics, "/")
+    for name, rows in matrices(to_strict_json(metrics)).items():
+        is_short = len(text := value_text(rows)) <= _LONGEST_MATRIX
+        facts[name] = text if is_short else f"a matrix, {len(rows)} by {len(rows[0])}"
+    return facts
+
+
 def count_text(count: int | None) -> str:
     return NOTHING if count is None else f"{count:,}"
 
@@ -50,15 +62,13 @@ def why_it_ended(state: str, record: Mapping[str, Any], metric: str | None) -> s
     error = str(record.get("error") or "").strip()
     if state in ("failed", "invalid", "unreadable") and error:
         return shortened(_gist(error), 200)
-    if state == "stopped":
-        return str(record.get("stop_reason") or "")  # Older runs did not record it.
-    if state == "completed" and _is_not_finite((record.get("metrics") or {}).get(metric)):
-        return f"its last {metric} was {record['metrics'][metric]}"
-    return _WHY.get(state, "")
-
-
-def _is_not_finite(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+    if state not in ("stopped", "completed"):
+        return _WHY.get(state, "")
+    last = (record.get("metrics") or {}).get(metric)
+    if isinstance(last, float) and not math.isfinite(last):
+        return f"its last {metric} was {last}"
+    # Older runs recorded no reason, and one that has trained on since still has its old one.
+    return str(record.get("stop_reason") or "") if state == "stopped" else ""
 
 
 def _gist(error: str) -> str:

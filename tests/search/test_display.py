@@ -3,12 +3,17 @@
 import itertools
 import re
 
+import numpy as np
+import pytest
+
 from harness.experiment import display as module
+from harness.experiment import recap
 from harness.experiment.display import Display
 from harness.experiment.result import TrialResult
 from harness.experiment.trial_table import TrialTable
 from harness.formatting import count
 from harness.job import Notice, Progress, Started, Validated
+from tests.runs.in_process import Slope, command, one_rank_here, write_project
 from tests.search.experiments import RATES, loaded
 
 STARTED = Started("horovod", 2, "cpu", batches=0, total_batches=3600, batches_per_epoch=100)
@@ -89,6 +94,54 @@ def test_rows_line_up_and_mark_each_new_best(capsys):
         "0010   completed  1,200    0.7        1.234e-05",
         "0011   completed  1,200    0.25       0.03       best so far",
     ]
+
+
+def test_a_diverged_score_keeps_its_column(capsys):
+    experiment = loaded({"name": "random", "max_trials": 9}, {"lr": RATES})
+    table = TrialTable(Display("loss"), experiment.config.searcher, experiment.space)
+    table.add(TrialResult(1, "completed", {}, batches=8, best_metric=1.829e6), {"lr": 0.9})
+    heading, row = capsys.readouterr().out.splitlines()[1:]
+    assert heading.index("lr") == row.index("0.9")
+
+
+def test_the_summary_gives_the_size_of_a_matrix_that_is_too_long_for_it(capsys):
+    metrics = {"clean/loss": 0.25, "small": np.eye(2), "clean": {"confusion": np.eye(10)}}
+    recap.show_trial(
+        Display("loss"), TrialResult(1, "completed", {}, metrics=metrics), "loss", None
+    )
+    assert capsys.readouterr().out.splitlines()[-1] == (
+        "  validation  clean/loss 0.25  small [[1, 0], [0, 1]]  clean/confusion a matrix, 10 by 10"
+    )
+
+
+class AsksToStop(Slope):
+    before_batch = staticmethod(lambda context, index: context.set_stop_requested(index == 2))
+
+
+@pytest.mark.parametrize(
+    ("searcher", "trial", "why"),
+    [
+        (
+            {"name": "adaptive_asha", "bracket_rungs": [2], "divisor": 3},
+            "Slope",
+            "not in the best 1/3 after 2 batches",
+        ),
+        ({"early_stopping": {"patience": 1}}, "Slope", "loss had not improved for 1 validation"),
+        ({}, "AsksToStop", "the trial asked to stop"),
+    ],
+)
+def test_a_search_lists_each_trial_once_and_says_why_it_stopped(project, searcher, trial, why):
+    common = {"name": "random", "max_trials": 2, "max_concurrent_trials": 1}
+    searcher = common | {"max_length": {"batches": 6}} | searcher
+    file = write_project(project, searcher=searcher, entrypoint=f"{__name__}:{trial}")
+    with one_rank_here():
+        outputs = [command("run", file, "-o", "search", "--resume").text for _ in range(2)]
+    for text in *outputs, command("ls", "search").text, command("show", "search").text:
+        assert re.findall(r"^\d+(?=  )", text, re.MULTILINE) == ["0001", "0002"]
+        assert re.search(rf"^0002 +stopped .* {why}$", text, re.MULTILINE)
+        assert not re.search(r"trial \d\b", text)
+    assert "trial 0001, loss 0.1" in outputs[0]
+    assert f"stopped ({why})" in command("show", "search/trials/0002").text
 
 
 def test_nouns_are_counted_in_english():

@@ -21,6 +21,7 @@ _POINTS_PER_CHART = 20_000
 _POINTS_PER_CURVE = (20, 500)
 _TOO_FEW_POINTS = 10
 _GRADIENT_METRICS = ("grad_norm", "task_cosine")
+_ENDED = ("completed", "stopped", "failed")
 _GROUPS = ("validation", "training", "schedule", "gradients", "throughput")
 
 
@@ -29,6 +30,12 @@ class Source(NamedTuple):
 
     kind: str
     data_set: str = ""
+
+    @property
+    def label(self) -> str:
+        if self.data_set == "training":  # It must not pass for the training's own curve.
+            return "training (validation set)"
+        return self.data_set or self.kind
 
 
 @dataclass
@@ -90,13 +97,19 @@ class Charts:
         scores = {i: run.score for i, run in enumerate(self._runs) if run.score is not None}
         if self._best is None or len(scores) < 2:
             return []
-        spreads = [Spread([y], [], abs(y), is_best=i == self._best) for i, y in scores.items()]
+        spreads = [
+            Spread.of_score(y, self._runs[i], is_best=i == self._best) for i, y in scores.items()
+        ]
+        # Where runs diverge or fail is worth seeing too.
+        results = {
+            i: run.score for i, run in enumerate(self._runs) if i in scores or run.state in _ENDED
+        }
         scatters, y_limits = [], limits(spreads)
         for name, column in varied.items():
-            numeric = all(is_number(column[index]) for index in scores)
+            numeric = all(is_number(column[index]) for index in results)
             dots = [
                 {"series": i, "x": column[i] if numeric else value_text(column[i]), "y": score}
-                for i, score in scores.items()
+                for i, score in results.items()
             ]
             scatters.append({"name": name, "numeric": numeric, "dots": dots, "limits": y_limits})
         return scatters
@@ -124,7 +137,7 @@ class Charts:
             sound_until = _last_sound_batch(run, curves)
             for key, (group, name, source) in _places(curves, self._is_single).items():
                 points = curves[key].points(limit)
-                spread = Spread.of(points, sound_until, is_best=index == self._best)
+                spread = Spread.of(points, sound_until, run, is_best=index == self._best)
                 charts[group, name].append(_Curve(index, source, points, spread))
         judged_by = [run.metric or "" for run in self._runs]
         first = {*judged_by, *(metric.partition("/")[2] for metric in judged_by if self._is_single)}
@@ -164,10 +177,14 @@ def _places(
 
 
 def _validation_sets(keys: Sequence[tuple[str, str]]) -> set[str]:
-    """`a/loss` is the loss of the set `a` if there is also a `b/loss`, or a `loss`."""
+    """`a/loss` is the loss of the set `a` if there is also a `b/loss`, or a `loss`.
+
+    If training has an `a/loss` too, `a` is a task, and those two belong in one chart.
+    """
     parts = [name.partition("/") for kind, name in keys if kind == "validation" and "/" in name]
     uses = Counter([rest for _, _, rest in parts] + [name for _, name in keys])
-    return {first for first, _, rest in parts if uses[rest] > 1}
+    tasks = {first for first, _, rest in parts if ("training", f"{first}/{rest}") in keys}
+    return {first for first, _, rest in parts if uses[rest] > 1} - tasks
 
 
 def _group(name: str, optimizers: set[str]) -> str:

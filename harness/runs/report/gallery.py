@@ -142,7 +142,7 @@ def _matrix(rows: Matrix | None, _room: int) -> Frame:
 def _cell(value: float) -> float | str:
     if not math.isfinite(value):
         return str(value)
-    return int(value) if abs(value) < 1e15 and value == int(value) else float(f"{value:.5g}")
+    return int(value) if abs(value) < 1e15 and value == int(value) else float(f"{value:.6g}")
 
 
 def _unreadable(path: Path) -> Frame:

@@ -15,10 +15,9 @@ from typing import Any
 import jinja2
 
 from harness.errors import UsageError
-from harness.formatting import count, duration, shortened
+from harness.formatting import duration, shortened
 from harness.runs.files import differences, flatten, write_file
 from harness.runs.folder import RunFolder
-from harness.runs.media import matrices
 from harness.runs.metrics import scalars
 from harness.runs.report.charts import Charts, is_number
 from harness.runs.report.gallery import gallery
@@ -34,6 +33,7 @@ from harness.runs.summary import (
 )
 from harness.runs.text import (
     count_text,
+    metric_facts,
     setting_facts,
     time_text,
     value_text,
@@ -68,7 +68,7 @@ def _render(entries: Sequence[RunSummary | SearchSummary]) -> str:
     charts = Charts(runs, runs.index(best) if best else None)
     with_media = ranking[: 1 if search else _MOST_RUNS_WITH_MEDIA]
     media, media_left_out = gallery([("" if single else names[i], runs[i]) for i in with_media])
-    series = [source.data_set or source.kind for source in charts.sources] if single else names
+    series = [source.label for source in charts.sources] if single else names
     return _template().render(
         title=_title(entries),
         subject=subject,
@@ -86,7 +86,7 @@ def _render(entries: Sequence[RunSummary | SearchSummary]) -> str:
         tested=_test_columns(runs),
         featured=best and _details(best),
         media_left_out=media_left_out,
-        runs_with_media=len(with_media),
+        runs_with_media=[names[index] for index in with_media],
         data={
             "single": single,
             "noun": noun,
@@ -133,10 +133,8 @@ def _test_columns(runs: Sequence[RunSummary]) -> dict[str, list[float | None]]:
 
 
 def _metric_facts(metrics: Mapping[str, Any]) -> dict[str, str]:
-    """A matrix is drawn elsewhere on the page, and a long list is cut short."""
-    sizes = {n: f"a matrix, {len(m)} by {len(m[0])}" for n, m in matrices(metrics).items()}
-    flat = flatten(metrics, "/")
-    return {name: shortened(value_text(value, 6), 120) for name, value in flat.items()} | sizes
+    facts = metric_facts(metrics)
+    return {name: shortened(value_text(value, 6), 120) for name, value in facts.items()}
 
 
 def _details(run: RunSummary) -> dict[str, Any]:
@@ -155,7 +153,6 @@ def _template() -> jinja2.Template:
     environment.filters.update(
         value=value_text,
         thousands=count_text,
-        counted=count,
         time=time_text,
         duration=duration,
         metric_facts=_metric_facts,

@@ -73,7 +73,13 @@ function drawCurve(svg, curve, x, y) {
   }
   const tops = (curve.high ?? curve.y).map(y);
   const leaves = finite.find((i) => isOff(i) || isOffScale(tops[i]));
-  if (leaves !== undefined) drawDot(group, x(curve.x[leaves]), isOff(leaves) ? y(curve.y[leaves]) : tops[leaves]);
+  if (leaves !== undefined) {
+    const left = x(curve.x[leaves]);
+    // Runs often leave at the same batch, and one arrowhead would hide the others.
+    const before = svg.querySelectorAll(`[data-leaves="${Math.round(left / 8)}"]`).length;
+    group.dataset.leaves = Math.round(left / 8);
+    drawDot(group, left + 5 * Math.min(before, 4), isOff(leaves) ? y(curve.y[leaves]) : tops[leaves]);
+  }
   for (const [batch] of curve.broken.slice(0, isColoured ? undefined : 1)) drawCross(group, x(batch));
 }
 

@@ -28,7 +28,7 @@ function addDots(grid, about, dots, moreRows) {
       const nearest = least(points, ({ cx, cy }) => Math.hypot(cx - left, clamp(cy, TOP, BOTTOM) - top));
       const { dot } = nearest;
       mark(marks, nearest, 7.5);
-      const result = { label: about.y.label, text: valueText(dot.y ?? "none") };
+      const result = { label: about.y.label, text: valueText(dot.y ?? "no result") };
       return { title: data.names[dot.series], rows: [...moreRows(dot), result] };
     };
   });

@@ -45,7 +45,7 @@ function matrixPainter(frames) {
 
 function showMatrix(stage, rows, name, largest) {
   const [left, top, columns] = [40, 34, rows[0].length];
-  const width = Math.min((stage.clientWidth - left) / columns, 64);
+  const width = clamp((stage.clientWidth - left) / columns, 1, 64);
   const height = Math.min(266 / rows.length, width);
   const size = { width: left + width * columns, height: top + height * rows.length };
   const svg = add(stage, "svg", { role: "img", "aria-label": name, ...size });
