@@ -79,6 +79,12 @@ class Validated:
     metrics: dict[str, Any]
     length: float | None = None
     """How far the trial has got, in `max_length`'s unit, where a script counts that itself."""
+    best_metric: float | None = None
+
+    def results(self) -> dict[str, Any]:
+        """For the run's record, which is read while it trains and after it has failed."""
+        best = {} if self.best_metric is None else {"best_metric": self.best_metric}
+        return {"batches": self.batches, "metrics": self.metrics, **best}
 
 
 @dataclass(frozen=True)

@@ -242,7 +242,7 @@ def _record(folder: RunFolder, pool: HostPool, observer: Observer, event: Event)
         pool.note_training()
         folder.update(backend=event.backend, ranks=event.ranks, device=event.device)
     elif isinstance(event, Validated):
-        folder.update(batches=event.batches, metrics=event.metrics)
+        folder.update(**event.results())
     return observer(event)
 
 

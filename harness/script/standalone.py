@@ -230,5 +230,5 @@ def _observe(folder: RunFolder, display: Display, event: Event) -> None:
     if isinstance(event, Started):
         folder.update(backend=event.backend, ranks=event.ranks, device=event.device)
     elif isinstance(event, Validated):
-        folder.update(batches=event.batches, metrics=event.metrics)
+        folder.update(**event.results())
     display.observe(1, event)

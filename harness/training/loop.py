@@ -266,7 +266,8 @@ class Loop:
             progress.best_metric = value
         policy = self.config.checkpoint_policy
         self.owes_checkpoint |= policy == "all" or (policy == "best" and is_best)
-        event = Validated(progress.batches, session.context.current_train_epoch(), metrics)
+        epoch = session.context.current_train_epoch()
+        event = Validated(progress.batches, epoch, metrics, best_metric=progress.best_metric)
         if self.state.emit(event):
             self._owes_stop, self._stop_reason = True, None  # The searcher has recorded its own.
         elif (rule := searcher.early_stopping) and self._is_on_plateau(value):

@@ -374,6 +374,19 @@ def test_users_text_stays_text_in_sets_tests_and_media(open_report, tmp_path):
     assert page.locator("i").count() == 0
 
 
+class FailsLate(Slope):
+    before_batch = staticmethod(lambda context, index: 1 / (5 - index))
+
+
+def test_a_run_that_failed_gives_its_best_validation_and_not_its_last(open_report, train):
+    with pytest.raises(ZeroDivisionError):
+        train(FailsLate)
+    page = open_report("run")
+    assert texts(page, "header .state") == ["failed"]
+    assert texts(page.locator(".tile").first, "*") == ["Best loss", "0.1", "smaller is better"]
+    assert texts(page.locator(".details .card").first, "h3, dd") == ["Last validation", "2.1"]
+
+
 def test_a_run_that_failed_before_its_first_batch_has_a_report(open_report, tmp_path):
     folder = RunFolder(tmp_path / "run")
     folder.create(make_config(), tmp_path, seed=0)

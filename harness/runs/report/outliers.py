@@ -57,7 +57,7 @@ def limits(spreads: Sequence[Spread]) -> tuple[float, float] | None:
         bound = usual if any(abs(y) > most for y in each.line) else most
         kept += [y for y in each.line + each.band if abs(y) <= bound]
     count = sum(len(each.line) + len(each.band) for each in spreads)
-    return (min(kept), max(kept)) if len(kept) < count else None
+    return (min(kept), max(kept)) if len(kept) < count and min(kept) < max(kept) else None
 
 
 def _has_diverged(run: RunSummary) -> bool:
