@@ -15,7 +15,7 @@ SECTION = "hyperparameters"
 _OPENING = re.compile(r"\$\{")
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[^{}]*)(?P<closed>\})?")
 _SHELL_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*([^\w.].*)?")
-_FOREIGN_VARIABLE = re.compile(r"(?:(?:oc\.)?env:|ENV\.)?([A-Z_][A-Z0-9_]+)")
+_FOREIGN_VARIABLE = re.compile(r"(?:(?:oc\.)?env[:.]|ENV\.)?([A-Z_][A-Z0-9_]+)")
 _SHELL_SECTIONS = (
     *("entrypoint", "environment", "data", "description"),
     *("checkpoint_storage", "initial_weights"),

@@ -19,7 +19,7 @@ from optimizer_registry.errors import KeyPath, suggestion
 _VARIABLE = re.compile(r"\$\$\{|\$\{env\.(?P<inside>[^{}]*)(?P<closed>\})?")
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.IGNORECASE
+    r"((^|_)(TOKEN|SECRET|(API|ACCESS|SECRET|PRIVATE)_?KEY)|PASSWORD|PASSWD)$", re.IGNORECASE
 )
 _PASSWORD_IN_URL = re.compile(r"://[^/@:\s]*:[^/@\s]+@")
 

@@ -93,6 +93,10 @@ def value_at(config, key):
     [
         ("hyperparameters.lr", "0.1,0.01", [0.1, 0.01]),
         ("hyperparameters.lr", "1e-3, 1e-4,", [1e-3, 1e-4]),
+        ("hyperparameters.lr", "choice(0.1,0.01)", [0.1, 0.01]),
+        ("hyperparameters.lr", "range(1,5)", ["FIRST", "SECOND"]),
+        ("hyperparameters.betas", "(0.8, 0.9)", [0.8, 0.9]),
+        ("hyperparameters.global_batch_size", "4,8", [4, 8]),
         ("hyperparameters.new", "1,2", [1, 2]),
         ("hyperparameters.betas.0", "0.8,0.9", [0.8, 0.9]),
         ("optimizers.main.args.lr", "0.1,0.01", [0.1, 0.01]),

@@ -61,6 +61,8 @@ def test_it_works_in_ranges_flags_and_mappings(read):
         ("name: ${RATE}", "write ${env.RATE}"),
         ("name: ${oc.env:RATE}", "write ${env.RATE}"),
         ("data: {token: ${env.HF_TOKEN}}", "read os.environ['HF_TOKEN']"),
+        ("data: {login: ${env.PGPASSWORD}}", "PGPASSWORD looks like a secret"),
+        ("name: ${ env.RATE }", "write ${env.RATE}"),
         ("data: {database: ${env.DB}}", "DB looks like a secret"),
     ],
 )
