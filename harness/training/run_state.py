@@ -134,11 +134,11 @@ class RunState:
         except Exception as error:
             if memory.is_out_of_memory(error):
                 add_note(error, memory.ADVICE)
+            elif self.converts_arrays and _OF_TYPES.search(str(error)):
+                add_note(error, _CONVERTED)
             elif samples < total_samples and not isinstance(error, HarnessError):
                 note = _note_on_piece if self.cuttings else _note
                 add_note(error, note(samples, total_samples))
-            if self.converts_arrays and _OF_TYPES.search(str(error)):
-                add_note(error, _CONVERTED)
             raise
         finally:
             self.samples = None

@@ -136,9 +136,11 @@ def test_arrays_stay_arrays(results, name):
     assert_same_weights(results[name], serial([0.1] * 6))
 
 
-def test_an_error_over_converted_arrays_names_the_remedy():
-    with pytest.raises(AssertionError, match=r"call `context\.disable_auto_to_device\(\)`"):
-        run_job(SingleProcess(), partial(Arrays, keeps=False), settings())
+def test_an_error_over_converted_arrays_names_that_cause_alone():
+    in_pieces = settings(optimizations={"micro_batch_size": 1})
+    with pytest.raises(AssertionError, match=r"call `context\.disable_auto_to_device") as caught:
+        run_job(SingleProcess(), partial(Arrays, keeps=False), in_pieces)
+    assert "of the batch's 4 samples" not in str(caught.value)
 
 
 @pytest.mark.parametrize("name", ["by hand", "counting", "a library's"])

@@ -47,6 +47,8 @@ def has_arrays(data: Any) -> bool:
     """Whether `to_device` would turn a NumPy array in it into a tensor."""
     if isinstance(data, np.ndarray):
         return data.dtype.kind in _NUMERIC
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        data = [getattr(data, field.name) for field in dataclasses.fields(data)]
     if isinstance(data, Mapping | list | tuple):
         return any(map(has_arrays, data.values() if isinstance(data, Mapping) else data))
     return False
