@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 
 from harness.errors import UsageError
+from harness.formatting import count
 from harness.runs.best import Notify, best_checkpoint, best_trial
 from harness.runs.files import reason, replacing, writing
 from harness.runs.folder import RECORD_FILE, RunFolder
@@ -38,6 +39,12 @@ __all__ = [
 
 SAFETENSORS_SUFFIX = ".safetensors"
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+
+_IN_NO_MODEL = (
+    "The export leaves out {parameters} that an optimizer has, but no wrapped model does. "
+    "`harness.load_trial` restores those too. To export them from later runs, put them in a module "
+    "and give it to `wrap_model`."
+)
 
 
 def open_checkpoint(
@@ -105,6 +112,8 @@ def export_weights(
     if output.suffix not in (SAFETENSORS_SUFFIX, *TORCH_SUFFIXES):
         raise UsageError(f"Cannot tell which format {output} is: end it in .safetensors or .pt.")
     models = _evaluation_weights(checkpoint) if averaged else checkpoint.load("models")
+    if loose := "parameters" in checkpoint.parts and checkpoint.load("parameters"):
+        notify(_IN_NO_MODEL.format(parameters=count(len(loose), "parameter")))
     if trainable:
         models = trained_parts(checkpoint, models, notify)
     if model is not None:
@@ -162,8 +171,8 @@ def _read_safetensors(content: bytes) -> list[StateDict]:
     tensors = safetensors.torch.load(content)
     metadata = _header_of(content).get("__metadata__") or {}
     models: list[StateDict] = [tensors]
-    if (count := metadata.get("models", "1")) != "1" and count.isdigit():
-        models = [{} for _ in range(int(count))]
+    if (number := metadata.get("models", "1")) != "1" and number.isdigit():
+        models = [{} for _ in range(int(number))]
         for name, tensor in tensors.items():
             index, _, key = name.partition(".")
             models[int(index)][key] = tensor

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import harness as package
-from harness.runs.checkpoints import load_weights
+from harness.runs.checkpoints import export_weights, load_weights, open_checkpoint
 from tests.jobs import run_jobs
 from tests.runs.test_export import READERS, same
 from tests.training.trials import Simple, settings, train_here
@@ -70,6 +70,16 @@ class WithTeacher(Head):
     def __init__(self, context):
         super().__init__(context)
         self.teacher = context.wrap_model(nn.Linear(2, 2).requires_grad_(False))
+
+
+class WithTemperature(Head):
+    def __init__(self, context):
+        super().__init__(context)
+        self.temperature = nn.Parameter(torch.ones((), dtype=torch.float64))
+        self.optimizer.add_param_group({"params": [self.temperature]})
+
+    def loss(self, batch):
+        return super().loss(batch) * self.temperature
 
 
 class Compiled(Head):
@@ -169,6 +179,13 @@ def test_a_model_that_was_not_trained_has_nothing_in_the_file(harness, tmp_path,
     assert "was trained" in harness("export", "run", "no.pt", "--trainable", "--model", 1, code=2)
 
 
+def test_a_trained_parameter_outside_the_models_is_not_left_out_in_silence(tmp_path):
+    train_here(WithTemperature, settings(2), run := tmp_path / "run")
+    with pytest.warns(UserWarning, match="leaves out 1 parameter that"):
+        export_weights(open_checkpoint(run), tmp_path / "out.pt", trainable=True)
+    assert package.load_trial(run, trial=WithTemperature).temperature < 1
+
+
 @pytest.mark.slow
 def test_ranks_export_and_start_from_the_trained_weights(harness, tmp_path):
     config = settings(6, optimizations={"shard_optimizer": True})
@@ -191,8 +208,6 @@ def test_a_script_exports_what_it_has_trained(harness):
 
 
 def test_a_checkpoint_of_the_first_release_says_what_it_cannot_know(harness):
-    from harness.runs.checkpoints import export_weights, open_checkpoint
-
     checkpoint, notices = open_checkpoint(Path(__file__).parents[1] / "stored/format-1"), []
     [state] = export_weights(checkpoint, Path("out.pt"), trainable=True, notify=notices.append)
     same(dict(state), dict(checkpoint.load("models")[0]))
