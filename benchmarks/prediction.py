@@ -1,6 +1,6 @@
 """The peak memory and the time of `harness predict`, at some number of samples and at ten times.
 
-python -m benchmarks.prediction [--samples 20000] [--ranks 2] [--suffixes .npz .parquet]
+python -m benchmarks.prediction [--samples 10000] [--ranks 2] [--suffixes .npz .parquet]
 
 Each sample's output is 256 floats and a name. A peak is a process's resident memory.
 """
@@ -53,7 +53,7 @@ class Embedding(harness.Trial):
         self.optimizer = context.wrap_optimizer(torch.optim.SGD(self.model.parameters(), 0.1))
 
     def build_training_data_loader(self):
-        return harness.DataLoader(Numbers(4), 2)
+        return harness.DataLoader(Numbers(4), self.context.get_per_slot_batch_size())
 
     build_validation_data_loader = build_training_data_loader
 
@@ -105,7 +105,7 @@ def measure(run: Path, suffix: str, samples: int, ranks: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=20_000)
+    parser.add_argument("--samples", type=int, default=10_000)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--suffixes", nargs="+", choices=SUFFIXES, default=SUFFIXES)
     options = parser.parse_args()
