@@ -8,7 +8,8 @@ from harness.errors import UsageError
 
 USE_DEBUG = (
     "a rank has no terminal, so it cannot stop at a breakpoint. Add --debug to `harness run` (from "
-    "Python, `debug=True`) to train one rank in your own process."
+    "Python, `debug=True`) to train one rank in your own process. To stop in code that training "
+    "does not reach, such as `predict_batch`, call it on `harness.load_trial(RUN)`."
 )
 
 

@@ -1,6 +1,6 @@
 """The ranks' part of a prediction: one pass over the data, whose outputs rank 0 sends on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -68,6 +68,11 @@ def _loader_of(session: Session) -> Any:
             "trained again."
         )
     loader = whole_loader(trial.build_prediction_data_loader, run)
+    if isinstance(loader, Mapping):
+        raise UsageError(
+            f"`build_prediction_data_loader` returned a dict of {list(loader)}, but a prediction "
+            "takes one loader. Return one, and choose it by a key of `data` that you give to --set."
+        )
     return in_order(loader, run.collectives.size, run.notify)
 
 

@@ -297,7 +297,8 @@ def make_trial(job: Job, context: TrialContext) -> Any:
         raise UsageError(
             "entrypoint: a script has no trial that could be built by itself. To validate its "
             "weights, run it with `initial_weights`, and call `context.validate` before its loop. "
-            'To record a test result, call `context.validate(..., on="test")` in it.'
+            'To record a test result, call `context.validate(..., on="test")` in it. '
+            "To predict, load the file from `harness export` in your own code."
         )
     if not isinstance(job.config.entrypoint, str):
         raise UsageError("entrypoint: name the trial's class, as in `trial:MyTrial`.")

@@ -117,6 +117,8 @@ def test_a_trial_that_cannot_predict_or_has_no_data_is_told(run):
     assert caught.value.exit_code == UsageError.exit_code
     with pytest.raises(HarnessError, match="gave no samples"):
         harness.predict(run, overrides=["data.loader=empty"])
+    with pytest.raises(HarnessError, match=r"dict of \['clean'\], but a prediction takes one"):
+        harness.predict(run, overrides=["entrypoint=tests.prediction.trials:Named"])
 
 
 def test_the_command_replaces_a_file_only_by_force_and_only_once_it_is_whole(command, run):  # noqa: F811

@@ -95,6 +95,11 @@ class Talking(Predicting):
         return super().predict_batch(batch)
 
 
+class Named(Predicting):
+    def build_prediction_data_loader(self):
+        return {"clean": super().build_prediction_data_loader()}
+
+
 class Dying(Predicting):
     def predict_batch(self, batch):
         if 9 in batch["id"]:
