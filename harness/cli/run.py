@@ -99,6 +99,7 @@ def evaluate(
     from harness.api import evaluating
     from harness.formatting import printable
     from harness.runs.files import flatten, to_strict_json
+    from harness.runs.text import value_text
 
     with redirect_stdout(sys.stderr):  # What the trial prints is no part of the answer.
         found = evaluating.evaluate(
@@ -110,5 +111,5 @@ def evaluate(
         return
     flat = flatten(metrics)
     for name, value in flat.items():
-        text = f"{value:.6g}" if isinstance(value, float) else value
+        text = f"{value:.6g}" if isinstance(value, float) else value_text(value, digits=6)
         print(printable(f"{name:<{max(map(len, flat))}}  {text}"))

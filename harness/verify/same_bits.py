@@ -29,7 +29,8 @@ def compare_bits(
     if name := next((n for n in theirs | ours if _bits(ours.get(n)) != _bits(theirs.get(n))), None):
         summary = f"{name} differs: {ours.get(name)} against {theirs.get(name)}."
         cause = Cause(
-            f"{name} is added up by rank, or validation's batches depend on the ranks.",
+            f"{name} is added up by rank, as torchmetrics does, or validation's batches depend on "
+            "the ranks.",
             "The weights and the buffers were equal.",
             "Return it from `evaluate_batch`, or give `context.wrap_reducer` a function. Give the "
             "validation loader `context.get_per_slot_batch_size()`.",
