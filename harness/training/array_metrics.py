@@ -49,7 +49,8 @@ def is_confusion_matrix(seen: Sequence[ArraySeen], total: float) -> bool:
 
 def sum_by_cell(own: Iterable[np.ndarray], collectives: Collectives) -> np.ndarray:
     """`own` has this rank's matrices, if any. One matrix a rank is sent."""
-    return sum(collectives.allgather_object(sum(each.astype(np.float64) for each in own)))
+    zero = np.zeros(())
+    return sum(collectives.allgather_object(sum(own, zero)), zero)
 
 
 def tell_of_matrix(name: str, seen: Sequence[ArraySeen], tell: Tell) -> None:
