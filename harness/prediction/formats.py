@@ -166,7 +166,7 @@ class Csv(_Rectangular):
             name: [".".join([name, *map(str, index)]) for index in np.ndindex(shape)]
             for name, shape in self._shapes.items()
         }
-        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")  # type: ignore[type-var]
+        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
         writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         writer.writerow(self._as_text(each) for names in headings.values() for each in names)
         for blocks, samples in self._spool.read():

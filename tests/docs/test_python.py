@@ -8,6 +8,7 @@ import pytest
 
 import harness
 from harness.cli.project import init
+from harness.project import enter_project, forgetting_imports
 from optimizer_registry import catalog, families
 from tests.docs.pages import PAGES, README, blocks, name_of
 
@@ -24,15 +25,15 @@ def project(tmp_path_factory):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks("python", pages=[p])], ids=name_of)
 def test_the_blocks_of_a_page_run_in_order(page, project, monkeypatch):
-    monkeypatch.chdir(project)
     monkeypatch.setattr(sys, "argv", ["script.py"])
     # What a page registers must not reach other tests.
     monkeypatch.setattr(catalog, "_registered", {})
     monkeypatch.setattr(families, "_registered", {})
     namespace = {"__name__": "__main__"}
-    for block in blocks("python", pages=[page]):
-        source = "\n" * (block.line - 1) + block.text  # so that tracebacks name the page's lines
-        exec(compile(source, str(page), "exec"), namespace)
+    with forgetting_imports(project), enter_project(project):
+        for block in blocks("python", pages=[page]):
+            source = "\n" * (block.line - 1) + block.text  # so tracebacks name the page's lines
+            exec(compile(source, str(page), "exec"), namespace)
 
 
 def test_the_readmes_experiment_trains_its_trial(tmp_path, monkeypatch):
