@@ -23,17 +23,22 @@ def setup_of(item):
 
 
 def pytest_collection_modifyitems(items):
-    mark_further_setups_slow(items)
+    mark_further_setups(items)
     skip_without_gpu(items)
 
 
-def mark_further_setups_slow(items):
-    """Each set-up costs a launch, so a file has one that is quick: two ranks, if it has those."""
+def mark_further_setups(items):
+    """Each set-up costs a launch, so a file has one that is quick: two ranks, if it has those.
+
+    Its others are slow, and those with more ranks than that are long.
+    """
     setups = {item: setup for item in items if (setup := setup_of(item))}
     quick = {}
     for item in sorted(setups, key=lambda item: (setups[item][0] != 2, setups[item][1] != "torch")):
         if quick.setdefault(item.path, setups[item]) != setups[item]:
             item.add_marker(pytest.mark.slow)
+        if setups[item][0] > quick[item.path][0] > 1:
+            item.add_marker(pytest.mark.long)
 
 
 def skip_without_gpu(items):

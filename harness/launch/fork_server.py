@@ -64,6 +64,7 @@ def _server_for(environment: Mapping[str, str]) -> ConnectedProcess:
     if server is None or server.process.poll() is not None:
         variables = {
             "OPENBLAS_NUM_THREADS": "1",  # Else importing numpy starts a thread per core.
+            "JE_ARROW_MALLOC_CONF": "background_thread:false",  # And pandas one, through pyarrow.
             **environment,
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Counts GPUs without starting CUDA.
         }

@@ -32,12 +32,16 @@ class RendezvousStore:
     """The keys of one launch. Making it waits until all ranks have arrived."""
 
     def __init__(self, store: dist.TCPStore, launch: ExternalLaunch, timeout: float) -> None:
-        self._launch, self._timeout, self.port = launch, timeout, store.port
+        self._launch, self._timeout, self._server = launch, timeout, store
         self._rank, self._ranks, self._shares = launch.rank, range(launch.size), itertools.count()
         self._store = self._attempts = dist.PrefixStore(f"harness/{next(_launches)}", store)
         self.rank_info = RankInfo.among(self._meet(), launch.rank)
         peer = launch.host if self.rank_info.cross_size > 1 else None
         self.rendezvous = Rendezvous(peer, self._share)
+
+    @property
+    def port(self) -> int:
+        return self._server.port
 
     def post(self, topic: str, text: str = "") -> None:
         self._store.set(f"{topic}/{self._rank}", text)

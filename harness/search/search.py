@@ -7,9 +7,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
 
 from harness.config import Config, ConfigError, Experiment, dump_yaml
 from harness.config.amend import as_single
@@ -252,7 +255,10 @@ class Search:
         shape = {"fixed": dict, "config": dict}
         earlier = read_document(self._folder / SEARCH_FILE, SEARCH_FORMAT, shape)
         refuse_changes(self._folder, earlier["fixed"], self._record["fixed"])
-        if found := changes(earlier["config"], self._record["config"]):
+        config = earlier["config"]
+        with suppress(ValidationError):  # Keys that a later release has added get their defaults.
+            config = Config.model_validate(config).model_dump(mode="json")
+        if found := changes(config, self._record["config"]):
             self._display.say("\n".join(["Changed since the search last ran:", *map(str, found)]))
         return earlier
 

@@ -32,7 +32,7 @@ _TOO_MUCH = (
 _NOT_TRAINING = "the trial logs images or text, but only a run that trains keeps them."
 
 
-class _Call(NamedTuple):
+class _TrialCall(NamedTuple):
     """A call of the trial's on some of a batch."""
 
     batch: float
@@ -42,7 +42,7 @@ class _Call(NamedTuple):
     has_samples: bool = True
 
 
-_BETWEEN_BATCHES = _Call(math.inf, 0, 0)
+_BETWEEN_BATCHES = _TrialCall(math.inf, 0, 0)
 
 
 class Logged(NamedTuple):
@@ -72,7 +72,7 @@ class MediaQueue:
         self._waiting_bytes = self._calls = 0
         self._call = _BETWEEN_BATCHES
         self._step = 0
-        self._taken: dict[Media, _Call] = {}
+        self._taken: dict[Media, _TrialCall] = {}
         """What has been logged at that step."""
 
     def add_image(self, name: str, image: Any) -> None:
@@ -87,7 +87,7 @@ class MediaQueue:
     def on_share(self, samples: int, place: tuple[int, int] | None) -> Iterator[None]:
         """`place` is a piece's. Whole shares need none, since each rank has one of each batch."""
         self._calls += 1
-        self._call = _Call(*place or (self._calls, 0), self._calls, samples > 0)
+        self._call = _TrialCall(*place or (self._calls, 0), self._calls, samples > 0)
         try:
             yield
         finally:

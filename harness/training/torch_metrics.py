@@ -37,7 +37,7 @@ _NOT_A_STATE = (
 )
 
 
-class _Collected(TypedDict):
+class _Updated(TypedDict):
     """What one rank has put into one `Metric` since it was reset."""
 
     states: States
@@ -64,7 +64,7 @@ class WrappedMetric:
         """The root, its members and whatever they wrap: all that may have states."""
         metric_states.separate_members(root)
         self._places: list[dict[str, list[Place]]] = []
-        self._inherited: list[list[_Collected]] = []
+        self._inherited: list[list[_Updated]] = []
         """Those of other ranks, in a run that was resumed on a new number of them."""
         self._shares: set[tuple[int, int]] = set()
         """The sizes of share or piece since it was reset, each with that of its batch."""
@@ -136,9 +136,9 @@ class WrappedMetric:
         for metric, attributes in zip(self.metrics, by_rank[0]["attributes"], strict=True):
             vars(metric).update(attributes)
 
-    def _collected(self) -> list[_Collected]:
+    def _collected(self) -> list[_Updated]:
         return [
-            _Collected(
+            _Updated(
                 states=metric_states.copy_of_states(metric),
                 updates=metric_states.updates_of(metric),
                 places=places,
@@ -146,7 +146,7 @@ class WrappedMetric:
             for metric, places in zip(self.metrics, self._places, strict=True)
         ]
 
-    def _put_in(self, collected: Sequence[_Collected]) -> None:
+    def _put_in(self, collected: Sequence[_Updated]) -> None:
         for metric, each in zip(self.metrics, collected, strict=True):
             metric_states.set_states(metric, _on_device_of(metric, each["states"]), each["updates"])
         self._places = [each["places"] for each in collected]
@@ -161,7 +161,7 @@ class WrappedMetric:
         self._put_in(own)
         self._inherited = [each for each in left if any(map(_counts, self.metrics, each))]
 
-    def _compute(self, columns: Sequence[Sequence[_Collected]]) -> Any:
+    def _compute(self, columns: Sequence[Sequence[_Updated]]) -> Any:
         own, device = self._collected(), self._collectives.device
         self._put_in(list(map(_merged, self.metrics, columns)))
         with (
@@ -187,7 +187,7 @@ class WrappedMetric:
         ]
 
     def _doubts(
-        self, columns: Sequence[Sequence[_Collected]], shares: Sequence[tuple[int, int]]
+        self, columns: Sequence[Sequence[_Updated]], shares: Sequence[tuple[int, int]]
     ) -> Iterator[str]:
         """Why the result may not be that of whole batches on one rank."""
         fractions = {samples / total for samples, total in shares if samples}
@@ -219,11 +219,11 @@ def restore_metrics(
         metric.load_state_dicts(() if place is None else stored.pop(place))
 
 
-def _counts(metric: Any, collected: _Collected) -> bool:
+def _counts(metric: Any, collected: _Updated) -> bool:
     return bool(collected["updates"]) or not metric_states.are_defaults(metric, collected["states"])
 
 
-def _merged(metric: Any, by_rank: Sequence[_Collected]) -> _Collected:
+def _merged(metric: Any, by_rank: Sequence[_Updated]) -> _Updated:
     counted = [each for each in by_rank if _counts(metric, each)] or by_rank[:1]
     states = {
         name: _in_order(name, counted)
@@ -231,10 +231,10 @@ def _merged(metric: Any, by_rank: Sequence[_Collected]) -> _Collected:
         else metric_states.merged_tensor(metric, name, [each["states"][name] for each in counted])
         for name, first in counted[0]["states"].items()
     }
-    return _Collected(states=states, updates=sum(each["updates"] for each in counted), places={})
+    return _Updated(states=states, updates=sum(each["updates"] for each in counted), places={})
 
 
-def _in_order(name: str, by_rank: Sequence[_Collected]) -> list[Any]:
+def _in_order(name: str, by_rank: Sequence[_Updated]) -> list[Any]:
     """The items of a list state as one rank would have them. Those from no batch come last."""
     placed: list[tuple[Place, Any]] = []
     rest = []

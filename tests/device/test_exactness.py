@@ -12,6 +12,8 @@ from tests.exactness.test_settings import on_large_batches
 from tests.exactness.under_harness import job
 from tests.jobs import assert_same_weights, run_jobs
 
+pytestmark = pytest.mark.long
+
 # With accumulation, a run also has batches that are reduced at once: those of its first window.
 SOME = ["Plain", "UsedOnOneRank", "Sparse", "Bfloat16", "Contrastive"]
 CASES = {

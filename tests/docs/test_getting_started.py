@@ -10,6 +10,8 @@ import pytest
 from harness.runs import read_metrics
 from tests.docs.pages import ROOT, blocks
 
+pytestmark = pytest.mark.long
+
 PAGE = ROOT / "docs" / "getting-started.md"
 
 

@@ -167,10 +167,7 @@ def settings(metric="far/loss", schedule=None, **more):
     } | more
 
 
-LONG = [pytest.param(each, marks=pytest.mark.long) for each in [(1, "torch"), (3, "horovod")]]
-
-
-@pytest.fixture(scope="module", params=[(2, "torch"), *LONG], ids=str)
+@pytest.fixture(scope="module", params=[(1, "torch"), (2, "torch"), (3, "horovod")], ids=str)
 def results(request):
     trials = Sets, Hooked, AllAtOnce, SplitAndInAnyOrder
     jobs = {each: (each, settings()) for each in trials}

@@ -239,10 +239,7 @@ PIECES = settings(optimizations={"micro_batch_size": 2})
 KILLED_AT = 7  # in the second period, after `record` has a result to remember
 
 
-LONG = pytest.param((3, "horovod"), marks=pytest.mark.long)
-
-
-@pytest.fixture(scope="module", params=[(2, "torch"), LONG], ids=str)
+@pytest.fixture(scope="module", params=[(2, "torch"), (3, "horovod")], ids=str)
 def results(request, tmp_path_factory):
     same, fewer, more = (tmp_path_factory.mktemp(name) for name in ("same", "fewer", "more"))
     train_here(*until(KILLED_AT, Many, settings(), more))

@@ -23,6 +23,8 @@ from tests.exactness.test_settings import (
 from tests.exactness.under_harness import job
 from tests.jobs import assert_same_weights, run_jobs
 
+pytestmark = pytest.mark.long
+
 SETUPS = [(1, "torch"), (3, "torch"), (2, "horovod")]
 reference = cache(on_large_batches)
 

@@ -16,6 +16,8 @@ from tests.examples import serial
 from tests.examples.projects import EXAMPLES, job
 from tests.jobs import SETUPS, assert_same_weights, run_jobs
 
+pytestmark = pytest.mark.long
+
 HERE = Path(__file__).parent
 CASES = [(file, frequency) for file in serial.LOOPS for frequency in (1, 3)]
 CONSTRUCTED = {

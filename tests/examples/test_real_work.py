@@ -12,7 +12,8 @@ from harness.training.data.batches import digest
 from tests.examples.projects import EXAMPLES, job
 from tests.jobs import run_jobs
 
-pytestmark = pytest.mark.timeout(900)  # The first test waits for the downloads and all the jobs.
+# The first test waits for the downloads and all the jobs.
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 SENTENCES = 11  # three batches, of which the last is short
 

@@ -7,6 +7,8 @@ import pytest
 from benchmarks.clusters import OverSsh, UnderTorchrun
 from benchmarks.faults import Project, in_pieces, undisturbed_ending
 
+pytestmark = pytest.mark.long
+
 SETTINGS = in_pieces(batches=30)
 
 

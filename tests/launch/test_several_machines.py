@@ -19,6 +19,8 @@ from harness.launch.ranks import Placement, launch
 from tests.launch.machines import ssh_server, two_machines
 from tests.launch.support import survivors
 
+pytestmark = pytest.mark.long
+
 JOB = Path(__file__).with_name("job.py")
 TCP_TABLES = ("tcp", "tcp6")
 

@@ -12,6 +12,8 @@ from harness.launch.this_process import as_rank, heeding_signals
 from tests.launch.machines import two_machines
 from tests.launch.test_several_machines import run_together
 
+pytestmark = pytest.mark.long
+
 OWN_GROUP = """
 import signal, sys, time, torch, torch.distributed as dist
 from harness import pytorch

@@ -17,7 +17,7 @@ from tests.learner import data
 from tests.learner.programs import PROGRAMS, DoubleCrossEntropy, classifier, mixing
 from tests.learner.support import assert_same, wrapped
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 class Failing(Callback):

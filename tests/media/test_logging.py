@@ -210,7 +210,7 @@ def results(ranks, backend):
 
 on_any_ranks = pytest.mark.parametrize(
     ("ranks", "backend"),
-    [(1, "torch"), (2, "torch"), pytest.param(3, "horovod", marks=pytest.mark.long)],
+    [(1, "torch"), (2, "torch"), (3, "horovod")],
 )
 
 

@@ -14,6 +14,8 @@ from tests.exactness.patterns import PATTERNS, Plain, mlp, sgd
 from tests.exactness.under_harness import job
 from tests.jobs import assert_same_weights, run_jobs
 
+pytestmark = pytest.mark.long
+
 
 class SchedulerByHand(Plain):
     def __init__(self, kit):

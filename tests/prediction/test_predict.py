@@ -25,11 +25,7 @@ from tests.runs.conftest import harness as command  # noqa: F401
 from tests.training.trials import Simple, settings, train_here
 
 EMA = {"wrappers": [{"ema": {"decay": 0.5}}]}
-SETUPS = [
-    (2, "torch"),
-    pytest.param((1, "torch"), marks=pytest.mark.long),
-    pytest.param((3, "horovod"), marks=pytest.mark.long),
-]
+SETUPS = [(1, "torch"), (2, "torch"), (3, "horovod")]
 EVERY = list(range(SAMPLES))
 ORDERS = {
     "one sample": [0],

@@ -62,6 +62,7 @@ def assert_has_the_serial_weights():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_one_run_goes_from_launcher_to_launcher_through_a_fault_under_each():
     record = RunFolder("run").record
     assert finish(start(SCRIPT, FAULT="SIGKILL:4"))[0] == -9

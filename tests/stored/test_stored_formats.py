@@ -30,6 +30,7 @@ from tests.stored.experiments import ARCHIVE, EXPERIMENTS, PROJECT, RUNS
 # Keys that the release did not store, so that a run which it began has no history of them.
 ADDED_SINCE = {"first_batches", "later", "samples", "splits", "stream", "windows_dropped"}
 ADDED_SINCE |= {"built_with", "calls", "held", "initial_digests", "unit", "whole_groups"}
+ADDED_SINCE |= {"piece_sizes", "torchmetrics"}
 
 
 def unpack(folder):

@@ -18,6 +18,8 @@ from harness.runs.storage import Storage
 from tests.jobs import run_jobs
 from tests.training.trials import Simple, settings
 
+pytestmark = pytest.mark.long
+
 PATIENT_TRIAL = """
 import pathlib, time
 from fault_trial import Noisy

@@ -25,6 +25,8 @@ from harness.training.records import Records
 from tests.jobs import assert_same_weights, on_ranks, run_job
 from tests.training import trials
 
+pytestmark = pytest.mark.long
+
 WIDTH, LAYERS = 96, 12
 TENSOR = WIDTH * WIDTH * 8
 WEIGHTS = LAYERS * TENSOR

@@ -25,7 +25,7 @@ _ENDED = ("completed", "stopped", "failed")
 _GROUPS = ("validation", "training", "schedule", "gradients", "throughput")
 
 
-class Source(NamedTuple):
+class CurveSource(NamedTuple):
     """What a curve of one run was measured on."""
 
     kind: str
@@ -39,11 +39,11 @@ class Source(NamedTuple):
 
 
 @dataclass
-class _Curve:
+class _DrawnCurve:
     """One metric of one run, ready to draw."""
 
     run: int
-    source: Source
+    source: CurveSource
     points: dict[str, list[Any]]
     spread: Spread
 
@@ -54,7 +54,7 @@ class _Chart:
 
     group: str
     name: str
-    curves: list[_Curve] = field(default_factory=list)
+    curves: list[_DrawnCurve] = field(default_factory=list)
 
     @property
     def eyebrow(self) -> str:
@@ -72,7 +72,7 @@ class Charts:
         if self._are_too_short():
             self._charts = self._read(each_batch=True)
         found = (curve.source for chart in self._charts for curve in chart.curves)
-        self.sources = list(dict.fromkeys([Source("training"), *found]))
+        self.sources = list(dict.fromkeys([CurveSource("training"), *found]))
         """A lone run's curves are coloured by their place here."""
 
     @property
@@ -114,7 +114,7 @@ class Charts:
             scatters.append({"name": name, "numeric": numeric, "dots": dots, "limits": y_limits})
         return scatters
 
-    def _series(self, curve: _Curve) -> int:
+    def _series(self, curve: _DrawnCurve) -> int:
         return self.sources.index(curve.source) if self._is_single else curve.run
 
     def _limits(self, chart: _Chart) -> tuple[float, float] | None:
@@ -131,14 +131,14 @@ class Charts:
     def _read(self, *, each_batch: bool) -> list[_Chart]:
         fewest, most = _POINTS_PER_CURVE
         limit = min(max(_POINTS_PER_CHART // max(len(self._runs), 1), fewest), most)
-        charts: dict[tuple[str, str], list[_Curve]] = defaultdict(list)
+        charts: dict[tuple[str, str], list[_DrawnCurve]] = defaultdict(list)
         for index, run in enumerate(self._runs):
             curves = read_curves(RunFolder(run.path).metrics_file, each_batch=each_batch)
             sound_until = _last_sound_batch(run, curves)
             for key, (group, name, source) in _places(curves, self._is_single).items():
                 points = curves[key].points(limit)
                 spread = Spread.of(points, sound_until, run, is_best=index == self._best)
-                charts[group, name].append(_Curve(index, source, points, spread))
+                charts[group, name].append(_DrawnCurve(index, source, points, spread))
         judged_by = [run.metric or "" for run in self._runs]
         first = {*judged_by, *(metric.partition("/")[2] for metric in judged_by if self._is_single)}
         order = sorted(charts, key=lambda key: (_GROUPS.index(key[0]), key[1] not in first))
@@ -151,7 +151,7 @@ def is_number(value: Any) -> bool:
 
 def _places(
     keys: Iterable[tuple[str, str]], is_single: bool
-) -> dict[tuple[str, str], tuple[str, str, Source]]:
+) -> dict[tuple[str, str], tuple[str, str, CurveSource]]:
     """The group, the chart and the source of each of a run's metrics, by its kind and name.
 
     A lone run has one chart for a metric, which its training and its validation sets share.
@@ -164,7 +164,9 @@ def _places(
         first, slash, rest = name.partition("/")
         if kind == "validation":
             is_of_set = slash and first in data_sets
-            chart, source = (rest, Source(kind, first)) if is_of_set else (name, Source(kind))
+            chart, source = (
+                (rest, CurveSource(kind, first)) if is_of_set else (name, CurveSource(kind))
+            )
             places[kind, name] = kind, chart, source
     validated = {chart for _, chart, _ in places.values()} if is_single else set()
     for kind, name in keys:
@@ -172,7 +174,7 @@ def _places(
             chart = name if kind == "training" else f"{kind}/{name}"  # a group of a script's own
             group = _group(chart, optimizers)
             is_shared = group == "training" and chart in validated
-            places[kind, name] = "validation" if is_shared else group, chart, Source(kind)
+            places[kind, name] = "validation" if is_shared else group, chart, CurveSource(kind)
     return places
 
 
