@@ -125,7 +125,7 @@ class WeightsAndBiases(Tracker):
             return
         for row in self._new_rows():
             try:
-                if values := _values(row, self._folder.path):
+                for values in filter(None, _values(row, self._folder.path)):
                     self._run.log(values | {"batches": row["batches"], "epoch": row.get("epoch")})
             except Exception as error:  # Whatever becomes of a tracker, the trial trains on.
                 if not self._has_told:
@@ -149,20 +149,22 @@ def _is_in_environment(argument: str) -> bool:
     return bool(os.environ.get(f"WANDB_{argument.upper()}"))
 
 
-def _values(row: Mapping[str, Any], run: Path) -> dict[str, Any]:
+def _values(row: Mapping[str, Any], run: Path) -> Iterator[dict[str, Any]]:
+    """Numbers come first and by themselves, since a table needs files that may fail."""
     import wandb
 
     if media := Media.of_row(row):
         if media.type == "image":
-            return {_key(media.name): wandb.Image(str(media.path(run)))}
-        text = html.escape(media.path(run).read_text(encoding="utf-8"))
-        return {_key(media.name): wandb.Html(f"<pre>{text}</pre>")}
+            yield {_key(media.name): wandb.Image(str(media.path(run)))}
+        else:
+            text = html.escape(media.path(run).read_text(encoding="utf-8"))
+            yield {_key(media.name): wandb.Html(f"<pre>{text}</pre>")}
+        return
     kind, metrics = row["kind"], row["metrics"]
-    values: dict[str, Any] = {f"{kind}/{name}": each for name, each in scalars(metrics).items()}
+    yield {f"{kind}/{name}": each for name, each in scalars(metrics).items()}
     for name, rows in tables(metrics).items():
         columns: list[str | int] = [str(column) for column in range(len(rows[0]))]
-        values[_key(f"{kind}/{name}")] = wandb.Table(columns=columns, data=rows)
-    return values
+        yield {_key(f"{kind}/{name}"): wandb.Table(columns=columns, data=rows)}
 
 
 def _key(name: str) -> str:

@@ -1,6 +1,7 @@
 """The Weights & Biases callback, against wandb itself, offline."""
 
 import json
+import re
 import struct
 from dataclasses import dataclass
 from functools import partial
@@ -98,7 +99,7 @@ def test_a_trial_is_one_wandb_run_across_ranks_and_a_resume(tmp_path, capsys):
     with pytest.raises(HarnessError, match="a passing fault"):
         run(experiment, folder := tmp_path / "run")
     harness.run(experiment, output=folder, resume=True, overrides=["resources.slots_per_trial=2"])
-    assert "callbacks[" not in capsys.readouterr().out
+    assert not re.findall(r".*(?:callbacks\[|Cannot write).*\n?.*", capsys.readouterr().out)
 
     first, second = starts = recorded(folder)
     assert (first.exit_code, second.exit_code) == (1, 0)
