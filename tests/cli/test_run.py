@@ -138,6 +138,7 @@ def test_bad_input_exits_with_2_before_any_folder_is_made(harness, arguments, me
     assert os.listdir() == ["line.yaml"]
 
 
+@pytest.mark.long
 def test_under_torchrun_one_rank_makes_the_folder_and_prints():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -20,6 +20,8 @@ from harness.runs import RunFolder
 from tests.determined.cases import CHECKPOINT, PROJECT, largest_gap
 from tests.determined.support import DETERMINED
 
+pytestmark = pytest.mark.long
+
 FINAL = DETERMINED["classifier"]["validation"][-1]
 
 SCRIPT = """

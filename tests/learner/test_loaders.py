@@ -11,7 +11,7 @@ from tests.learner import data
 from tests.learner.support import on_rank
 from tests.training.trials import settings, train_here, until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 KINDS = {
     "vectors": data.vectors,

@@ -15,6 +15,8 @@ from tests.micro_batches import trials
 from tests.micro_batches.trials import Augmented, Classifier, outcome, settings
 from tests.training.trials import until
 
+pytestmark = pytest.mark.long
+
 
 class TwoTasks(Classifier):
     def train_batch(self, batch, epoch_idx, batch_idx):

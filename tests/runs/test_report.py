@@ -225,6 +225,10 @@ def test_the_table_says_why_trials_ended(open_report, tmp_path):
 
 
 class WithSetsAndMedia(Slope):
+    def __init__(self, context):
+        super().__init__(context)
+        self.confusion = context.wrap_reducer(sum, "confusion", for_training=False)
+
     def build_validation_data_loader(self):
         return {name: harness.DataLoader(POINTS, 4) for name in ("clean", "training")}
 
@@ -236,11 +240,8 @@ class WithSetsAndMedia(Slope):
         if name == "clean":
             self.context.log_image("picture", np.full((3, 5), 10 * batches, np.uint8))
             self.context.log_text("sample", f"after\n{batches}")
-        confusion = torch.tensor([[batches, 1], [0, 2]])
-        return {"loss": len(name or "") + 1 / (batches + 2), "confusion": confusion}
-
-    def evaluation_reducer(self):
-        return {"loss": harness.Reducer.AVG, "confusion": harness.Reducer.SUM}
+        self.confusion.update(torch.tensor([[batches, 1], [0, 2]]))
+        return {"loss": len(name or "") + 1 / (batches + 2)}
 
 
 def test_named_sets_a_test_images_text_and_matrices_are_shown(open_report, train):
