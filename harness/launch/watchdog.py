@@ -16,7 +16,7 @@ from harness.collectives.heartbeat import Heartbeat
 from harness.launch.children import exit_at_once
 from harness.launch.failure import HostLost, RankFailure, StoppedAtRendezvous, qualified_name
 from harness.launch.judge import CAUSE_TIMEOUT, STORING_TIMEOUT, Judge, RankStatus
-from harness.launch.lifelines import Lifelines
+from harness.launch.keepalive import Keepalive
 from harness.launch.store import POLL_INTERVAL, RendezvousStore
 from harness.launch.streams import flush_output
 from harness.launch.tracebacks import thread_stack
@@ -39,7 +39,7 @@ class Watchdog:
         self.status = RankStatus()
         self._store, self._heartbeat, self._judge = store, heartbeat, judge
         self._rank, self._ranks = store.rank_info.rank, range(store.rank_info.size)
-        self._lifelines = Lifelines(store, judge.placement.host_timeout)
+        self._keepalive = Keepalive(store, judge.placement.host_timeout)
         self._worker = threading.get_ident()
         self._stderr = os.dup(2)  # The real one, before the rank's output goes to its log.
         self._ended = threading.Event()
@@ -55,7 +55,7 @@ class Watchdog:
             self._deadline = time.monotonic() + _PATIENCE
         self._ended.set()
         self._thread.join()
-        self._lifelines.close()
+        self._keepalive.close()
         os.close(self._stderr)
         if self._verdict:
             _limit_exit(self._verdict.exit_code)
@@ -91,7 +91,7 @@ class Watchdog:
 
     def _await_verdict(self) -> tuple[int | None, RankFailure | None]:
         """The rank that reports, and what this one is to say. Both are None if all went well."""
-        self._lifelines.open()
+        self._keepalive.open()
         self._post_status()
         while not self._store.posted("verdict", [0]):
             if time.monotonic() > self._deadline:
@@ -119,10 +119,10 @@ class Watchdog:
         self._store.post("status", json.dumps(asdict(status)))
 
     def _judge_all(self) -> None:
-        self._lifelines.check()  # First, since a rank posts how it has ended before it exits.
+        self._keepalive.check()  # First, since a rank posts how it has ended before it exits.
         posts = self._store.read("status", self._ranks)
         ranks = [_STATUS.validate_python(json.loads(post)) for post in posts]
-        for rank, machine in self._lifelines.lost.items():
+        for rank, machine in self._keepalive.lost.items():
             if not ((status := ranks[rank]).finished or status.failure):
                 message = (
                     f"Rank 0 lost contact with rank {rank} on {machine} {status.snapshot.place}."
@@ -140,7 +140,7 @@ class Watchdog:
                 self._store.posted("done", [after], within=_PATIENCE)
             self._store.post("done")
             if self._rank == 0:  # It may be serving the store, which the others still need.
-                others = [rank for rank in self._ranks if rank not in self._lifelines.lost]
+                others = [rank for rank in self._ranks if rank not in self._keepalive.lost]
                 self._store.posted("done", others, within=_PATIENCE)
 
 

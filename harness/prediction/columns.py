@@ -12,7 +12,14 @@ from torch import Tensor
 
 from harness.errors import HarnessError
 from harness.formatting import count
-from harness.prediction.outputs import BadOutput, Output, OutputPath, parts_of, spelled, with_parts
+from harness.prediction.outputs import (
+    BadOutput,
+    Output,
+    OutputPath,
+    format_path,
+    parts_of,
+    with_parts,
+)
 
 Column = Tensor | np.ndarray | list[Any]
 Columns = dict[OutputPath, Column]
@@ -34,7 +41,7 @@ class _Ambiguous(HarnessError):
 
     def __init__(self, path: OutputPath, samples: int) -> None:
         super().__init__(
-            f"`predict_batch`: {spelled(path)} is a list of {samples} with {count(samples, 'row')} "
+            f"`predict_batch`: {format_path(path)} is a list of {samples} with {count(samples, 'row')} "
             "in each entry, and the batches have as many samples. If it holds several outputs, "
             "return a tuple or a dict. If it has an entry for each sample, stack them into one "
             "tensor, or predict with another batch size."
@@ -86,7 +93,7 @@ class Splitter:
             seen.append([*column.shape[1:]])
             if len(seen) > 1:
                 self._notify(
-                    _UNEQUAL_ROWS.format(name=spelled(path), first=seen[0], second=seen[1])
+                    _UNEQUAL_ROWS.format(name=format_path(path), first=seen[0], second=seen[1])
                 )
 
 
@@ -219,5 +226,5 @@ def _are_alike(entries: list[Any]) -> bool:
     """As samples' results are, and a loss beside its logits is not."""
     arrays = [each for each in entries if isinstance(each, _ARRAYS) and 0 not in each.shape]
     has_lone_value = any(isinstance(each, str | int | float | np.generic) for each in entries)
-    ranks = {each.ndim for each in arrays} | ({0} if has_lone_value else set())
-    return len(ranks) <= 1
+    ndims = {each.ndim for each in arrays} | ({0} if has_lone_value else set())
+    return len(ndims) <= 1

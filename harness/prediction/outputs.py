@@ -16,7 +16,7 @@ from harness.errors import HarnessError
 OutputPath = tuple[Any, ...]
 """The keys and positions that lead to a part of an output."""
 
-MOST_NESTING = 32
+_MOST_NESTING = 32
 
 
 class Output(NamedTuple):
@@ -30,17 +30,17 @@ class BadOutput(HarnessError):
     """A part of what `predict_batch` returned cannot be kept."""
 
     def __init__(self, path: OutputPath, problem: str) -> None:
-        super().__init__(f"`predict_batch`: {spelled(path)} {problem}")
+        super().__init__(f"`predict_batch`: {format_path(path)} {problem}")
 
 
-def spelled(path: OutputPath) -> str:
+def format_path(path: OutputPath) -> str:
     return "output" + "".join(f"[{key!r}]" for key in path)
 
 
 def portable(value: Any, path: OutputPath = ()) -> Any:
     """A copy on the host. Mappings and dataclasses, such as Hugging Face's, become dicts."""
-    if len(path) > MOST_NESTING:
-        raise BadOutput(path[:3], f"contains itself, or has over {MOST_NESTING} levels.")
+    if len(path) > _MOST_NESTING:
+        raise BadOutput(path[:3], f"contains itself, or has over {_MOST_NESTING} levels.")
     if isinstance(value, Tensor):
         return _portable_tensor(value)
     if isinstance(value, np.ndarray | np.generic):

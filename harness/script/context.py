@@ -115,13 +115,13 @@ class ScriptContext(TrialContext):
                 continue
             setattr(script.trial.tracked, name, value)
             if script.has_begun:
-                script.loop.session.held.take_tracked(name)
+                script.loop.session.held.add_tracked(name)
 
     def wrap_model(self, model: Model) -> Model:
         known = len(self.models)
         super().wrap_model(model)
         if self.script.has_begun and len(self.models) > known:
-            self.script.loop.session.held.take_latest_model()
+            self.script.loop.session.held.add_latest_model()
         return model
 
     def wrap_learner(self, learn: T) -> T:

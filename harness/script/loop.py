@@ -299,7 +299,7 @@ class ScriptLoop(EngineObserver):
             self._given["training"] = loader
             self.trial.loader = for_this_rank(loader, self.run, self.per_slot_batch_size)
             loop.session.change_data()
-            loop.take_length()
+            loop.update_length()
         if self.pending:
             self._restore()
         self._schedules.start(here := self._schedules.span_from(place.epoch))
@@ -335,7 +335,7 @@ class ScriptLoop(EngineObserver):
         current.shares = current.shares or loop.shares()
         if (share := next(current.shares, None)) is None:
             if state.progress.epoch == current.epoch:
-                raise loop.lack_of_data()
+                raise loop.missing_batch_error()
             return None
         info = loop.begin_batch(share)
         if share.ends_epoch and self._place.epoch + 1 == self.trial.lengths[-1]:
@@ -345,7 +345,7 @@ class ScriptLoop(EngineObserver):
         with ExitStack() as stack:
             means = stack.enter_context(state.on_share(share.samples, share.total_samples))
             stack.enter_context(state.engine.batch(info))
-            stack.enter_context(loop.around_script())
+            stack.enter_context(loop.around_user_code())
             self._batch = _OpenBatch(share, means, stack.pop_all())
         return share
 
@@ -476,7 +476,7 @@ class ScriptLoop(EngineObserver):
     def end_validation(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Record the metrics, which are the same on all ranks, and let the searcher judge them."""
         loop, found = self.loop, {name: plain(value) for name, value in metrics.items()}
-        loop.judge(dict(found))
+        loop.record_validation(dict(found))
         self._is_saved, self._validated = False, WeightsSeen(self.run.engine)
         if loop.agrees_to_stop():
             self.ending = self.ending or "stopped"

@@ -60,9 +60,9 @@ class Loop:
         self.checkpoints = Recurring(session, checkpoint_period, Request.CHECKPOINT)
         self.owes_validation = self.owes_checkpoint = self._owes_stop = False
         self._stop_reason: str | None = ASKED_TO_STOP
-        self.take_length()
+        self.update_length()
 
-    def take_length(self) -> None:
+    def update_length(self) -> None:
         """Again whenever a script changes its data."""
         length, is_test = self.config.searcher.max_length, self.state.job.test
         # An epoch ends when its data does, which an estimate of its length may not foresee.
@@ -120,7 +120,7 @@ class Loop:
                 return ending
             if share.ends_epoch:
                 return None
-        raise self.lack_of_data()
+        raise self.missing_batch_error()
 
     def shares(self) -> Iterator[Share]:
         """Of the rest of the epoch."""
@@ -129,7 +129,7 @@ class Loop:
             session.begin_epoch()
         return self.profiler.timing_batches(session.held.epoch(session.training_feed))
 
-    def lack_of_data(self) -> HarnessError:
+    def missing_batch_error(self) -> HarnessError:
         progress = self.progress
         return HarnessError(
             f"the training data has no batch {progress.batches_in_epoch} in epoch "
@@ -176,7 +176,7 @@ class Loop:
     def call_trial(self, batch: Any, epoch: int, index: int) -> Any:
         return self.session.trial.train_batch(batch, epoch, index)
 
-    def around_script(self) -> AbstractContextManager[None]:
+    def around_user_code(self) -> AbstractContextManager[None]:
         """What stands for `call_trial` where a script's own code trains on the batch."""
         return nullcontext()
 
@@ -240,13 +240,13 @@ class Loop:
 
     def validate(self) -> None:
         self.reporter.report()
-        self.judge(self.evaluate())
+        self.record_validation(self.evaluate())
 
     def evaluate(self) -> dict[str, Any]:
         self.session.tell_of_untrained()
         return self.validation.run()
 
-    def judge(self, metrics: dict[str, Any]) -> None:
+    def record_validation(self, metrics: dict[str, Any]) -> None:
         """Record a validation, and show it to the schedules and the searcher."""
         session, progress, searcher = self.session, self.progress, self.config.searcher
         # A script may validate on several sets, of which one has the searcher's metric.

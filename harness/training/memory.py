@@ -4,7 +4,7 @@ ADVICE = (
     "To fit the same global batch into less memory, set `optimizations.micro_batch_size` to `auto` "
     "or to a smaller number of samples. That may be done at a resume."
 )
-GOES_ON = "ran out of memory, and goes on in pieces"
+RECOVERED = "ran out of memory, and goes on in pieces"
 """In the one notice of a run that says nothing against its result."""
 # The CPU's allocator and the GPU's libraries raise a plain RuntimeError.
 _SIGNS = "DefaultCPUAllocator", "_STATUS_ALLOC_FAILED", "CUDA error: out of memory"

@@ -52,7 +52,7 @@ class Weighted:
             )
 
 
-class Returned(NamedTuple):
+class CallMetrics(NamedTuple):
     """The metrics of one call of the trial's, with what is needed to weigh them."""
 
     metrics: dict[str, Any]
@@ -64,7 +64,7 @@ class Returned(NamedTuple):
     """What the metric `loss` counts for among the ranks, if not `weight`."""
 
     @classmethod
-    def of(cls, method: str, returned: Any, *others: Any) -> "Returned":
+    def of(cls, method: str, returned: Any, *others: Any) -> "CallMetrics":
         is_loss = method == "train_batch" and isinstance(returned, Tensor | Weighted)
         return cls(held({"loss": returned} if is_loss else returned, method), *others)
 
@@ -83,16 +83,16 @@ class TrainingMetrics:
 
     def __init__(self, collectives: Collectives, tell: Tell) -> None:
         self._collectives, self._tell = collectives, tell
-        self._own: list[list[Returned]] = []
+        self._own: list[list[CallMetrics]] = []
         self.merged: list[_Row] = []
         self.latest_loss: Any = None
 
     def add(
         self, returned: Any, weight: float, loss_weight: float | None, means: LabelMeans
     ) -> None:
-        self.add_pieces([Returned.of("train_batch", returned, means, 0, weight, loss_weight)])
+        self.add_pieces([CallMetrics.of("train_batch", returned, means, 0, weight, loss_weight)])
 
-    def add_pieces(self, pieces: list[Returned]) -> None:
+    def add_pieces(self, pieces: list[CallMetrics]) -> None:
         """This rank's, of one batch."""
         self._own.append(pieces)
         array_metrics.tell_of_pictures(pieces[0].metrics, pieces[0].means.samples, self._tell)
@@ -141,7 +141,7 @@ class ValidationMetrics:
         self.outputs: list[dict[str, Any]] = []
         self._means: dict[tuple[int, int], LabelMeans] = {}
 
-    def add(self, index: int, returned: Returned) -> None:
+    def add(self, index: int, returned: CallMetrics) -> None:
         self.outputs.append(returned.metrics)
         self._means[index, returned.start] = returned.means
 
@@ -285,7 +285,7 @@ def _weight_of(name: str, metric: Weighted) -> float:
     return weight
 
 
-def _training_parts(call: Returned) -> dict[str, _MetricPart]:
+def _training_parts(call: CallMetrics) -> dict[str, _MetricPart]:
     (metrics, means, _, weight, loss_weight), parts = call, {}
     for name, returned in metrics.items():
         # Anything else has no mean, and may not survive the trip to another rank.

@@ -15,15 +15,15 @@ from harness.optim import BatchInfo, PieceEngine, PieceInfo
 from harness.training.data.batches import Share
 from harness.training.data.cutting import Piece, Pieces
 from harness.training.label_means import LabelMeans
-from harness.training.memory import GOES_ON, is_out_of_memory
-from harness.training.metrics import Returned
+from harness.training.memory import RECOVERED, is_out_of_memory
+from harness.training.metrics import CallMetrics
 from harness.training.repeats import RepeatCheck
 from harness.training.session import Session
 
 T = TypeVar("T")
 
 _SHRANK = 512  # a vote
-_SHRUNK = f"{{purpose}} {GOES_ON} of at most {{size}}. The global batch is the same."
+_SHRUNK = f"{{purpose}} {RECOVERED} of at most {{size}}. The global batch is the same."
 _TOO_LARGE = (
     "{purpose} runs out of memory on a single sample, so `optimizations.micro_batch_size: auto` "
     "cannot help. Try `optimizations.precision: bf16`, `optimizations.shard_optimizer: true`, "
@@ -45,7 +45,9 @@ class MicroBatches:
         self._shrunk: set[str] = set()
         """The purposes whose size this rank has lowered, and the others have yet to hear of."""
 
-    def train(self, share: Share, batch: BatchInfo, call: Callable[[Any], Any]) -> list[Returned]:
+    def train(
+        self, share: Share, batch: BatchInfo, call: Callable[[Any], Any]
+    ) -> list[CallMetrics]:
         """`call` is the trial's `train_batch`, on one piece's data."""
         pieces: Pieces = share.data
         returned = None
@@ -54,10 +56,12 @@ class MicroBatches:
                 cut = pieces.cut()
                 returned = self._attempt("training", cut, partial(self._train_on, share, cut, call))
         if self._run.agreement.take(_SHRANK):
-            self._settle("training")
+            self._agree_on_size("training")
         return returned
 
-    def evaluate(self, share: Share, index: int, call: Callable[[Any], Any]) -> Iterator[Returned]:
+    def evaluate(
+        self, share: Share, index: int, call: Callable[[Any], Any]
+    ) -> Iterator[CallMetrics]:
         """`call` is the trial's `evaluate_batch`. No piece that has been evaluated is repeated."""
         pieces: Pieces = share.data
         waiting = pieces.cut()
@@ -72,11 +76,11 @@ class MicroBatches:
 
     def end_validation(self) -> None:
         if not self._run.cuttings["validation"].is_fixed:
-            self._settle("validation")
+            self._agree_on_size("validation")
 
     def _train_on(
         self, share: Share, pieces: list[Piece], call: Callable[[Any], Any]
-    ) -> list[Returned]:
+    ) -> list[CallMetrics]:
         engine, returned = self._engine, []
         for piece in pieces:
             self._run.collectives.heartbeat.mark(self._run.progress.batches, "train_batch")
@@ -89,20 +93,20 @@ class MicroBatches:
             ):
                 metrics = call(batch)
             weights = engine.weight, engine.loss_weight
-            returned.append(Returned.of("train_batch", metrics, means, piece.start, *weights))
+            returned.append(CallMetrics.of("train_batch", metrics, means, piece.start, *weights))
             del metrics, batch, replay  # or they would take memory from the next piece
         return returned
 
     def _evaluate(
         self, share: Share, piece: Piece, index: int, call: Callable[[Any], Any]
-    ) -> Returned:
+    ) -> CallMetrics:
         run = self._run
         run.collectives.heartbeat.mark(run.progress.batches, "validation")
         seed = randomness.derive(run.job.seed, "validation", index, piece.start)
         randomness.seed_for_device(seed, run.collectives.device)
         with self._on_piece(share, piece, index) as means:
             metrics = call(self._session.to_device(piece.data))
-        return Returned.of("evaluate_batch", metrics, means, piece.start)
+        return CallMetrics.of("evaluate_batch", metrics, means, piece.start)
 
     @contextmanager
     def _on_piece(self, share: Share, piece: Piece, batch: int) -> Iterator[LabelMeans]:
@@ -139,7 +143,7 @@ class MicroBatches:
         getattr(torch.get_device_module(run.collectives.device), "empty_cache", bool)()
         return None
 
-    def _settle(self, purpose: str) -> None:
+    def _agree_on_size(self, purpose: str) -> None:
         """All ranks go on at the smallest size that any has come to."""
         cutting = self._run.cuttings[purpose]
         found = self._run.collectives.allgather_object((purpose in self._shrunk, cutting.size))

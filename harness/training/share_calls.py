@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from harness.training.data.batches import Share
-from harness.training.metrics import Returned
+from harness.training.metrics import CallMetrics
 from harness.training.micro_batches import MicroBatches
 from harness.training.session import Session
 
@@ -17,7 +17,7 @@ class ShareCalls:
         self._micro_batches = MicroBatches.of(session)
         self._uses_collectives: bool | None = None
 
-    def on(self, share: Share, index: int, call: Callable[[Any], Any]) -> Iterator[Returned]:
+    def on(self, share: Share, index: int, call: Callable[[Any], Any]) -> Iterator[CallMetrics]:
         """The metrics that `call` returns for each piece, or for the share if it has samples."""
         if self._micro_batches:
             yield from self._micro_batches.evaluate(share, index, call)
@@ -29,7 +29,7 @@ class ShareCalls:
                 has_called = self._collectives_so_far() > before
                 self._uses_collectives = self._uses_collectives or has_called
         if share.samples:
-            yield Returned.of("evaluate_batch", returned, means)
+            yield CallMetrics.of("evaluate_batch", returned, means)
 
     def end(self) -> None:
         """All ranks call this after each pass."""

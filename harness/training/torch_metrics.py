@@ -69,7 +69,7 @@ class WrappedMetric:
         self._shares: set[tuple[int, int]] = set()
         """The sizes of share or piece since it was reset, each with that of its batch."""
         self.reset()
-        self._as_built = [_glances(metric_states.other_attributes(m)) for m in self.metrics]
+        self._as_built = [_summaries(metric_states.other_attributes(m)) for m in self.metrics]
 
     def reset(self) -> None:
         if self._inherited:
@@ -94,7 +94,7 @@ class WrappedMetric:
         if by_rank := collectives.gather_object(own):
             columns = list(zip(*chain.from_iterable(each for each, _ in by_rank), strict=True))
             if any(each["updates"] for column in columns for each in column):
-                for text in self._doubts(columns, [s for _, shares in by_rank for s in shares]):
+                for text in self._caveats(columns, [s for _, shares in by_rank for s in shares]):
                     tell(text, text)
                 results = self._named(self._compute(columns))
         # Not computed on each rank: some draw random numbers, and all ranks must decide alike.
@@ -159,7 +159,7 @@ class WrappedMetric:
             self.root.reset()
             left.append(self._collected())
         self._put_in(own)
-        self._inherited = [each for each in left if any(map(_counts, self.metrics, each))]
+        self._inherited = [each for each in left if any(map(_has_contributed, self.metrics, each))]
 
     def _compute(self, columns: Sequence[Sequence[_Updated]]) -> Any:
         own, device = self._collected(), self._collectives.device
@@ -182,11 +182,11 @@ class WrappedMetric:
     def _changed_attributes(self) -> list[dict[str, Any]]:
         found = [metric_states.other_attributes(metric) for metric in self.metrics]
         return [
-            {name: now[name] for name, glance in _glances(now).items() if glance != was.get(name)}
+            {name: now[name] for name, text in _summaries(now).items() if text != was.get(name)}
             for now, was in zip(found, self._as_built, strict=True)
         ]
 
-    def _doubts(
+    def _caveats(
         self, columns: Sequence[Sequence[_Updated]], shares: Sequence[tuple[int, int]]
     ) -> Iterator[str]:
         """Why the result may not be that of whole batches on one rank."""
@@ -219,12 +219,12 @@ def restore_metrics(
         metric.load_state_dicts(() if place is None else stored.pop(place))
 
 
-def _counts(metric: Any, collected: _Updated) -> bool:
+def _has_contributed(metric: Any, collected: _Updated) -> bool:
     return bool(collected["updates"]) or not metric_states.are_defaults(metric, collected["states"])
 
 
 def _merged(metric: Any, by_rank: Sequence[_Updated]) -> _Updated:
-    counted = [each for each in by_rank if _counts(metric, each)] or by_rank[:1]
+    counted = [each for each in by_rank if _has_contributed(metric, each)] or by_rank[:1]
     states = {
         name: _in_order(name, counted)
         if isinstance(first, list)
@@ -253,7 +253,7 @@ def _on_device_of(metric: Any, states: States) -> States:
     return {name: moved(state) for name, state in states.items()}
 
 
-def _glances(attributes: Mapping[str, Any]) -> dict[str, str]:
+def _summaries(attributes: Mapping[str, Any]) -> dict[str, str]:
     """Enough of each value to see that it has changed."""
     return {
         name: repr(len(value) if isinstance(value, list) else value)

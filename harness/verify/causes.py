@@ -77,7 +77,7 @@ def explain(comparison: Comparison) -> Cause:
 
 def told(notices: list[str]) -> Cause | None:
     """The first of a run's own notices, whose first sentence is the cause."""
-    if not (notices := [text for text in notices if memory.GOES_ON not in text]):
+    if not (notices := [text for text in notices if memory.RECOVERED not in text]):
         return None
     what, _, rest = notices[0].partition(". ")
     return Cause(f"{what}.", "`harness run` says so too.", rest)

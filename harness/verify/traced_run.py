@@ -259,11 +259,11 @@ class _TracedLoop(Loop, EngineObserver):
     def call_trial(self, batch: Any, epoch: int, index: int) -> Any:
         if batch is _HELD_BACK:
             return {}
-        with self.around_script():
+        with self.around_user_code():
             return super().call_trial(batch, epoch, index)
 
     @contextmanager
-    def around_script(self) -> Iterator[None]:
+    def around_user_code(self) -> Iterator[None]:
         before = randomness.get_state()
         if not self._trace.forward:
             self._operations.recorded, self._trace.forward_samples = [], self.state.samples or 0

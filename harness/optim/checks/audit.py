@@ -28,8 +28,8 @@ _LONGEST_INTERVAL = 64  # batches
 _DEVICE_LAG = 2  # batches, by which a device is sure to have caught up
 _PIECE = 1 << 14  # elements
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# BatchNorm's, which are expected to differ: `harness verify` reports them.
-STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
+# These are expected to differ between ranks: `harness verify` reports them.
+BATCH_NORM_BUFFERS = {"running_mean", "running_var", "num_batches_tracked"}
 
 
 class _Checksums:
@@ -127,7 +127,7 @@ class Audit:
         """Not caches, which change their shape, nor state that is kept for each sample."""
         found = {}
         for name, buffer in self._index.of_models("named_buffers"):
-            if name.rpartition(".")[2] in STATISTICS or is_lazy(buffer):
+            if name.rpartition(".")[2] in BATCH_NORM_BUFFERS or is_lazy(buffer):
                 continue
             identity, shape = self._first_buffers.setdefault(name, (id(buffer), buffer.shape))
             is_by_sample = id(buffer) != identity and batch.samples in buffer.shape[:-1][:2]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from harness.collectives.base import as_bytes
-from harness.optim.checks.audit import STATISTICS
+from harness.optim.checks.audit import BATCH_NORM_BUFFERS
 from harness.optim.pieces.tree import Terms
 from harness.optim.replicas import fingerprint
 from harness.torch_internals import buffers_of
@@ -53,7 +53,7 @@ class BatchBuffers:
                 name = f"{prefix}.{key}"
                 if not is_lazy(tensor):
                     self._kept[name] = _Kept(module, key, tensor, tensor.detach().clone())
-                elif key in STATISTICS:
+                elif key in BATCH_NORM_BUFFERS:
                     self._lazy_statistics[name] = module, key, tensor
 
     @torch.no_grad()
@@ -63,14 +63,14 @@ class BatchBuffers:
         With them come the fingerprints of those that are not BatchNorm's, by name.
         """
         terms: Terms = {("buffers", 0, "samples"): samples}
-        prints = {}
+        fingerprints = {}
         for name, now in self._changed().items():
             kept = self._kept[name]
             terms["buffers", 0, name] = (_wide(now) - kept.origin) * samples
-            if kept.key not in STATISTICS:
-                prints[name] = fingerprint(now)
+            if kept.key not in BATCH_NORM_BUFFERS:
+                fingerprints[name] = fingerprint(now)
             kept.write(kept.values)
-        return terms, prints
+        return terms, fingerprints
 
     @torch.no_grad()
     def put_back(self) -> None:
@@ -93,7 +93,7 @@ class BatchBuffers:
         for name, kept in self._kept.items():
             if (now := kept.now) is None:
                 continue
-            if kept.key in STATISTICS:
+            if kept.key in BATCH_NORM_BUFFERS:
                 changed[name] = now
             else:
                 doubtful[name] = now, (_bits(now) != _bits(kept.values)).any()

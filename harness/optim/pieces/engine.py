@@ -126,7 +126,7 @@ class PieceEngine(Engine):
         with self._phases.enter(Phase.BATCH), self._checks.auditing(batch):
             yield
             with self._phases.enter(Phase.WAITING):
-                total = self._meet()
+                total = self._sum_over_ranks()
             self._buffers.apply(total["buffers"][0])
             for stepper, window in zip(steppers, windows, strict=True):
                 stepper.absorb(window, total)
@@ -161,16 +161,16 @@ class PieceEngine(Engine):
             self._check_optimizers_stayed()
         finally:
             sync.end_piece(batch)
-        terms, prints = self._buffers.take_changes(samples)
+        terms, fingerprints = self._buffers.take_changes(samples)
         for stepper in self._steppers:
             terms |= stepper.take_terms()
         if samples:
             self._own.tree.add(piece.number, terms)
         self._own.left_grads |= sync.with_grad()
         self._own.has_counted |= means.has_counted
-        self._own.first = self._own.first or (self._steps, prints)
+        self._own.first = self._own.first or (self._steps, fingerprints)
         _refuse_steps(batch.index, self._own.first[0], self._steps)
-        self._tell_of_buffers(batch.index, self._own.first[1], prints)
+        self._tell_of_buffers(batch.index, self._own.first[1], fingerprints)
 
     def undo(self) -> None:
         """Forget this rank's pieces of the batch, so that they can be run again."""
@@ -214,7 +214,7 @@ class PieceEngine(Engine):
         for stepper in self._steppers:
             stepper.absorb([GradSum()], sums)
 
-    def _meet(self) -> dict[Any, Any]:
+    def _sum_over_ranks(self) -> dict[Any, Any]:
         """The sum of all ranks' pieces, by owner."""
         sync, agreement = self._sync, self._sync.agreement
         agreement.forget(sync.batch.index)  # Ranks have different numbers of pieces.

@@ -14,7 +14,7 @@ class Portion(NamedTuple):
     length: int
     own: range
     """Its share of the batch's places, unless pieces are dealt."""
-    hand: int | None = None
+    dealt_to: int | None = None
     """If they are, the rank whose pieces this one takes."""
 
 
@@ -50,10 +50,10 @@ class Cutting:
     def spans(self, portion: Portion) -> list[tuple[int, range]]:
         """The number and the places of each of this rank's pieces."""
         own, size = portion.own, self.size or len(portion.own) or 1
-        if portion.hand is None:
+        if portion.dealt_to is None:
             return [(self.rank, own[at : at + size]) for at in range(0, len(own), size)]
         places = range(portion.length)
-        numbers = deal(-(-portion.length // size), self.ranks)[portion.hand]
+        numbers = deal(-(-portion.length // size), self.ranks)[portion.dealt_to]
         return [(number, places[number * size : (number + 1) * size]) for number in numbers]
 
     def to_load(self, portion: Portion) -> list[range]:

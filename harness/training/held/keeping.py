@@ -114,7 +114,7 @@ class HeldState:
         """Find what is held now."""
         return self._look(self._baseline.walk)
 
-    def take_tracked(self, name: str) -> None:
+    def add_tracked(self, name: str) -> None:
         """A script has handed this over since the run began.
 
         It may be made from weights that a resumed script has yet to load, so it is always stored.
@@ -122,7 +122,7 @@ class HeldState:
         slots = self._baseline.rebase(self.look(), f"{_TRACKED}.{name}")
         self._baseline.kept |= {n for n, s in slots.items() if not s.home and can_store(s.value)}
 
-    def take_latest_model(self) -> None:
+    def add_latest_model(self) -> None:
         """A script has wrapped it since the run began."""
         self._baseline.rebase(self.look(), f"model_{len(self._run.engine.models) - 1}")
 

@@ -1,4 +1,4 @@
-"""Lifelines over loopback. `test_elastic.py` cuts a real link."""
+"""Keepalive connections over loopback. `test_elastic.py` cuts a real link."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from harness.collectives.network import Rendezvous
 from harness.collectives.rank_info import RankInfo
 from harness.collectives.torch_backend import serve_store
-from harness.launch.lifelines import Lifelines
+from harness.launch.keepalive import Keepalive
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def server():
 
 @pytest.fixture
 def opened(server):
-    """Opens the lifelines of a rank that takes itself for one of two machines."""
+    """Opens the connections of a rank that takes itself for one of two machines."""
     with ExitStack() as stack:
 
         def as_rank(rank):
@@ -36,9 +36,9 @@ def opened(server):
                 posted=lambda topic, _: client.check([topic]),
                 read=lambda topic, _: [client.get(topic)],
             )
-            lifelines = stack.enter_context(closing(Lifelines(store, timeout=120)))
-            lifelines.open()
-            return lifelines
+            keepalive = stack.enter_context(closing(Keepalive(store, timeout=120)))
+            keepalive.open()
+            return keepalive
 
         yield as_rank
 
@@ -59,7 +59,7 @@ def test_a_default_timeout_for_sockets_leaves_torchs_connection_blocking(server,
 
 def test_a_rank_is_lost_once_its_end_is_gone(server, opened):
     first, second = opened(0), opened(1)
-    server.wait(["lifeline"])
+    server.wait(["keepalive"])
     first.check()
     assert first.lost == {}
     second.close()

@@ -1,7 +1,8 @@
 """Finds out that a machine is gone, where the harness has not launched the ranks.
 
-A dead link closes no connection, so a back end would wait for ever. Here the kernels probe each
-other, and a rank that is only slow, suspended or holding the GIL is never taken for lost.
+A dead link closes no connection, so a back end would wait for ever. TCP keepalive probes are
+answered by the kernel, so a rank that is only slow, suspended or holding the GIL is never taken for
+lost.
 """
 
 import json
@@ -17,7 +18,7 @@ from harness.errors import UsageError
 from harness.launch.store import RendezvousStore
 
 
-class Lifelines:
+class Keepalive:
     """Rank 0 keeps an idle connection to each other rank. Theirs is the one to the store."""
 
     def __init__(self, store: RendezvousStore, timeout: float) -> None:
@@ -44,13 +45,13 @@ class Lifelines:
             # It never accepts: the kernel completes the connection, and resets it at our exit.
             listener = socket.create_server((self._store.rendezvous.interface.address, 0))
             self._sockets[rank_info.rank] = listener
-            self._store.post("lifeline", json.dumps(listener.getsockname()))
+            self._store.post("keepalive", json.dumps(listener.getsockname()))
 
     def check(self) -> None:
         """On rank 0: brings `lost` up to date."""
-        for rank in [each for each in self._unconnected if self._store.posted("lifeline", [each])]:
+        for rank in [each for each in self._unconnected if self._store.posted("keepalive", [each])]:
             self._unconnected.remove(rank)
-            self._machines[rank], port = json.loads(self._store.read("lifeline", [rank])[0])
+            self._machines[rank], port = json.loads(self._store.read("keepalive", [rank])[0])
             line = self._sockets[rank] = socket.socket()
             self._keep_probing(line)
             line.setblocking(False)
