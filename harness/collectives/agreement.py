@@ -15,12 +15,16 @@ _NOTICE = "notice"
 
 
 class Request(IntFlag):
-    """What any rank may ask of the training loop. The other bits are the gradient engine's."""
+    """What any rank may ask of the training loop.
+
+    The bits 1, 2, 4, 128 and 256 are the gradient engine's votes.
+    """
 
     INTERRUPT = 8
     STOP = 16
     CHECKPOINT = 32
     VALIDATE = 64
+    SMALLER_PIECES = 512
 
 
 class Claim(NamedTuple):

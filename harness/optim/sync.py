@@ -64,8 +64,9 @@ class GradientSync:
         settings: Optimizations,
     ) -> None:
         self.collectives, self.agreement = collectives, agreement
-        self.alone, self.has_pieces = collectives.size == 1, False
-        """Whether this rank has each batch whole; and whether batches are cut into pieces."""
+        self.alone = collectives.size == 1
+        """Whether one call of the trial has the whole batch: on one rank, and without pieces."""
+        self.has_pieces = False
         self.index = ParameterIndex(collectives)
         self.reducer = GradReducer(collectives, self.index, agreement, phases, settings)
         self._ledger = GradLedger(self.index, phases)
@@ -75,6 +76,7 @@ class GradientSync:
         self.batch = self.weighed = BatchInfo(index=-1, samples=1, total_samples=1)
         """The current batch, and the one whose loss is computed: a closure may be an earlier's."""
         self.reduces_at_step = True
+        """Whether `step()` may reduce gradients that were assigned by hand."""
         self.backward_calls = 0
         self.weight = self.total_weight = self._call_total = 1.0
         """The last backward call's, on this rank and on all."""

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -29,6 +28,7 @@ _CONTAINERS = dict, list, tuple
 _COLUMN = object()  # stands for one in a layout, which is otherwise nested as the outputs are
 _MOST_WAITING = 100
 
+_SOMETIMES_NONE = "is None in some batches only. Return the same parts for each."
 _UNEQUAL_ROWS = (
     "the rows of {name} have the shape {first} in one batch and {second} in another, so each row "
     "keeps its own. If that is padding, it depends on the batch size and the number of ranks: "
@@ -60,8 +60,11 @@ class Splitter:
 
     def add(self, output: Output) -> None:
         self._waiting.append(output)
-        with suppress(*[_Ambiguous] if len(self._waiting) < _MOST_WAITING else []):
+        try:
             self.flush()
+        except _Ambiguous:  # A later batch may settle it.
+            if len(self._waiting) >= _MOST_WAITING:
+                raise
 
     def flush(self) -> None:
         """Hand on the outputs that wait for a list's meaning to show. Fails if it has not."""
@@ -183,7 +186,7 @@ def _columns_in(
         for key, part in parts_of(layout).items():
             yield from _columns_in(parts[key], part, samples, (*path, key))
     elif value is not None:
-        raise BadOutput(path, "is None in some batches only. Return the same parts for each.")
+        raise BadOutput(path, _SOMETIMES_NONE)
 
 
 def _parts_like(model: Any, value: Any, path: OutputPath) -> dict[Any, Any]:
@@ -200,12 +203,10 @@ def _parts_like(model: Any, value: Any, path: OutputPath) -> dict[Any, Any]:
 
 def _require_rows(value: Any, samples: int, path: OutputPath) -> None:
     if value is None:
-        raise BadOutput(path, "is None in some batches only. Return the same parts for each.")
+        raise BadOutput(path, _SOMETIMES_NONE)
     if not (isinstance(value, list | tuple) or (isinstance(value, _ARRAYS) and value.ndim)):
-        problem, advice = (
-            "is a single value",
-            "Leave out what belongs to the batch, such as its loss",
-        )
+        problem = "is a single value"
+        advice = "Leave out what belongs to the batch, such as its loss"
     elif len(value) != samples:
         problem = f"has a length of {len(value):,}"
         advice = "Put the samples in the first dimension, or return a list with an entry for each"

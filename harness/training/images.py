@@ -107,7 +107,7 @@ def _grid(batches: list[np.ndarray]) -> np.ndarray:
         return images[0]
     height, width, channels = np.max([image.shape for image in images], axis=0).tolist()
     columns = len(images) if len(images) <= 8 else max(8, math.isqrt(len(images)))
-    rows = -(-len(images) // columns)
+    rows = math.ceil(len(images) / columns)
     size = rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP
     _check_size(*size)
     grid = np.zeros((*size, channels), np.uint8)

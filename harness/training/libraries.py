@@ -15,6 +15,7 @@ from harness.collectives.group import GroupObserver
 from harness.errors import HarnessError
 from harness.optim import Engine, Phase
 from harness.torch_internals import is_in_backward, tree_leaves, tree_map_only
+from harness.torch_internals.metric_states import is_torchmetrics
 from harness.training import batch_norm
 from harness.training.reducers import copied
 
@@ -131,7 +132,7 @@ def _metrics_of(holders: Iterable[object]) -> set[Any]:
     """Those of torchmetrics: attributes, in lists and dicts too, and their submodules."""
     found = tree_leaves([[each, getattr(each, "__dict__", {})] for each in holders], _is_data)
     modules = (each for leaf in found if isinstance(leaf, nn.Module) for each in leaf.modules())
-    return {module for module in modules if hasattr(type(module), "update_count")}
+    return {module for module in modules if is_torchmetrics(module, "Metric")}
 
 
 def _is_data(value: object) -> bool:

@@ -64,9 +64,16 @@ class CallMetrics(NamedTuple):
     """What the metric `loss` counts for among the ranks, if not `weight`."""
 
     @classmethod
-    def of(cls, method: str, returned: Any, *others: Any) -> "CallMetrics":
-        is_loss = method == "train_batch" and isinstance(returned, Tensor | Weighted)
-        return cls(held({"loss": returned} if is_loss else returned, method), *others)
+    def of_training(
+        cls, returned: Any, means: LabelMeans, start: int, weight: float, loss_weight: float | None
+    ) -> "CallMetrics":
+        if isinstance(returned, Tensor | Weighted):
+            returned = {"loss": returned}
+        return cls(held(returned, "train_batch"), means, start, weight, loss_weight)
+
+    @classmethod
+    def of_validation(cls, returned: Any, means: LabelMeans, start: int = 0) -> "CallMetrics":
+        return cls(held(returned, "evaluate_batch"), means, start)
 
 
 class _MetricPart(NamedTuple):
@@ -90,10 +97,10 @@ class TrainingMetrics:
     def add(
         self, returned: Any, weight: float, loss_weight: float | None, means: LabelMeans
     ) -> None:
-        self.add_pieces([CallMetrics.of("train_batch", returned, means, 0, weight, loss_weight)])
+        self.add_pieces([CallMetrics.of_training(returned, means, 0, weight, loss_weight)])
 
     def add_pieces(self, pieces: list[CallMetrics]) -> None:
-        """This rank's, of one batch."""
+        """Add one batch, as the calls that this rank has made on it."""
         self._own.append(pieces)
         array_metrics.tell_of_pictures(pieces[0].metrics, pieces[0].means.samples, self._tell)
         if (last := pieces[-1]).weight and last.loss_weight != 0:
@@ -234,9 +241,8 @@ class ValidationMetrics:
 def check_reduced_names(by_set: Sequence[ValidationMetrics]) -> None:
     """A metric that `evaluation_reducer` names need only be in one of the data sets."""
     returned = dict.fromkeys(name for each in by_set for name in each.names)
-    if unknown := [
-        name for each in by_set for name in each.named_by_reducer if name not in returned
-    ]:
+    named = (name for each in by_set for name in each.named_by_reducer)
+    if unknown := [name for name in named if name not in returned]:
         raise HarnessError(
             f"`evaluation_reducer` names {unknown[0]!r}, which `evaluate_batch` never "
             f"returned. It returned: {', '.join(map(str, returned)) or 'nothing'}."
@@ -286,7 +292,8 @@ def _weight_of(name: str, metric: Weighted) -> float:
 
 
 def _training_parts(call: CallMetrics) -> dict[str, _MetricPart]:
-    (metrics, means, _, weight, loss_weight), parts = call, {}
+    metrics, means, _, weight, loss_weight = call
+    parts = {}
     for name, returned in metrics.items():
         # Anything else has no mean, and may not survive the trip to another rank.
         value = value if isinstance(value := plain(returned), Number | np.ndarray) else None

@@ -1,6 +1,7 @@
 """Calls the trial once for each piece of a batch, and on smaller pieces if memory runs out."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from harness import randomness
+from harness.collectives.agreement import Request
 from harness.errors import HarnessError
 from harness.formatting import count
 from harness.optim import BatchInfo, PieceEngine, PieceInfo
@@ -22,7 +24,6 @@ from harness.training.session import Session
 
 T = TypeVar("T")
 
-_SHRANK = 512  # a vote
 _SHRUNK = f"{{purpose}} {RECOVERED} of at most {{size}}. The global batch is the same."
 _TOO_LARGE = (
     "{purpose} runs out of memory on a single sample, so `optimizations.micro_batch_size: auto` "
@@ -55,7 +56,7 @@ class MicroBatches:
             while returned is None:
                 cut = pieces.cut()
                 returned = self._attempt("training", cut, partial(self._train_on, share, cut, call))
-        if self._run.agreement.take(_SHRANK):
+        if self._run.agreement.take(Request.SMALLER_PIECES):
             self._agree_on_size("training")
         return returned
 
@@ -93,7 +94,7 @@ class MicroBatches:
             ):
                 metrics = call(batch)
             weights = engine.weight, engine.loss_weight
-            returned.append(CallMetrics.of("train_batch", metrics, means, piece.start, *weights))
+            returned.append(CallMetrics.of_training(metrics, means, piece.start, *weights))
             del metrics, batch, replay  # or they would take memory from the next piece
         return returned
 
@@ -106,7 +107,7 @@ class MicroBatches:
         randomness.seed_for_device(seed, run.collectives.device)
         with self._on_piece(share, piece, index) as means:
             metrics = call(self._session.to_device(piece.data))
-        return CallMetrics.of("evaluate_batch", metrics, means, piece.start)
+        return CallMetrics.of_validation(metrics, means, piece.start)
 
     @contextmanager
     def _on_piece(self, share: Share, piece: Piece, batch: int) -> Iterator[LabelMeans]:
@@ -137,10 +138,12 @@ class MicroBatches:
         for restore in undo:
             restore()
         self._shrunk.add(purpose)
-        cutting.size = -(-largest // 2)
+        cutting.size = math.ceil(largest / 2)
         if is_training:
-            run.agreement.vote(_SHRANK)
-        getattr(torch.get_device_module(run.collectives.device), "empty_cache", bool)()
+            run.agreement.vote(Request.SMALLER_PIECES)
+        device_module = torch.get_device_module(run.collectives.device)
+        if hasattr(device_module, "empty_cache"):  # The CPU has no cache.
+            device_module.empty_cache()
         return None
 
     def _agree_on_size(self, purpose: str) -> None:

@@ -151,7 +151,8 @@ def _load_for_evaluation(
     run: RunState, trial: Any, held: HeldState, checkpoint: Checkpoint
 ) -> None:
     """Each rank reads the checkpoint itself."""
-    alone, run.media.is_training = SingleProcess(run.collectives.device), False
+    run.media.is_training = False
+    alone = SingleProcess(run.collectives.device)
 
     def delivery(part: str) -> Delivery:
         return Delivery(alone, checkpoint.open_part(part))

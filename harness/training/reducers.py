@@ -56,7 +56,7 @@ class FunctionReducer(MetricReducer):
     def __init__(self, function: Callable[[list[Any]], Any]) -> None:
         self._function = function
         self._values: list[Any] = []
-        self.places: list[tuple[int, int]] = []
+        self.places: list[Place] = []
         """The batch and the piece that each value came from, as far as there were pieces."""
 
     def update(self, value: Any) -> None:
@@ -65,7 +65,7 @@ class FunctionReducer(MetricReducer):
     def reset(self) -> None:
         self._values, self.places = [], []
 
-    def note_place(self, place: tuple[int, int]) -> None:
+    def note_place(self, place: Place) -> None:
         """Of the values that have come since the last call."""
         self.places += [place] * (len(self._values) - len(self.places))
 
@@ -250,7 +250,7 @@ def _holds_metrics(value: Any) -> bool:
     return isinstance(value, nn.Module) and any(map(is_torchmetrics, value.modules()))
 
 
-def _contribution(reducer: MetricReducer) -> tuple[Any, list[tuple[int, int]] | None]:
+def _contribution(reducer: MetricReducer) -> tuple[Any, list[Place] | None]:
     places = reducer.places if isinstance(reducer, FunctionReducer) else None
     return to_host(reducer.per_slot_reduce()), places
 

@@ -10,9 +10,10 @@ from torch.nn.parameter import is_lazy
 from harness.errors import HarnessError
 from harness.optim import ONCE_PER_PIECE, SCHEDULE_REMEDY, PieceEngine, checksums
 from harness.torch_internals import version
+from harness.torch_internals.metric_states import is_torchmetrics
 from harness.training.callbacks import Callback
 from harness.training.held.changes import Baseline
-from harness.training.held.walk import Slot, Walk, is_in_data, is_scheduler
+from harness.training.held.walk import Walk, is_in_data, is_scheduler
 from harness.training.session import Session
 from harness.training.trial import Trial
 
@@ -72,7 +73,8 @@ class RepeatCheck:
         for name, slot in walk.slots.items():
             if not (earlier := before.walk.slots.get(name)) or slot.home or is_in_data(name):
                 continue
-            if slot.summary.digest == earlier.summary.digest or _is_of_metric(slot, walk):
+            is_unchanged = slot.summary.digest == earlier.summary.digest
+            if is_unchanged or is_torchmetrics(walk.objects[slot.owner], "Metric"):
                 continue
             if slot.owner in _schedulers_in(walk):
                 _refuse_scheduler(slot.owner)
@@ -107,10 +109,6 @@ def _schedulers_in(walk: Walk) -> dict[str, Any]:
 
 def _first_change(names: list[str], before: list[Any], after: list[Any]) -> str | None:
     return next((n for n, a, b in zip(names, before, after, strict=True) if a != b), None)
-
-
-def _is_of_metric(slot: Slot, walk: Walk) -> bool:
-    return hasattr(type(walk.objects[slot.owner]), "update_count")  # torchmetrics' own state
 
 
 def _refuse_scheduler(name: str) -> NoReturn:

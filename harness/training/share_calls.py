@@ -29,7 +29,7 @@ class ShareCalls:
                 has_called = self._collectives_so_far() > before
                 self._uses_collectives = self._uses_collectives or has_called
         if share.samples:
-            yield CallMetrics.of("evaluate_batch", returned, means)
+            yield CallMetrics.of_validation(returned, means)
 
     def end(self) -> None:
         """All ranks call this after each pass."""

@@ -20,15 +20,16 @@ _KEPT = (
 
 @contextmanager
 def settled_threads(run: RunState) -> Iterator[None]:
-    """Before the trial is built, whose constructor may well compute with its data."""
+    """Set the number of threads. Enter it before building the trial, which may already compute."""
     collectives, offered = run.collectives, torch.get_num_threads()
     threads = run.config.resources.cpu_threads
     if threads is None:
-        own = None if collectives.rank else (_default(run), _earlier(run))
-        default, earlier = collectives.broadcast_object(own) or (None, None)
-        threads = earlier[collectives.rank] if earlier else default or offered
-        if threads != (default or offered):
-            run.notify(_KEPT.format(count(threads, "CPU thread"), default or offered))
+        # A share of the machine's cores would make the bits depend on the number of ranks.
+        default = 1 if run.config.optimizations.has_fixed_pieces else offered
+        earlier = collectives.broadcast_object(None if collectives.rank else _earlier(run))
+        threads = earlier[collectives.rank] if earlier else default
+        if threads != default:
+            run.notify(_KEPT.format(count(threads, "CPU thread"), default))
     by_rank = collectives.allgather_object(threads)
     run.cpu_threads = threads if run.config.optimizations.has_fixed_pieces else by_rank
     if threads == offered:
@@ -39,11 +40,6 @@ def settled_threads(run: RunState) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(offered)
-
-
-def _default(run: RunState) -> int | None:
-    """A share of the machine's cores would make the bits depend on the number of ranks."""
-    return 1 if run.config.optimizations.has_fixed_pieces else None
 
 
 def _earlier(run: RunState) -> list[int] | None:

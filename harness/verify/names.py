@@ -15,9 +15,10 @@ class Names:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        attributes = {id(value): name for name, value in vars(session.trial).items()}
-        trial = session.trial
-        self._attributes = trial.names if isinstance(trial, ScriptTrial) else attributes
+        if isinstance(session.trial, ScriptTrial):
+            self._attributes = session.trial.names
+        else:
+            self._attributes = {id(value): name for name, value in vars(session.trial).items()}
         self._modules = {
             id(module): f"{name} ({type(module).__name__})"
             for prefix, model in self._models()

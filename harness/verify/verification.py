@@ -83,19 +83,19 @@ def verify(
             frequency = alone[0].frequency
         else:
             one = RunSpec(steps, float64=float64, validates=not weights_only)
-            yield (across := _in_float64_if_possible(comparator, one, replace(one, ranks=ranks)))
+            across = _in_float64_if_possible(comparator, one, replace(one, ranks=ranks))
+            yield across
             stays_equal = not across.comparison.replicas_differ
             if stays_equal and not weights_only:
                 yield compare_metrics(across.comparison)
-            frequency, float64 = (
-                across.comparison.reference.frequency,
-                across.comparison.run.float64,
-            )
+            frequency = across.comparison.reference.frequency
+            float64 = across.comparison.run.float64
 
         yield _accumulation(comparator, RunSpec(steps, window=max(frequency, 2), float64=float64))
         if stays_equal and not weights_only:
             unbroken = unbroken or stretch("first")
-            yield compare_resumed(unbroken, stretch("first"), again=partial(stretch, "second"))
+            resumed = stretch("first")  # from the checkpoint that the unbroken run has left there
+            yield compare_resumed(unbroken, resumed, again=partial(stretch, "second"))
 
 
 def _accumulation(comparator: Comparator, run: RunSpec) -> Finding | Unchecked:

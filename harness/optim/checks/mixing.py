@@ -73,7 +73,8 @@ class MixingCheck:
         self._compare([claim.value for claim in claims.values()], first.detail, _ON_RANKS)
 
     def _compare(self, parts: Sequence[Evidence], line: str, remedy: str) -> None:
-        (first, *others), remedy = parts, self._only_remedy or remedy
+        first, *others = parts
+        remedy = self._only_remedy or remedy
         for place, checksums in first.items():
             if any(_all_differ(checksums, other.get(place)) for other in others):
                 self._differences[place, remedy] += 1

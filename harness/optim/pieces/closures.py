@@ -37,16 +37,19 @@ class PieceClosures(HeldClosures):
                 loss = self._call_seeded(held)
                 sync.contribute(sums := GradSum(), indices)
                 if held.batch.piece and sync.weight:
-                    own = {"sum": as_number(0 if loss is None else loss) * sync.weight}
-                    terms = {("loss", 0, k): v for k, v in (own | {"weight": sync.weight}).items()}
-                    tree.add(held.batch.piece.number, terms_of("grads", sums, sync.unit) | terms)
+                    terms = terms_of("grads", sums, sync.unit)
+                    terms["loss", 0, "sum"] = as_number(0 if loss is None else loss) * sync.weight
+                    terms["loss", 0, "weight"] = sync.weight
+                    tree.add(held.batch.piece.number, terms)
             total = by_owner(tree.total(None)[0])
             absorb(window, total["grads"], sync.unit, sync.index.parameters)
             weighted += total["loss"][0].get("sum", 0.0)
             weight += total["loss"][0].get("weight", 0.0)
         set_grads(parameters, sync.mean(window, "", indices) or before)
         mean = torch.tensor(weighted, dtype=torch.float64, device="cpu") / weight
-        return mean.to(loss) if isinstance(loss, Tensor) else None if loss is None else mean.item()
+        if loss is None:
+            return None
+        return mean.to(loss) if isinstance(loss, Tensor) else mean.item()
 
     def _call_seeded(self, held: HeldClosure) -> Any:
         sync = self._sync

@@ -196,8 +196,9 @@ class PieceEngine(Engine):
         for name, sums in own["windows"].items():
             kept = GradSum().state_dict() if self._collectives.rank else sums
             own["windows"][name] = kept | {"is_local": is_local}
-        for name, tasks in own["tasks"].items() if self._collectives.rank else ():
-            own["tasks"][name] = [GradSum().state_dict() for _ in tasks]
+        if self._collectives.rank:
+            for name, tasks in own["tasks"].items():
+                own["tasks"][name] = [GradSum().state_dict() for _ in tasks]
         return shared | {"pieces": {"has_counted": self._has_counted}}, own
 
     def load_state_dict(

@@ -1,5 +1,6 @@
 """Cuts global batches into pieces before they are collated, and shares those out."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ class Cutting:
         """Of batch `index`, which all ranks have. In validation, the ranks take turns."""
         if not (self.is_fixed and self.size):
             return Portion(length, own)
-        dealt_before = 0 if self.is_training else index * -(-length // self.size)
+        dealt_before = 0 if self.is_training else index * math.ceil(length / self.size)
         return Portion(length, own, (self.rank - dealt_before) % self.ranks)
 
     def spans(self, portion: Portion) -> list[tuple[int, range]]:
@@ -53,14 +54,14 @@ class Cutting:
         if portion.dealt_to is None:
             return [(self.rank, own[at : at + size]) for at in range(0, len(own), size)]
         places = range(portion.length)
-        numbers = deal(-(-portion.length // size), self.ranks)[portion.dealt_to]
+        numbers = deal(math.ceil(portion.length / size), self.ranks)[portion.dealt_to]
         return [(number, places[number * size : (number + 1) * size]) for number in numbers]
 
     def to_load(self, portion: Portion) -> list[range]:
         """A rank that has no piece to train on runs a stand-in, to keep in step."""
         if (spans := self.spans(portion)) or not self.is_training:
             return [places for _, places in spans]
-        share = portion.length if self.is_fixed else -(-portion.length // self.ranks)
+        share = portion.length if self.is_fixed else math.ceil(portion.length / self.ranks)
         return [range(min(self.size or share, share))]
 
 
@@ -76,7 +77,8 @@ def deal(pieces: int, ranks: int) -> list[list[int]]:
     for size in (1 << digit for digit in reversed(range(counts[0].bit_length()))):
         for own, count in zip(dealt, counts, strict=True):
             if count & size:
-                own += range(start, start := start + size)
+                own.extend(range(start, start + size))
+                start += size
     return dealt
 
 
