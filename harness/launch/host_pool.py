@@ -22,7 +22,7 @@ class HostPool:
     """
 
     def __init__(self, placement: Placement, answers: Callable[[str], bool]) -> None:
-        """`answers` says whether ranks can start on a host, and may take `host_timeout` to."""
+        """`answers` says whether ranks can start on a host, and may block for `host_timeout`."""
         self._whole, self._answers = placement, answers
         self._is_elastic = bool(placement.hosts and placement.min_ranks)
         self._launched = placement
@@ -87,7 +87,7 @@ class HostPool:
         return f"{failure}\n{self._going_on(lost)}" if lost and self._has_enough() else None
 
     def _blame_new_hosts(self, failed: str) -> set[str]:
-        """Of a launch that could not start, though an earlier one has trained."""
+        """The hosts to leave out when a launch cannot start, though an earlier one has trained."""
         new = self._in_use() - self._last_trained_on
         if not new:  # It fails without those that were blamed, too.
             self._faulty.clear()

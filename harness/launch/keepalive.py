@@ -1,8 +1,7 @@
 """Finds out that a machine is gone, where the harness has not launched the ranks.
 
 A dead link closes no connection, so a back end would wait for ever. TCP keepalive probes are
-answered by the kernel, so a rank that is only slow, suspended or holding the GIL is never taken for
-lost.
+answered by the kernel, so a rank that is slow, suspended or holding the GIL never counts as lost.
 """
 
 import json

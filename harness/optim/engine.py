@@ -184,7 +184,7 @@ class Engine:
         return bool(self._sync.backward_calls) or any(each.has_stepped for each in self._steppers)
 
     def end_batch(self) -> None:
-        """For a batch whose block was left early, as by `break`."""
+        """End a batch whose `batch` block was left early, as by `break` in a script's loop."""
         with self._phases.enter(Phase.BATCH):
             self._end_steppers()
         self._after_steps()

@@ -41,10 +41,10 @@ class _Ambiguous(HarnessError):
 
     def __init__(self, path: OutputPath, samples: int) -> None:
         super().__init__(
-            f"`predict_batch`: {format_path(path)} is a list of {samples} with {count(samples, 'row')} "
-            "in each entry, and the batches have as many samples. If it holds several outputs, "
-            "return a tuple or a dict. If it has an entry for each sample, stack them into one "
-            "tensor, or predict with another batch size."
+            f"`predict_batch`: {format_path(path)} is a list of {samples} with "
+            f"{count(samples, 'row')} in each entry, and the batches have as many samples. If it "
+            "holds several outputs, return a tuple or a dict. If it has an entry for each sample, "
+            "stack them into one tensor, or predict with another batch size."
         )
 
 
@@ -126,7 +126,7 @@ def _joined(batches: list[Any]) -> Column:
 
 
 def _layout_of(outputs: Sequence[Output], path: OutputPath) -> Any:
-    """The only one that fits all of these."""
+    """The one layout that fits all of these outputs. Raises if there is none, or several."""
     first = outputs[0].value
     if first is None:
         return None
@@ -224,7 +224,7 @@ def _is_column_tuple(value: tuple[Any, ...]) -> bool:
 
 
 def _are_alike(entries: list[Any]) -> bool:
-    """As samples' results are, and a loss beside its logits is not."""
+    """Whether they have one number of dimensions, unlike a loss beside its logits."""
     arrays = [each for each in entries if isinstance(each, _ARRAYS) and 0 not in each.shape]
     has_lone_value = any(isinstance(each, str | int | float | np.generic) for each in entries)
     ndims = {each.ndim for each in arrays} | ({0} if has_lone_value else set())

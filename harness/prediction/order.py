@@ -69,7 +69,7 @@ def _without_shuffling(original: DataLoader) -> DataLoader:
 
 
 def _is_ascending(sampler: Any) -> bool:
-    """Only of those that can be read without changing what they give next."""
+    """False for a sampler that cannot be read without changing what it gives next."""
     if type(sampler) in (list, tuple, range):
         return all(type(a) is type(b) is int and a < b for a, b in pairwise(sampler))
     return type(sampler) is data.SequentialSampler

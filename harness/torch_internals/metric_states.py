@@ -40,7 +40,7 @@ def separate_members(root: nn.Module) -> None:
 
 
 def copy_of_states(metric: Any) -> States:
-    """Which updates leave alone. The items of a list are taken to stay as they are."""
+    """A copy that later updates leave alone. The items of a list are taken to stay as they are."""
     states = metric.metric_state.items()
     return {name: each.clone() if isinstance(each, Tensor) else [*each] for name, each in states}
 

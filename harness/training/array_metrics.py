@@ -54,7 +54,7 @@ def sum_by_cell(own: Iterable[np.ndarray], collectives: Collectives) -> np.ndarr
 
 
 def tell_of_matrix(name: str, seen: Sequence[ArraySeen], tell: Tell) -> None:
-    """Of one that has been reduced to a number, unless it may well have rows for each sample."""
+    """Tell that a matrix was reduced to a number, unless it may well have a row for each sample."""
     if (shape := _fixed_shape(seen)) is None:
         return
     samples, *others = {each.samples for each in seen}
@@ -64,7 +64,7 @@ def tell_of_matrix(name: str, seen: Sequence[ArraySeen], tell: Tell) -> None:
 
 
 def _fixed_shape(seen: Sequence[ArraySeen]) -> tuple[int, ...] | None:
-    """That of a matrix, if every share had the same."""
+    """The shape that every share had, if they agree and it is a matrix's."""
     shape, *others = {each.shape for each in seen}
     return shape if not others and len(shape) == 2 and min(shape) > 1 else None
 

@@ -50,11 +50,12 @@ def by_name(given: Any, collectives: Collectives) -> Loaders:
 
 
 def qualified(name: str | None, metric: Any) -> Any:
+    """`name/metric`, or `metric` alone for a set that has no name."""
     return metric if name is None else "/".join([name, str(metric)])
 
 
 def mean_over_sets(metrics: Mapping[str, Any], names: Iterable[str | None], metric: str) -> Any:
-    """Of the sets that have such a number, or None if none has."""
+    """The mean of `metric` over the sets that have it as a number, or None if none has."""
     values = (metrics.get(qualified(name, metric)) for name in names)
     numbers = [float(value) for value in values if isinstance(value, Real)]
     return sum(numbers) / len(numbers) if numbers else None

@@ -80,7 +80,7 @@ class Libraries(GroupObserver):
             raise HarnessError(_IN_PIECE.format(line=user_line()))
 
     def snapshot(self) -> Callable[[], None]:
-        """What brings the metrics of torchmetrics back to where they are now."""
+        """Returns a function that brings the metrics of torchmetrics back to where they are now."""
         metrics = _metrics_of(self.holders)
         kept = {metric: vars(metric) | copied(metric.metric_state) for metric in metrics}
 

@@ -54,7 +54,7 @@ class Loop:
         each_epoch = Period(epochs=1) if searcher.early_stopping else None
         validation_period = self.config.min_validation_period or each_epoch
         checkpoint_period = self.config.min_checkpoint_period
-        if session.is_script:  # It validates when it likes.
+        if session.is_script:  # A script calls for its validations itself.
             validation_period, checkpoint_period = None, checkpoint_period or Period(epochs=1)
         self.validations = Recurring(session, validation_period, Request.VALIDATE)
         self.checkpoints = Recurring(session, checkpoint_period, Request.CHECKPOINT)
@@ -63,7 +63,7 @@ class Loop:
         self.update_length()
 
     def update_length(self) -> None:
-        """Again whenever a script changes its data."""
+        """Work out where the run ends. A script calls this again whenever it changes its data."""
         length, is_test = self.config.searcher.max_length, self.state.job.test
         # An epoch ends when its data does, which an estimate of its length may not foresee.
         in_epochs = length.unit == "epochs" and not is_test
@@ -82,6 +82,7 @@ class Loop:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        """Around the whole run. However it ends, callbacks are told and records are closed."""
         with closing(self.records), ExitStack() as stack:
             stack.callback(self.session.callbacks.call, "on_trial_shutdown")
             stack.callback(self.records.finish)
@@ -92,7 +93,7 @@ class Loop:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Around all batches."""
+        """Around all batches. Installs the engine, and calls `on_training_start`."""
         session, is_resumed = self.session, bool(self.records.checkpoint)
         with session.training(), self.profiler.running(self.total_batches):
             # What the hook draws was drawn before the checkpoint, and must not count twice.
@@ -123,7 +124,7 @@ class Loop:
         raise self.missing_batch_error()
 
     def shares(self) -> Iterator[Share]:
-        """Of the rest of the epoch."""
+        """This rank's share of each batch that is left in the epoch."""
         session = self.session
         if not self.progress.batches_in_epoch:
             session.begin_epoch()
@@ -177,7 +178,7 @@ class Loop:
         return self.session.trial.train_batch(batch, epoch, index)
 
     def around_user_code(self) -> AbstractContextManager[None]:
-        """What stands for `call_trial` where a script's own code trains on the batch."""
+        """A subclass's hook around a script's work on a batch, as `call_trial` is a trial's."""
         return nullcontext()
 
     def after_batch(self, ended_epoch: bool) -> Ending | None:
@@ -211,6 +212,7 @@ class Loop:
         return None
 
     def agrees_to_stop(self) -> bool:
+        """Whether any rank wants to stop. All ranks call this."""
         self.agreement.withdraw(Request.STOP)  # The trial may have changed its mind since.
         if self._owes_stop or self.state.stop_requested:
             self.agreement.vote(Request.STOP)
@@ -235,7 +237,7 @@ class Loop:
         self.checkpoint()
 
     def note_ending(self, ending: Ending | None) -> None:
-        """For the checkpoint that follows."""
+        """Have the next checkpoint say whether the run was stopped, so that a resume stays so."""
         self.progress.stopped_under = self._length_in_words() if ending == "stopped" else None
 
     def validate(self) -> None:

@@ -1,11 +1,11 @@
-"""Knows an error that says that memory has run out."""
+"""Recognises out-of-memory errors, and has the texts about them."""
 
 ADVICE = (
     "To fit the same global batch into less memory, set `optimizations.micro_batch_size` to `auto` "
     "or to a smaller number of samples. That may be done at a resume."
 )
 RECOVERED = "ran out of memory, and goes on in pieces"
-"""In the one notice of a run that says nothing against its result."""
+"""Marks the notice of a smaller piece size, which `harness verify` must not take for a cause."""
 # The CPU's allocator and the GPU's libraries raise a plain RuntimeError.
 _SIGNS = "DefaultCPUAllocator", "_STATUS_ALLOC_FAILED", "CUDA error: out of memory"
 

@@ -24,7 +24,7 @@ class Recurring:
 
     @cached_property
     def _batches(self) -> int:
-        """Not at once, since a script gives its data later."""
+        """The period in batches, or 0. Worked out late, since a script gives its data late."""
         if (period := self._period) and period.unit in ("batches", "records"):
             return self._session.batches_in(period.unit, period.value) or 0
         return 0

@@ -79,7 +79,7 @@ class Records:
                 session.callbacks.call("on_metrics", kind, batches, metrics)
 
     def log_test(self, metrics: dict[str, Any]) -> None:
-        """Of the weights as they are now, which no checkpoint need have."""
+        """Record a test of the weights as they are now, which need not be in any checkpoint."""
         if self._is_chief:
             self._folder.check_is_own()
             batches = self._session.run.progress.batches
@@ -88,7 +88,7 @@ class Records:
             record_test(self._folder.path, RecordedTest(self._tested[batches], batches, None, []))
 
     def log_media(self) -> None:
-        """The images and texts that the ranks have logged since the last time."""
+        """Write the images and texts that the ranks have logged since the last time."""
         run = self._session.run
         if run.media.any_rank_has_some():
             rows = self._write_media(run.media.gather())

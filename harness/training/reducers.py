@@ -66,7 +66,7 @@ class FunctionReducer(MetricReducer):
         self._values, self.places = [], []
 
     def note_place(self, place: Place) -> None:
-        """Of the values that have come since the last call."""
+        """Note which piece the values since the last call came from."""
         self.places += [place] * (len(self._values) - len(self.places))
 
     def per_slot_reduce(self) -> list[Any]:
@@ -180,7 +180,7 @@ class Reducers:
             reducer.note_place(place)
 
     def snapshot(self) -> Callable[[], None]:
-        """What brings the reducers back to where they are now."""
+        """Returns a function that brings the reducers back to where they are now."""
         kept = [(entry.reducer, copied(vars(entry.reducer))) for entry in self._entries]
         others = [each.snapshot() for each in self.torchmetrics]
 

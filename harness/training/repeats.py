@@ -31,7 +31,10 @@ _STATE = (
 
 
 class RepeatCheck:
-    """Schedulers and weights are refused. Other state may be meant for a log, so it is told."""
+    """Raises if `train_batch` steps a scheduler or changes weights by hand.
+
+    A change to other state may only be meant for a log, so it gets a notice.
+    """
 
     def __init__(self, session: Session, engine: PieceEngine) -> None:
         self._held, self._agreement, self._engine = session.held, session.run.agreement, engine
@@ -43,7 +46,7 @@ class RepeatCheck:
 
     @contextmanager
     def around_batch(self) -> Iterator[None]:
-        """Counters are read in every batch, and values in the engine's audits."""
+        """Compares the weights' version counters in every batch, and their values in audits."""
         if self._engine.is_auditing:
             self._find(self._held.look())
         is_thorough = self._engine.is_auditing or self._puts_weights_back

@@ -10,7 +10,10 @@ from harness.training.session import Session
 
 
 class ShareCalls:
-    """For the passes over one data set."""
+    """Calls `evaluate_batch` or `predict_batch` on one data set, whole shares or piece by piece.
+
+    It remembers from pass to pass whether those calls use collectives.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session, self._run = session, session.run

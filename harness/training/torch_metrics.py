@@ -78,7 +78,7 @@ class WrappedMetric:
         self._places, self._shares = [{} for _ in self.metrics], set()
 
     def note_share(self, place: Place, samples: int, total_samples: int) -> None:
-        """Of the updates that have come since the last call."""
+        """Note which share or piece the updates since the last call came from."""
         self._shares.add((samples, total_samples))
         for metric, places in zip(self.metrics, self._places, strict=True):
             for name, state in metric.metric_state.items():
@@ -101,7 +101,7 @@ class WrappedMetric:
         return collectives.broadcast_object(results)
 
     def snapshot(self) -> Callable[[], None]:
-        """What brings it back to where it is now."""
+        """Returns a function that brings it back to where it is now."""
         kept = [vars(each) | metric_states.copy_of_states(each) for each in self.metrics]
         places = [{name: [*known] for name, known in each.items()} for each in self._places]
         shares = set(self._shares)

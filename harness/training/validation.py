@@ -99,7 +99,7 @@ class Validation:
 
     @contextmanager
     def evaluating(self, switch_weights: bool = True) -> Iterator[None]:
-        """Around the pass. `end` follows."""
+        """Around a pass over the data, with the models in evaluation mode. `end` follows."""
         session, run, reducers = self._session, self._run, self._run.reducers
         run.collectives.heartbeat.mark(run.progress.batches, "validation")
         run.engine.check(run.progress.batches)

@@ -240,7 +240,7 @@ class _TracedLoop(Loop, EngineObserver):
         raise Enough
 
     def checkpoint(self) -> None:
-        """What follows a script's loop may store these weights in place of real ones."""
+        """Stores nothing. Ends the run before the code after a script's loop can save its model."""
         self.owes_checkpoint = False
         if self._is_done:
             raise Enough

@@ -186,7 +186,7 @@ class PieceEngine(Engine):
         self._buffers.put_back()
 
     def snapshot_buffers(self) -> Callable[[], None]:
-        """What brings the models' buffers back to where they are now."""
+        """Returns a function that brings the models' buffers back to where they are now."""
         return BatchBuffers(self.models).put_back
 
     def state_dict(self) -> tuple[state.State, state.State]:

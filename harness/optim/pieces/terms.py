@@ -1,4 +1,9 @@
-"""A window's sums as the terms of a tree, and back."""
+"""A window's sums as the terms of a tree, and back.
+
+A term's key is `(owner, call, key)`. The owner says whose sum it is: an optimizer's, one of its
+tasks', the buffers' or a closure's. `call` numbers the backward calls that are kept apart, from 1,
+and is 0 for what is no gradient. The last part is a parameter's number, or a name such as `weight`.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence

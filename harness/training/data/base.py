@@ -90,7 +90,7 @@ class FeedContext:
     def in_pieces(
         self, portion: Portion, load: Callable[[range], Collated], may_drop: bool, **options: Any
     ) -> Share:
-        """`load` collates the samples at some of the batch's places."""
+        """This rank's share as `Pieces`. `load` collates the samples at a range of places."""
         assert self.cutting
         pieces = Pieces(self.cutting, portion, load, self.count if may_drop else None, **options)
         cut = pieces.cut()

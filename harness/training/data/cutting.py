@@ -1,4 +1,9 @@
-"""Cuts global batches into pieces before they are collated, and shares those out."""
+"""Cuts global batches into pieces before they are collated, and shares those out.
+
+With a fixed `micro_batch_size`, the whole batch is cut, and its pieces are *dealt* to the ranks. So
+the pieces are the same on any number of ranks. Under `auto`, and for data that is sharded already,
+each rank cuts its own share. A *place* is a sample's position in its batch.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,13 +15,14 @@ from harness.training.data.collation import Collated
 
 
 class Portion(NamedTuple):
-    """What a rank's pieces of one batch follow from."""
+    """Which part of one batch is this rank's, before it is cut."""
 
     length: int
+    """The samples in the batch."""
     own: range
-    """Its share of the batch's places, unless pieces are dealt."""
+    """The places of this rank's share. Unused if pieces are dealt."""
     dealt_to: int | None = None
-    """If they are, the rank whose pieces this one takes."""
+    """If pieces are dealt, which of the lists from `deal` this rank takes."""
 
 
 class Piece(NamedTuple):
@@ -42,7 +48,11 @@ class Cutting:
     ranks: int
 
     def portion(self, length: int, own: range, index: int) -> Portion:
-        """Of batch `index`, which all ranks have. In validation, the ranks take turns."""
+        """This rank's portion of batch `index`.
+
+        In validation the deal moves on from batch to batch, so that a batch of few pieces does not
+        always go to the first ranks.
+        """
         if not (self.is_fixed and self.size):
             return Portion(length, own)
         dealt_before = 0 if self.is_training else index * math.ceil(length / self.size)
@@ -58,7 +68,7 @@ class Cutting:
         return [(number, places[number * size : (number + 1) * size]) for number in numbers]
 
     def to_load(self, portion: Portion) -> list[range]:
-        """A rank that has no piece to train on runs a stand-in, to keep in step."""
+        """The places of each piece to load. With no piece to train on, those of a stand-in."""
         if (spans := self.spans(portion)) or not self.is_training:
             return [places for _, places in spans]
         share = portion.length if self.is_fixed else math.ceil(portion.length / self.ranks)
@@ -111,6 +121,7 @@ class Pieces:
         return [Piece(0, 0, 0, len(wanted[0]), stand_in)]
 
     def drop_before(self, piece: Piece) -> None:
+        """Leave what comes before this piece out of later cuts."""
         own = self.portion.own
         self.portion = self.portion._replace(own=range(piece.start - self.offset, own.stop))
 

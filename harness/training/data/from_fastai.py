@@ -115,6 +115,7 @@ def pass_over(batches: Iterator[Any], count: int, collectives: Collectives) -> N
 
 
 def samples_in(batch: Any, loader: Any, measure: Callable[[Any], int] | None = None) -> int:
+    """Raises if they seem to lie along the second dimension, as in a time-first batch."""
     first = batch
     while isinstance(first, Mapping | list | tuple) and first:
         first = next(iter(first.values() if isinstance(first, Mapping) else first))

@@ -228,6 +228,7 @@ class OwnStreamFeed(_StreamFeed):
         if not (share := context.agree_on(batch, 0 if is_over else len(batch.samples), is_over)):
             return None
         portion = Portion(len(share.data.samples), range(share.samples))
+        # Each rank counts its places from 0. The offset keeps their seeds and their order apart.
         pieces = self._in_pieces(share.data, portion, offset=self._collectives.rank << 32)
         assert self._collation
         is_recounted = self._collation.may_drop and context.is_training

@@ -115,7 +115,7 @@ class HeldState:
         return self._look(self._baseline.walk)
 
     def add_tracked(self, name: str) -> None:
-        """A script has handed this over since the run began.
+        """Keep what a script has given to `context.track` since the run began.
 
         It may be made from weights that a resumed script has yet to load, so it is always stored.
         """
@@ -123,7 +123,7 @@ class HeldState:
         self._baseline.kept |= {n for n, s in slots.items() if not s.home and can_store(s.value)}
 
     def add_latest_model(self) -> None:
-        """A script has wrapped it since the run began."""
+        """Keep a model that a script has wrapped since the run began."""
         self._baseline.rebase(self.look(), f"model_{len(self._run.engine.models) - 1}")
 
     def change_loader(self, loader: Any, feed: Feed) -> None:
