@@ -25,7 +25,8 @@ from harness.learner.forward import SharedForward
 from harness.learner.optimizers import LearnerOptimizers
 from harness.learner.state import LearnerState, history_of, load_history
 from harness.learner.validation import LearnerValidation
-from harness.script.context import ScriptContext
+from harness.script.loop import ScriptLoop
+from harness.training.context import TrialContext
 from harness.training.data.from_fastai import samples_in, whole_batches
 from harness.training.overriding import overriding
 from optimizer_registry.families.state import plain
@@ -56,9 +57,9 @@ class Purpose(Enum):
 class Fitting:
     """One Learner's part in a run."""
 
-    def __init__(self, context: ScriptContext, learn: Any) -> None:
+    def __init__(self, context: TrialContext, script: ScriptLoop, learn: Any) -> None:
         self._context, self._learn = context, learn
-        self.script, self.run = context.script, context.script.run
+        self.script, self.run = script, script.run
         self.rank = self.run.collectives.rank
         self.optimizers = LearnerOptimizers(context, self.run, learn)
         self.purpose = Purpose.ALONE

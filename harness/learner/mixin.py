@@ -15,20 +15,21 @@ from fastprogress import fastprogress
 
 from harness.errors import HarnessError
 from harness.learner.fitting import Fitting, Purpose
-from harness.script.context import ScriptContext
+from harness.script.loop import ScriptLoop
+from harness.training.context import TrialContext
 from harness.training.overriding import overriding
 
 T = TypeVar("T")
 
 
-def wrap(context: ScriptContext, learn: Any) -> Any:
+def wrap(context: TrialContext, script: ScriptLoop, learn: Any) -> Any:
     if not isinstance(learn, Learner):
         raise HarnessError(f"`wrap_learner` takes a fastai Learner, not a {type(learn).__name__}.")
     if not isinstance(learn, LearnerMixin):
-        vars(learn)["_fitting"] = fitting = Fitting(context, learn)
+        vars(learn)["_fitting"] = fitting = Fitting(context, script, learn)
         learn.__class__ = _with_mixin(learn.__class__)
         fitting.optimizers.take_recipe()
-    elif vars(learn)["_fitting"].script is not context.script:
+    elif vars(learn)["_fitting"].script is not script:
         raise HarnessError("this Learner belongs to another `harness.init()`. Make a new one.")
     return learn
 

@@ -45,17 +45,17 @@ def init(
     """
     with attach(source, overrides=overrides, output=output, resume=resume) as host:
         context = ScriptContext(host)
-        with context.script.running():
+        with context._script.running():  # noqa: SLF001
             yield context
 
 
 class ScriptContext(TrialContext):
-    """A trial's context, and the calls that mark out a loop. `script` is for layers on top."""
+    """A trial's context, and the calls that mark out the epochs and batches of a loop."""
 
     def __init__(self, host: ScriptHost) -> None:
         super().__init__(host.run)
         set_batch_sizes({})  # No loader is one rank's until the script has asked for its share.
-        self.script = ScriptLoop(host, self)
+        self._script = ScriptLoop(host, self)
 
     def epochs(self, count: int | None = None) -> Iterable[int]:
         """As `range(count)`, less what a resumed run has done. By default, to the run's length."""
@@ -65,15 +65,15 @@ class ScriptContext(TrialContext):
             )
         if count is not None and not (isinstance(count, Integral) and count >= 0):
             raise ValueError(f"`context.epochs` takes a number of epochs, not {count!r}")
-        return _Epochs(self.script, None if count is None else int(count))
+        return _Epochs(self._script, None if count is None else int(count))
 
     def batches(self, loader: Iterable[T]) -> Iterable[T]:
         """This rank's share of each batch, on its device. `batch_size` is the global batch's."""
-        return _Batches(self.script, loader)
+        return _Batches(self._script, loader)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Training metrics, which are averaged over ranks and batches as a trial's are."""
-        self.script.log({**(metrics or {}), **named})
+        self._script.log({**(metrics or {}), **named})
 
     def validate(
         self,
@@ -90,7 +90,7 @@ class ScriptContext(TrialContext):
         """
         if on not in ("validation", "test"):
             raise ValueError(f"`on` is 'validation' or 'test', not {on!r}")
-        return self.script.validate(
+        return self._script.validate(
             loader, _with_own_defaults(evaluate_batch), reducer, on == "test"
         )
 
@@ -99,7 +99,7 @@ class ScriptContext(TrialContext):
 
         A `harness.Callback` gets its hooks called too.
         """
-        script = self.script
+        script = self._script
         for name, value in objects.items():
             if isinstance(value, SCALARS):
                 raise HarnessError(
@@ -120,17 +120,18 @@ class ScriptContext(TrialContext):
     def wrap_model(self, model: Model) -> Model:
         known = len(self.models)
         super().wrap_model(model)
-        if self.script.has_begun and len(self.models) > known:
-            self.script.loop.session.held.add_latest_model()
+        if self._script.has_begun and len(self.models) > known:
+            self._script.loop.session.held.add_latest_model()
         return model
 
     def wrap_learner(self, learn: T) -> T:
         """Make a fastai `Learner` train through this context. Returns the same object."""
-        return import_object("harness.learner:wrap")(self, learn)
+        # By name, since that package imports fastai, and stands above this one.
+        return import_object("harness.learner:wrap")(self, self._script, learn)
 
     def get_per_slot_batch_size(self) -> int:
         """A loader that is given this as its `batch_size` is known to be one rank's."""
-        self.script.per_slot_batch_size = share = super().get_per_slot_batch_size()
+        self._script.per_slot_batch_size = share = super().get_per_slot_batch_size()
         return share
 
     def count_steps(self, loader: Any, optimizer: Any = None, *, epochs: int | None = None) -> int:
@@ -138,17 +139,17 @@ class ScriptContext(TrialContext):
         length = self._run.config.searcher.max_length if epochs is None else Length(epochs=epochs)
         if length.is_open:
             raise HarnessError("give the length too, as in `count_steps(loader, epochs=10)`.")
-        loader = for_this_rank(loader, self._run, self.script.per_slot_batch_size)
+        loader = for_this_rank(loader, self._run, self._script.per_slot_batch_size)
         return self._count_steps(loader, optimizer, length)
 
 
 def _with_own_defaults(evaluate: Callable[..., T]) -> Callable[..., T]:
-    """A second parameter gets the batch's index, but not as in `lambda batch, k=5`."""
-    for second in list(inspect.signature(evaluate).parameters.values())[1:2]:
-        is_optional = second.default is not second.empty or second.kind is second.VAR_KEYWORD
-        if is_optional and second.name != "batch_idx":
-            return lambda batch: evaluate(batch)
-    return evaluate
+    """Keeps the batch's index out of an optional second parameter, as in `lambda batch, k=5`."""
+    parameters = list(inspect.signature(evaluate).parameters.values())
+    if len(parameters) < 2 or (second := parameters[1]).name == "batch_idx":
+        return evaluate
+    is_optional = second.default is not second.empty or second.kind is second.VAR_KEYWORD
+    return (lambda batch: evaluate(batch)) if is_optional else evaluate
 
 
 class _Epochs:

@@ -556,7 +556,7 @@ def interrupted_on_rank_1(context):
         for batch in context.batches(parts.loader):
             parts.train(batch)
             if context.distributed.rank and context.current_train_batch() == 0:
-                context.script.run.collectives.heartbeat.request_stop()
+                context._run.collectives.heartbeat.request_stop()
     return "went on"
 
 
