@@ -16,6 +16,11 @@ ProjectFolder = Annotated[
     Path | None,
     typer.Option("--project", metavar="DIR", help="The code's folder, if it is not the file's."),
 ]
+MovedProject = Annotated[
+    Path | None,
+    typer.Option("--project", metavar="DIR", help="The code's folder, if it has moved."),
+]
+TrainedRun = Annotated[str, typer.Argument(help="A run, a search, or one checkpoint.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Best = Annotated[
     bool, typer.Option("--best", help="Take the run's best checkpoint, not its latest.")

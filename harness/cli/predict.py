@@ -7,21 +7,18 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.options import Best, Force, Overrides
+from harness.cli.options import Best, Force, MovedProject, Overrides, TrainedRun
 
 
 def predict(
-    run: Annotated[str, typer.Argument(help="A run, a search, or one checkpoint.")],
+    run: TrainedRun,
     output: Annotated[
         Path, typer.Argument(help="A file ending in .npy, .npz, .csv, .jsonl or .parquet.")
     ],
     overrides: Overrides = None,
     best: Best = False,
     force: Force = False,
-    folder: Annotated[
-        Path | None,
-        typer.Option("--project", metavar="DIR", help="The code's folder, if it has moved."),
-    ] = None,
+    folder: MovedProject = None,
 ) -> None:
     """Write a trained trial's output for every sample. This imports the project's code."""
     from harness.runs.files import require_free

@@ -10,7 +10,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from harness.cli.options import AsJson, Best, ExperimentFile, Overrides, ProjectFolder
+from harness.cli.options import (
+    AsJson,
+    Best,
+    ExperimentFile,
+    MovedProject,
+    Overrides,
+    ProjectFolder,
+    TrainedRun,
+)
 from harness.errors import HarnessError
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -82,7 +90,7 @@ def _post_mortem(project: Path) -> AbstractContextManager[None]:
 
 
 def evaluate(
-    run: Annotated[str, typer.Argument(help="A run, a search, or one checkpoint.")],
+    run: TrainedRun,
     on: Annotated[
         Literal["validation", "test"],
         typer.Option(help="The data to evaluate on. A test's result is recorded in the run."),
@@ -90,10 +98,7 @@ def evaluate(
     overrides: Overrides = None,
     best: Best = False,
     as_json: AsJson = False,
-    folder: Annotated[
-        Path | None,
-        typer.Option("--project", metavar="DIR", help="The code's folder, if it has moved."),
-    ] = None,
+    folder: MovedProject = None,
 ) -> None:
     """Evaluate a checkpoint on the validation or test data. This imports the project's code."""
     from harness.api import evaluating

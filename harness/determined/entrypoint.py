@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from harness.config import Problem
 from harness.config.fields import is_command
 from harness.determined.errors import Unsupported
-from harness.script.command import ScriptCommand
+from harness.script.command import ScriptCommand, entrypoint_problem
 
 # Determined's launchers, and the back end that each stands for.
 _LAUNCHERS = {"determined.launch.horovod": "auto", "determined.launch.torch_distributed": "torch"}
 _OTHER_LAUNCHERS = {"deepspeed": "DeepSpeed", "tensorflow": "Keras"}
+_OTHER_LAUNCHER = re.compile(rf"determined\.launch\.({'|'.join(_OTHER_LAUNCHERS)})\b")
 
 
 @dataclass
@@ -29,12 +29,10 @@ class Command(ScriptCommand):
 def parse(entrypoint: str | list[str]) -> Command:
     if not is_command(entrypoint):
         return Command([], trial=str(entrypoint))
-    if found := re.search(
-        rf"determined\.launch\.({'|'.join(_OTHER_LAUNCHERS)})\b", f"{entrypoint}"
-    ):
-        raise _refusal(str(Unsupported(f"{_OTHER_LAUNCHERS[found[1]]}: {found[0]}")))
-    if re.search(r"--deepspeed\b", f"{entrypoint}"):
-        raise _refusal(str(Unsupported("DeepSpeed: --deepspeed")))
+    if found := _OTHER_LAUNCHER.search(str(entrypoint)):
+        raise entrypoint_problem(str(Unsupported(f"{_OTHER_LAUNCHERS[found[1]]}: {found[0]}")))
+    if re.search(r"--deepspeed\b", str(entrypoint)):
+        raise entrypoint_problem(str(Unsupported("DeepSpeed: --deepspeed")))
     if isinstance(entrypoint, str):
         entrypoint = re.sub(r"^\s*torchrun\b", "python -m torch.distributed.run", entrypoint)
     command = Command([])
@@ -49,7 +47,9 @@ def parse(entrypoint: str | list[str]) -> Command:
             command.trial = words[-1]
             return command
         if module not in _LAUNCHERS:
-            raise _refusal(f"{module} is not supported, only {' and '.join(_LAUNCHERS)} are")
+            raise entrypoint_problem(
+                f"{module} is not supported, only {' and '.join(_LAUNCHERS)} are"
+            )
         command.backend = _LAUNCHERS[module]
         entrypoint = _after_launcher_options(words, command)
         if trial := re.fullmatch(r"--trial[= ](\S+)", " ".join(entrypoint)):
@@ -62,7 +62,3 @@ def _after_launcher_options(words: list[str], command: Command) -> list[str]:
         end = words.index("--")
         command.launcher_options, words = words[:end], words[end + 1 :]
     return words[1:] if words[:1] == ["--autohorovod"] else words
-
-
-def _refusal(message: str) -> Problem:
-    return Problem(("entrypoint",), message)

@@ -1,11 +1,15 @@
-"""A script that `python` runs: it trains in this process, into a new folder under `runs/`."""
+"""A script that `python` runs: it trains in this process, into a new folder under `runs/`.
+
+`core.init` builds on `harness.script.standalone`. `pytorch.init` cannot, because that records a run
+as soon as it is entered, and the length and periods of this one are known only at `fit`.
+"""
 
 import json
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +29,6 @@ from harness.devices import has_gpu
 from harness.errors import UsageError
 from harness.experiment import recap
 from harness.experiment.display import Display
-from harness.experiment.result import TrialResult
 from harness.experiment.resume import new_folder
 from harness.formatting import nearby
 from harness.job import Interrupted, Job, Outcome
@@ -34,16 +37,17 @@ from harness.launch.this_process import as_rank, heeding_signals
 from harness.launch.trial import recording
 from harness.runs import RunFolder
 from harness.runs.lock import lock_folder
-from harness.script.standalone import by_itself as script_by_itself
+from harness.script.standalone import standalone_run
 from harness.training.run_state import RunState
 
 
 @contextmanager
-def by_itself(
+def standalone_trainer(
     hparams: dict[str, Any] | None,
     exp_conf: dict[str, Any] | None,
     distributed: Any,
 ) -> Iterator[Host]:
+    """For `pytorch.init`. The run begins at `fit`, and leaves no folder without one."""
     with ExitStack() as stack:
         collectives = stack.enter_context(as_rank(_placement(exp_conf, distributed)))
         if distributed and distributed.size > collectives.size:
@@ -71,14 +75,14 @@ def by_itself(
 
 
 @contextmanager
-def core_by_itself() -> Iterator[Host]:
-    """For `core.init`. The run begins at once, where that of `pytorch.init` waits for `fit`."""
+def standalone_core() -> Iterator[Host]:
+    """For `core.init`. The run begins at once."""
     fields = local_config(None, None).model_dump(include={"name", "checkpoint_storage"})
     experiment = load(escaped(fields | {"entrypoint": ["python3", *sys.argv]}))
     with ExitStack() as stack:
         with randomness.preserved():
             placement = _placement(None, None)
-            script = stack.enter_context(script_by_itself(experiment, placement=placement))
+            script = stack.enter_context(standalone_run(experiment, placement=placement))
         training = Training(Translation(is_managed=False, has_own_loop=True), script.run)
         master = stack.enter_context(closing(training.master))
         cluster.host = Host(training.context, training.fit, master)
@@ -147,10 +151,7 @@ def _recording(training: Training, display: Display) -> Iterator[None]:
             yield
             assert isinstance(training.outcome, Outcome)
             finish(training.outcome)
-    hparams = run.config.hyperparameters
-    result = TrialResult(1, hyperparameters=hparams, folder=folder.path, **asdict(training.outcome))
-    report = recap.write_report(folder.path, display)
-    recap.show_trial(display, result, run.config.searcher.metric, report)
+    recap.report_and_show(display, run.config, folder.path, training.outcome)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -9,7 +9,7 @@ from harness import randomness
 from harness.determined import cluster, workers
 from harness.determined.context import PyTorchTrialContext
 from harness.determined.core import DistributedContext
-from harness.determined.standalone import by_itself
+from harness.determined.standalone import standalone_trainer
 from harness.determined.units import Batch, Epoch, Fit, TrainUnit
 from harness.errors import HarnessError, UsageError
 
@@ -30,7 +30,9 @@ def init(
             "`python3 -m determined.launch.torch_distributed` before the script that calls it."
         )
     with ExitStack() as stack:
-        host = cluster.host or stack.enter_context(by_itself(hparams, exp_conf, distributed))
+        host = cluster.host or stack.enter_context(
+            standalone_trainer(hparams, exp_conf, distributed)
+        )
         context = host.context
         if host.is_managed:
             _warn_of_unread_keys(context, aggregation_frequency)

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 from rich.text import Text
 
+from harness.config import Config
 from harness.errors import HarnessError
 from harness.experiment.display import Display
 from harness.experiment.result import TrialResult
 from harness.formatting import count, nearby, pairs
+from harness.job import Outcome
 from harness.runs import RunFolder
 from harness.runs.text import metric_facts, why_it_ended
 
@@ -49,6 +52,12 @@ def show_trial(display: Display, trial: TrialResult, metric: str, report: Path |
             facts["best"] = best_checkpoint_text(trial, metric)
     show_facts(display, facts | {"report": report})
     show_profile(display, trial)
+
+
+def report_and_show(display: Display, config: Config, folder: Path, outcome: Outcome) -> None:
+    """End a run that a script has made for itself as `harness run` would end it."""
+    trial = TrialResult(1, hyperparameters=config.hyperparameters, folder=folder, **asdict(outcome))
+    show_trial(display, trial, config.searcher.metric, write_report(folder, display))
 
 
 def why_trial_ended(trial: TrialResult, metric: str) -> str:

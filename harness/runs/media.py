@@ -80,5 +80,8 @@ def _is_number(cell: Any) -> bool:
 
 def tables(metrics: Mapping[str, Any]) -> dict[str, Matrix]:
     """The matrices that are small enough to be read as tables."""
-    found = matrices(metrics).items()
-    return {name: rows for name, rows in found if max(len(rows), len(rows[0])) <= LARGEST_TABLE}
+    return {name: rows for name, rows in matrices(metrics).items() if fits_a_table(rows)}
+
+
+def fits_a_table(rows: Matrix) -> bool:
+    return max(len(rows), len(rows[0])) <= LARGEST_TABLE

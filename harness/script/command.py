@@ -59,7 +59,7 @@ def _python_arguments(words: list[str]) -> tuple[list[str], bool]:
     if words and words[0].endswith(".py"):
         return words, False
     if words and not _PYTHON.fullmatch(words[0]):
-        raise _refusal(
+        raise entrypoint_problem(
             f"cannot run {shown(words[0])}; give the Python script that it leads to, as in "
             "`python3 train.py`"
         )
@@ -69,7 +69,7 @@ def _python_arguments(words: list[str]) -> tuple[list[str], bool]:
     is_module = rest[:1] == ["-m"]
     if not (rest := rest[is_module:]) or rest[0].startswith("-"):
         found = f", not {shown(rest[0])}" if rest else ""
-        raise _refusal(f"expected a script, as in `python3 train.py`{found}")
+        raise entrypoint_problem(f"expected a script, as in `python3 train.py`{found}")
     return rest, is_module
 
 
@@ -82,15 +82,15 @@ def _split(text: str) -> list[str]:
     try:
         words = shlex.split(text)
     except ValueError as error:
-        raise _refusal(f"cannot be split into words: {str(error).lower()}") from None
+        raise entrypoint_problem(f"cannot be split into words: {str(error).lower()}") from None
     unquoted = re.sub(r"""\\.|'[^']*'|"[^"]*\"""", "", text)
     if operator := re.search(r"[&|;<>`\n]+|\$\(", unquoted):
-        raise _refusal(
+        raise entrypoint_problem(
             f"{operator[0]!r} needs a shell, but the script runs inside each rank. Run the other "
             "commands yourself, and pass --set 'entrypoint=python3 train.py'"
         )
     return words
 
 
-def _refusal(message: str) -> Problem:
+def entrypoint_problem(message: str) -> Problem:
     return Problem(("entrypoint",), message)

@@ -7,7 +7,7 @@ import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,6 @@ from harness.errors import HarnessError, UsageError
 from harness.experiment import recap
 from harness.experiment.display import Display
 from harness.experiment.preflight import check_storage
-from harness.experiment.result import TrialResult
 from harness.experiment.resume import check_folder, new_folder, review_changes
 from harness.formatting import nearby
 from harness.job import Event, Interrupted, Job, Started, Validated
@@ -47,7 +46,7 @@ from harness.training.threads import settled_threads
 Settings = str | os.PathLike[str] | Mapping[str, Any] | None
 _FLAGS_AS_ARGUMENTS = {"--resume": "`resume=True`", "--output": "`output=`"}
 _our_seed: int | None = None
-"""That an earlier run in this process has set, as in a notebook."""
+"""The seed that an earlier run has set in this process, as in a notebook: not the script's own."""
 
 
 @contextmanager
@@ -60,7 +59,7 @@ def attach(
 ) -> Iterator[ScriptHost]:
     """The run of the command that has started this script, or else a run with these settings."""
     if not (host := current_host()):
-        with by_itself(_load(source, overrides), output, resume) as host:
+        with standalone_run(_load(source, overrides), output, resume) as host:
             host.is_taken = True
             yield host
         return
@@ -76,7 +75,7 @@ def attach(
 
 
 @contextmanager
-def by_itself(
+def standalone_run(
     experiment: Experiment,
     output: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -216,12 +215,7 @@ def _recording(host: ScriptHost, folder: RunFolder, display: Display) -> Iterato
                 raise
             leaving = exit
         finish(outcome := host.final_outcome())
-    config = host.run.config
-    result = TrialResult(
-        1, hyperparameters=config.hyperparameters, folder=folder.path, **asdict(outcome)
-    )
-    report = recap.write_report(folder.path, display)
-    recap.show_trial(display, result, config.searcher.metric, report)
+    recap.report_and_show(display, host.run.config, folder.path, outcome)
     if leaving:
         raise leaving
 

@@ -95,9 +95,9 @@ def init(
         if not cluster.host and (master := workers.remote_master()):
             distributed = distributed or DummyDistributedContext()
         else:
-            from harness.determined.standalone import core_by_itself  # It imports torch.
+            from harness.determined.standalone import standalone_core  # It imports torch.
 
-            host = cluster.host or stack.enter_context(core_by_itself())
+            host = cluster.host or stack.enter_context(standalone_core())
             master, ranks = host.master, DistributedContext.of(host.collectives)
             if distributed and (distributed.rank, distributed.size) != (ranks.rank, ranks.size):
                 raise UsageError(

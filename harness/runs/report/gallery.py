@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.runs.folder import RunFolder
-from harness.runs.media import LARGEST_TABLE, Matrix, matrices
+from harness.runs.media import LARGEST_TABLE, Matrix, fits_a_table, matrices
 from harness.runs.metrics import read_media, stored_rows
 from harness.runs.summary import RunSummary
 
@@ -84,7 +84,8 @@ def _media_of(run: RunSummary) -> dict[tuple[str, str, str], Steps]:
         found[media.type, kind, name].add(media.batches, make_frame)
     for kind, batches, metrics in _rows(run, file):
         for name, rows in matrices(metrics).items():
-            found["matrix", kind, name].add(batches, partial(_matrix, _if_small(rows)))
+            kept = rows if fits_a_table(rows) else None  # A large one need not stay in memory.
+            found["matrix", kind, name].add(batches, partial(_matrix, kept))
     return found
 
 
@@ -127,10 +128,6 @@ def _text(path: Path, _room: int) -> Frame:
         return _unreadable(path)
     note = f"These are the first {_MOST_CHARACTERS:,} characters of media/{path.name}."
     return {"content": text} | ({"note": note} if is_cut else {})
-
-
-def _if_small(rows: Matrix) -> Matrix | None:
-    return rows if max(len(rows), len(rows[0])) <= LARGEST_TABLE else None
 
 
 def _matrix(rows: Matrix | None, _room: int) -> Frame:
