@@ -41,9 +41,10 @@ def predict(
 def write_predictions(
     location: str, output: Path, *, force: bool = False, best: bool = False, **options: Any
 ) -> int:
-    """Into a file of the format that its suffix names. Returns how many samples were written."""
+    """Predict into a file of the format that its suffix names. Returns the number of samples."""
     with closing(PredictionFile(output, force, _warn)) as file:
-        _predict_into(splitter := Splitter(file.add, _warn), location, best, **options)
+        splitter = Splitter(file.add, _warn)
+        _predict_into(splitter, location, best, **options)
         if splitter.samples:  # which only rank 0 of an external launch has
             file.finish()
     return splitter.samples

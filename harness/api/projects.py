@@ -41,15 +41,16 @@ def open_project(
         folder = folder or project_of(Path(source))
     draft = with_variables(written := read(source, overrides, folder))
     home = (folder or _home_of(draft, folder_of(source))).resolve()
-    is_foreign = is_pytorch_trial(trial) if trial else needs_translation(draft.raw, home)
-    if is_foreign:
+    is_determined = is_pytorch_trial(trial) if trial else needs_translation(draft.raw, home)
+    if is_determined:  # Only now is it known that some sections must keep their `${...}` as text.
         draft = with_variables(written, except_under=LITERAL_SECTIONS)
     translations = []
 
     def adapt(raw: dict[str, Any]) -> dict[str, Any]:
+        # A file that sets PYTHONPATH may have its code anywhere.
         if not (trial or folder or "PYTHONPATH" in str(raw)):
             _check_code_is_in(home, raw.get("entrypoint"))
-        if is_foreign:
+        if is_determined:
             from harness.determined.translation import translate
 
             translations.append(translate(raw, home, overrides, has_trial=trial is not None))

@@ -73,7 +73,7 @@ def _experiment_of(
 def _project_of(
     checkpoint: Checkpoint, experiment: Experiment, trial: Callable[..., Any] | None
 ) -> tuple[Project, Callable[..., Any] | None]:
-    """With what makes its `Trial` in place of the entrypoint, if anything does."""
+    """The project, and the callable that builds its `Trial` in place of the entrypoint, if any."""
     if (memo := memo_of(checkpoint)) is None:
         return Project(experiment), trial
     from harness.determined.project import DeterminedProject

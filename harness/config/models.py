@@ -28,7 +28,8 @@ from harness.config.problems import Problem, shown
 from optimizer_registry.importing import OBJECT_NAME
 from optimizer_registry.spec import Frequency, OptimizerSpec
 
-MAX_SLOTS, MAX_THREADS = 4096, 1024
+MAX_SLOTS = 4096
+MAX_THREADS = 1024
 
 
 class _Amount(Section):
@@ -78,7 +79,7 @@ class Length(_Amount):
 
 
 class _OpenLength(Length):
-    """More epochs than any script asks for."""
+    """The length of a file that gives none: more epochs than any script asks for."""
 
     @property
     def unit(self) -> str:

@@ -34,10 +34,11 @@ def refuse_build_model(trial: Any, models: Sequence[Any]) -> None:
         raise Unsupported("Determined's build_model API", BUILD_MODEL)
 
 
-def own_loop(deed: str) -> UsageError:
+def own_loop_error(action: str) -> UsageError:
     return UsageError(
-        f"The script has a loop of its own, in which the harness has no part, so it cannot {deed}. "
-        "`harness run --test` tries the script; `harness.init()` makes such a loop exact."
+        "The script has a loop of its own, in which the harness has no part, so it cannot "
+        f"{action}. `harness run --test` tries the script; `harness.init()` makes such a loop "
+        "exact."
     )
 
 

@@ -73,7 +73,7 @@ def _group_of_one(device: str) -> Iterator[None]:
 
 @contextmanager
 def keeping_horovod(ranks: Collectives) -> Iterator[None]:
-    """The ranks still need it after a script's `hvd.shutdown()`."""
+    """Makes a script's `hvd.shutdown()` do nothing, since the ranks still need Horovod."""
     if ranks.name != "horovod":
         yield
         return
@@ -118,7 +118,7 @@ def relaying_signals(master: Master, ranks: Collectives) -> Iterator[None]:
 
 
 def run_once(command: Command, master: Master, ranks: Collectives) -> None:
-    """In a child of rank 0, which has none of the ranks' groups, so that it can start its own."""
+    """Run the script in a child of rank 0, where it can start process groups of its own."""
     master.serves_workers = True
     if ranks.rank:
         return

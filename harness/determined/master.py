@@ -52,7 +52,7 @@ class _Stop:
 
 
 class Master:
-    """One rank's. Those of the other ranks pass their reports on when they `synchronise`."""
+    """Stands in for the master on one rank. Reports reach the chief's in `synchronize`."""
 
     def __init__(self, run: RunState, translation: Translation, origin: Origin) -> None:
         self._run, self._translation, self._origin = run, translation, origin
@@ -94,14 +94,14 @@ class Master:
     def connect(self, storage: str | None, logs_to_tensorboard: bool) -> None:
         """`core.init` was called with these."""
         self._run.logs_to_tensorboard = logs_to_tensorboard
-        self._store.second_storage = storage or self._store.second_storage
+        self._store.mirror = storage or self._store.mirror
         if self._is_chief and not self.is_connected:
             self._begin()
         self.is_connected = True
 
     def _begin(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
-        self._take_over_rows(None, 0)
+        self._keep_earlier_rows(None, 0)
         ranks, length = self._run.collectives, self._length
         total = length if self.configured_unit() == "batches" and not self._run.job.test else None
         size, name = (1, "single") if self.serves_workers else (ranks.size, ranks.name)
@@ -110,7 +110,7 @@ class Master:
     def end(self) -> Outcome:
         """All ranks call it, once the script has returned."""
         self.serves_workers = False
-        self.synchronise()
+        self.synchronize()
         outcome = self._conclude() if self._is_chief else None
         outcome, rejection = self._run.collectives.broadcast_object((outcome, self._stop.rejection))
         if rejection:
@@ -147,7 +147,7 @@ class Master:
             self._run.emit(Progress(self._steps, _epoch(metrics), 0.0, _numbers(shown)))
 
     def best_validation(self) -> float | None:
-        """Of all trials, in a search."""
+        """The best value of the searcher's metric. In a search, that of all its trials."""
         search = self._folder.path.parent.parent
         if self._searcher.name != "single" and (search / SEARCH_FILE).is_file():
             return best.score if (best := read_search(search).best_trial) else None
@@ -167,7 +167,7 @@ class Master:
     def _append(self, group: str, steps: int, metrics: Metrics) -> None:
         self._claim()
         if self._log is None:
-            self._take_over_rows(group, steps)
+            self._keep_earlier_rows(group, steps)
             self._log = self._folder.metrics_log(keep_rows=self._rows)
         self._log.tensorboard = self._run.logs_to_tensorboard
         self._log.append(group, steps, _epoch(metrics), metrics)
@@ -175,10 +175,11 @@ class Master:
         if group in ("training", "validation"):
             self._steps = max(self._steps, steps)
 
-    def _take_over_rows(self, group: str | None, steps: int) -> None:
-        """Of a resumed run, those that the script will not make again, as its first report shows.
+    def _keep_earlier_rows(self, group: str | None, steps: int) -> None:
+        """On resuming, keep the rows of metrics that the script will not report again.
 
-        A report at step 0 shows nothing, since scripts give a baseline whenever they start.
+        Its first report, of `group` at `steps`, shows where it goes on. A report at step 0 shows
+        nothing, since scripts give a baseline whenever they start.
         """
         origin = self._origin
         self._rows, self._validations = 0, {}
@@ -305,7 +306,7 @@ class Master:
         self._validate(steps, {name: value}, lambda *_: length)
         self._folder.update(completed_operation=length)
 
-    def synchronise(self) -> None:
+    def synchronize(self) -> None:
         """All ranks call it. The chief learns of their reports, and of signals that they got."""
         if self.serves_workers:
             return
@@ -330,7 +331,7 @@ class Master:
         self._stop.is_acknowledged = True
 
     def interrupt(self) -> None:
-        """The script is being ended without its say."""
+        """For a script that a signal ends without its having called `should_preempt`."""
         self._stop.by_signal = self._stop.is_acknowledged = True
 
     def exit_early(self, rejection: str | None) -> None:
@@ -346,7 +347,7 @@ class Master:
         return None if length.is_open or self._translation.length_from == "script" else length.value
 
     def _rungs(self) -> list[int]:
-        """The search has set the period of validation to divide the first that the trial has."""
+        """This trial's rungs. The search has set the period of validation to divide the first."""
         if not (self._is_asha and (period := self._run.config.min_validation_period)):
             return []
         from harness.search.asha import brackets  # Optuna is slow to import.
@@ -377,7 +378,7 @@ class Master:
 
     @cached_property
     def _settings(self) -> str:
-        """A digest, first taken before the script can change them in place."""
+        """A digest of the script's inputs, first taken before it can change them in place."""
         config = self._run.config
         settings = to_strict_json([config.entrypoint, config.hyperparameters, config.data])
         return hashlib.sha256(json.dumps(settings).encode()).hexdigest()

@@ -13,7 +13,7 @@ from harness.config import Config, Experiment, load
 from harness.config.fields import is_command
 from harness.determined import cluster
 from harness.determined.detection import state_file
-from harness.determined.errors import own_loop
+from harness.determined.errors import own_loop_error
 from harness.determined.translation import Translation
 from harness.experiment.project import Project
 from harness.formatting import printable
@@ -67,7 +67,7 @@ class DeterminedProject(Project):
 
     def to_verify(self) -> Experiment:
         if self.translation.has_own_loop:
-            raise own_loop("verify it")
+            raise own_loop_error("verify it")
         weights = self.experiment.config.initial_weights
         is_foreign = weights and state_file(weights, self.experiment.project)
         if is_foreign or self.translation.origin.location:

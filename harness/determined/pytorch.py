@@ -35,7 +35,7 @@ __all__ = [
     "TorchData",
     "TrainUnit",
     "Trainer",
-    "_SimpleReducer",
+    "_SimpleReducer",  # Determined exports it, despite the underscore.
     "adapt_batch_sampler",
     "data_length",
     "get_cluster_info",

@@ -10,7 +10,7 @@ from harness.determined import cluster, entrypoint
 from harness.determined.adapter import adapt
 from harness.determined.cluster import Host
 from harness.determined.context import PyTorchTrialContext
-from harness.determined.errors import own_loop
+from harness.determined.errors import own_loop_error
 from harness.determined.launching import (
     as_under_torchrun,
     keeping_horovod,
@@ -79,7 +79,7 @@ class _NoMaster(Master):
     """For a command that must not train."""
 
     def connect(self, storage: str | None, logs_to_tensorboard: bool) -> NoReturn:
-        raise own_loop("build its trial")
+        raise own_loop_error("build its trial")
 
 
 def _run_entrypoint(host: Host, trial: Callable[..., Any] | None) -> None:

@@ -29,7 +29,7 @@ from harness.training.run_state import RunState
 METADATA = "metadata.json"
 
 
-def is_determineds(location: str) -> bool:
+def is_determined_checkpoint(location: str) -> bool:
     """Whether this is a checkpoint's folder as Determined lays one out."""
     names = Storage(location).names()
     return METADATA in names and MANIFEST not in names
@@ -43,14 +43,18 @@ def read_metadata(location: str) -> dict[str, Any]:
 
 
 class ScriptStore:
-    """An id is one of this run's or a neighbour's, the UUID of one of Determined's, or a path."""
+    """A script's checkpoints, by id.
+
+    An id may be one of this run or of a run beside it, the UUID of a checkpoint that Determined
+    wrote, or a path.
+    """
 
     def __init__(
         self, run: RunState, folder: RunFolder, scratch: Callable[[], Path], trial_id: int
     ) -> None:
         self._run, self._folder, self._scratch, self._trial_id = run, folder, scratch, trial_id
-        self.second_storage: str | None = None
-        """That of `core.init`. It gets a copy of each checkpoint, in a folder named by its id."""
+        self.mirror: str | None = None
+        """`core.init`'s `checkpoint_storage`. It gets a copy of each checkpoint, under its id."""
 
     def add(
         self,
@@ -73,8 +77,8 @@ class ScriptStore:
                 "The script has stored several checkpoints with one steps_completed. All but the "
                 "first are in folders inside that batch's, named by their ids."
             )
-        for name, path in files.items() if self.second_storage else ():
-            copy_file(path, Storage(str(self.second_storage)) / storage_id, name)
+        for name, path in files.items() if self.mirror else ():
+            copy_file(path, Storage(str(self.mirror)) / storage_id, name)
         return stored.location
 
     def score(self, steps: int, metric: float) -> None:
@@ -105,8 +109,8 @@ class ScriptStore:
         if not (found := _by_id(self._own, storage_id)):
             raise HarnessError(f"Cannot delete {storage_id}: it is not a checkpoint of this run.")
         self._own.delete(found)
-        if self.second_storage:
-            (Storage(self.second_storage) / found.id).remove_all()
+        if self.mirror:
+            (Storage(self.mirror) / found.id).remove_all()
 
     @cached_property
     def _own(self) -> ScriptCheckpoints:
@@ -116,15 +120,15 @@ class ScriptStore:
         if found := _by_id(self._own, storage_id):
             return found
         is_path = "/" in storage_id
-        if self.second_storage and not is_path:
-            location = (Storage(self.second_storage) / storage_id).location
-            if is_determineds(location):
+        if self.mirror and not is_path:
+            location = (Storage(self.mirror) / storage_id).location
+            if is_determined_checkpoint(location):
                 return location
         for record in () if is_path else self._folder.path.parent.glob(f"*/{RECORD_FILE}"):
             with suppress(HarnessError):  # A damaged neighbour is no concern of this run.
                 if found := _by_id(ScriptCheckpoints.of(RunFolder(record.parent)), storage_id):
                     return found
-        if is_determineds(location := locate(storage_id, [Path.cwd()])):
+        if is_determined_checkpoint(location := locate(storage_id, [Path.cwd()])):
             return location
         checkpoint = open_checkpoint(location, notify=self._run.notify)
         return next(reversed(held_by(checkpoint)), checkpoint.location)

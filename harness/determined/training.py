@@ -15,7 +15,7 @@ from harness.determined.context import DeterminedState, PyTorchTrialContext
 from harness.determined.detection import state_file
 from harness.determined.master import Master
 from harness.determined.origin import Origin, Use, locate
-from harness.determined.script_store import is_determineds, read_metadata
+from harness.determined.script_store import is_determined_checkpoint, read_metadata
 from harness.determined.translation import Translation
 from harness.determined.trial import PyTorchTrial
 from harness.determined.units import Epoch, Fit, TrainUnit
@@ -153,7 +153,7 @@ def _inspect(location: str, use: Use, notify: Notify) -> tuple[Origin, int | Non
 
 def _inspect_for_script(location: str, use: Use, notify: Notify) -> tuple[Origin, int | None]:
     """A script goes on from a checkpoint with its trial's id, and from any other starts anew."""
-    if is_determineds(location):
+    if is_determined_checkpoint(location):
         known = read_metadata(location)
         batches = next((known[key] for key in checkpoints.PROGRESS_KEYS if key in known), 0)
     else:

@@ -36,18 +36,19 @@ _STARTING = (
 
 @dataclass(frozen=True)
 class Usage:
-    """Of a script or a trial's module, with the project's modules that it imports."""
+    """What a script or a trial's module does, with the project's modules that it imports."""
 
     fits: bool
     """It has a `PyTorchTrial` trained, and so has no loop of its own."""
     joins_ranks: bool
     """It expects to be one of several processes."""
     starts_workers: bool
-    """It starts its own, or says that it has none."""
+    """It starts its own worker processes, or declares that it runs alone."""
     uses_core: bool
     is_native: bool
+    """It calls `harness.init()`."""
     refusal: Unsupported | None
-    """For the first thing that we lack and that it is sure to use."""
+    """The error for the first thing that we lack and that it is sure to use."""
 
 
 def read_usage(entrypoint: Any, folder: Path) -> Usage:
@@ -115,9 +116,9 @@ def _refusals(modules: dict[str, _Code], folder: Path) -> Iterator[Unsupported]:
 
 
 def _has_build_model_api(node: ast.AST) -> bool:
-    if not isinstance(node, ast.ClassDef) or "PyTorchTrial" not in str(
-        list(map(ast.unparse, node.bases))
-    ):
+    if not isinstance(node, ast.ClassDef):
+        return False
+    if not any("PyTorchTrial" in ast.unparse(base) for base in node.bases):
         return False
     methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
     if not methods.keys() >= {"build_model", "optimizer", "train_batch"}:

@@ -28,8 +28,8 @@ from harness.horovod.ranks import ranks
 from harness.horovod.run import enclosing_run
 
 __all__ = ["DistributedOptimizer", "broadcast_optimizer_state", "init", "join", "shutdown"]
-_HOROVODS = {name for name in vars(horovod.torch) if name[0] != "_"} - {*LACKING, *__all__}
-__all__ += sorted(_HOROVODS)
+_FORWARDED = {name for name in vars(horovod.torch) if name[0] != "_"} - {*LACKING, *__all__}
+__all__ += sorted(_FORWARDED)
 _BLOCKING = (
     *("allreduce", "allreduce_", "grouped_allreduce", "grouped_allreduce_"),
     *("allgather", "allgather_object", "grouped_allgather"),
@@ -82,6 +82,6 @@ globals().update({name: _making_way(getattr(horovod.torch, name)) for name in _B
 def __getattr__(name: str) -> Any:
     if name in LACKING:
         raise unsupported(name)
-    if name not in _HOROVODS:
+    if name not in _FORWARDED:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(horovod.torch, name)

@@ -12,7 +12,7 @@ from harness.callers import user_line
 from harness.errors import UsageError
 from harness.horovod.advice import refusal, reworded_errors, unsupported
 from harness.horovod.driver import driver
-from harness.horovod.passes import Member
+from harness.horovod.passes import OptimizerEntry
 from harness.horovod.ranks import ranks
 from harness.horovod.run import enclosing_run
 from harness.optim import WrappedOptimizer, to_host
@@ -53,7 +53,7 @@ def DistributedOptimizer(
             f"{user_line()}: `named_parameters` takes pairs of a name and a parameter. Pass "
             "`model.named_parameters()`, or leave it out."
         )
-    member = Member(
+    entry = OptimizerEntry(
         family_of(optimizer),
         {id(parameter): name for name, parameter in named},
         _checked_passes(backward_passes_per_step),
@@ -61,8 +61,8 @@ def DistributedOptimizer(
         sums=op == hvd.Sum,
     )
     enclosing_run.begin_training()
-    driver.add(member)
-    return ScriptOptimizer(_ScriptStepper(member))
+    driver.add(entry)
+    return ScriptOptimizer(_ScriptStepper(entry))
 
 
 def broadcast_optimizer_state(
@@ -95,14 +95,14 @@ def broadcast_optimizer_state(
 class _ScriptStepper:
     """Gives `step()` and `synchronize()` Horovod's meaning."""
 
-    def __init__(self, member: Member) -> None:
-        self.member, self.family, self.optimizer = member, member.family, member.family.optimizer
+    def __init__(self, entry: OptimizerEntry) -> None:
+        self.entry, self.family, self.optimizer = entry, entry.family, entry.family.optimizer
         self.skips_synchronize = self._is_summed = False
 
     @torch.compiler.disable
     def synchronize(self) -> None:
         with reworded_errors():
-            if driver.engine().synchronize(self.member):
+            if driver.engine().synchronize(self.entry):
                 self._is_summed = False
         self._undo_averaging()
 
@@ -118,22 +118,22 @@ class _ScriptStepper:
             assert closure
             loss = closure()
             self._settle()
-            return loss * hvd.size() if self.member.sums and loss is not None else loss
+            return loss * hvd.size() if self.entry.sums and loss is not None else loss
 
         if is_in_backward():
             raise refusal("a step in a hook", "Step after `backward()` has returned")
         self._settle()
         with reworded_errors():
             result = driver.engine().step(
-                self.member, *args, closure=closure and evaluate, **options
+                self.entry, *args, closure=closure and evaluate, **options
             )
         self._is_summed = False
         return result
 
     def zero_grad(self, *args: Any, **options: Any) -> None:
         wrapped = driver.running.wrapped if driver.running else {}
-        wrapped.get(self.member, self.optimizer).zero_grad(*args, **options)
-        self.member.passes, self._is_summed = 0, False
+        wrapped.get(self.entry, self.optimizer).zero_grad(*args, **options)
+        self.entry.passes, self._is_summed = 0, False
 
     def refresh(self) -> None:
         """The driver looks for new parameters before each pass."""
@@ -145,18 +145,18 @@ class _ScriptStepper:
     def _settle(self) -> None:
         if not self.skips_synchronize:
             self.synchronize()
-        elif self.member.passes and driver.engine().record.holds_own:
+        elif self.entry.passes and driver.engine().record.holds_own:
             raise refusal(
                 "a step on one rank's own gradient, as in local SGD",
                 "Call `optimizer.synchronize()` before a step under `skip_synchronize()`",
             )
-        elif self.member.passes:
+        elif self.entry.passes:
             driver.engine().inspect()
         self._undo_averaging()
 
     def _undo_averaging(self) -> None:
         """For `op=Sum`, once for each gradient however often it is synchronized."""
-        if self.member.sums and not self._is_summed:
+        if self.entry.sums and not self._is_summed:
             for grad in map(get_grad, self.family.parameters()):
                 if grad is not None:
                     grad.mul_(hvd.size())
@@ -179,10 +179,10 @@ class ScriptOptimizer(WrappedOptimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._stepper.member.passes_per_step
+        return self._stepper.entry.passes_per_step
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._stepper.member.passes_per_step = _checked_passes(passes)
+        self._stepper.entry.passes_per_step = _checked_passes(passes)
 
     def synchronize(self) -> None:
         self._stepper.synchronize()

@@ -51,17 +51,17 @@ _UNEQUAL = (
 
 
 @dataclass(eq=False)
-class Member:
+class OptimizerEntry:
     """One of the script's optimizers, and what `DistributedOptimizer` was told of it."""
 
     family: Family
     names: dict[int, str]
-    """Its parameters', by `id`."""
+    """Its parameters' names, by their `id`."""
     passes_per_step: int
     compresses: bool
     sums: bool
     passes: int = 0
-    """Since its gradients were last synchronized or zeroed."""
+    """Backward passes since its gradients were last synchronized or zeroed."""
 
 
 @dataclass
@@ -81,21 +81,21 @@ class ScriptEngine:
     def __init__(
         self,
         collectives: Collectives,
-        members: Sequence[Member],
+        entries: Sequence[OptimizerEntry],
         on_backward: Callable[[BackwardCall], None],
     ) -> None:
-        self._collectives, self._owners = collectives, owners_among(members)
+        self._collectives, self._owners = collectives, owners_among(entries)
         self._agreement = Agreement(collectives, enclosing_run.notify)
         compresses = all(each.compresses for each in self._owners.values())
         settings = Optimizations(reduce="every_backward", gradient_compression=compresses)
         self._engine = engine = Engine(collectives, settings, agreement=self._agreement)
-        engine.add_model(model := _Named(members))
+        engine.add_model(model := _Named(entries))
         self.wrapped = {
             each: engine.add_optimizer(f"optimizer_{number}", each.family.optimizer)
-            for number, each in enumerate(members)
+            for number, each in enumerate(entries)
         }
         self.record = PassRecord()
-        self._stepped: set[Member] = set()
+        self._stepped: set[OptimizerEntry] = set()
         self._has_read_task = self._reads_tasks = False
         self._tell_if_unequal(model)
 
@@ -110,19 +110,19 @@ class ScriptEngine:
         """Leave torch as it was found. This sends nothing."""
         self._batches.close()
 
-    def is_outdated(self, members: Iterable[Member]) -> bool:
+    def is_outdated(self, entries: Iterable[OptimizerEntry]) -> bool:
         """Whether parameters have come or gone, or an error has ended the engine's batch."""
         phase = self._engine.phase
         return (
-            owners_among(members) != self._owners if phase is Phase.BATCH else phase is Phase.IDLE
+            owners_among(entries) != self._owners if phase is Phase.BATCH else phase is Phase.IDLE
         )
 
     def backward(self, call: BackwardCall) -> None:
         """Reduce if this is the last pass that an optimizer expects, or a further one."""
         self.inspect()
         reached = reached_by(call, self._owners)
-        for member in reached:
-            member.passes += 1
+        for entry in reached:
+            entry.passes += 1
         # PCGrad reads each task's gradient between passes that keep the graph. A first step tells.
         may_be_read = call.retain_graph and (self._reads_tasks or not reached <= self._stepped)
         reduces = any(may_be_read or each.passes >= each.passes_per_step for each in reached)
@@ -131,14 +131,14 @@ class ScriptEngine:
         self._run_pass(call, reduces)
         self.record.kept_graph = call.retain_graph
 
-    def synchronize(self, member: Member) -> bool:
+    def synchronize(self, entry: OptimizerEntry) -> bool:
         """Make `.grad` global where it is not yet. True if any rank has made a pass for it."""
-        has_passes = bool(member.passes) or self.record.holds_own
+        has_passes = bool(entry.passes) or self.record.holds_own
         while True:
             found = self._tally(
                 at_step=1,
                 has_passes=has_passes,
-                has_gradients=any(get_grad(p) is not None for p in member.family.parameters()),
+                has_gradients=any(get_grad(p) is not None for p in entry.family.parameters()),
                 has_own_gradients=self.inspect(),
             )
             if found.in_backward or found.has_own_gradients:
@@ -147,7 +147,7 @@ class ScriptEngine:
                 raise HarnessError(_ZEROED.format(line=user_line()))
             if not found.in_backward:
                 break
-        member.passes, self.record = 0, PassRecord()
+        entry.passes, self.record = 0, PassRecord()
         return bool(found.has_passes)
 
     def add_share(self, found: Intent) -> None:
@@ -156,13 +156,13 @@ class ScriptEngine:
         self.inspect()
         self._run_pass(_NO_PASS, reduces=True)
 
-    def step(self, member: Member, *args: Any, **options: Any) -> Any:
+    def step(self, entry: OptimizerEntry, *args: Any, **options: Any) -> Any:
         """Step on `.grad` as it is. A batch ends once all that step have, or one has twice."""
-        result = self.wrapped[member].step(*args, **options)
-        member.passes = 0
-        self._stepped.add(member)
-        if member in self._unstepped and len(self._unstepped) > 1:
-            self._unstepped.remove(member)
+        result = self.wrapped[entry].step(*args, **options)
+        entry.passes = 0
+        self._stepped.add(entry)
+        if entry in self._unstepped and len(self._unstepped) > 1:
+            self._unstepped.remove(entry)
         else:
             self._next_batch()
             enclosing_run.count_step()
@@ -211,12 +211,12 @@ class ScriptEngine:
 class _Named(nn.Module):
     """The optimizers' parameters as a model, so that the engine's messages have their names."""
 
-    def __init__(self, members: Iterable[Member]) -> None:
+    def __init__(self, entries: Iterable[OptimizerEntry]) -> None:
         super().__init__()
-        found = {id(p): (each, p) for each in members for p in each.family.parameters()}
+        found = {id(p): (each, p) for each in entries for p in each.family.parameters()}
         self._named: dict[str, Tensor] = {}
-        for number, (key, (member, parameter)) in enumerate(found.items()):
-            name = member.names.get(key, "")
+        for number, (key, (entry, parameter)) in enumerate(found.items()):
+            name = entry.names.get(key, "")
             is_free = name and name not in self._named
             self._named[name if is_free else f"parameter {number} {name}".strip()] = parameter
 
@@ -224,13 +224,14 @@ class _Named(nn.Module):
         return iter(self._named.items())
 
 
-def owners_among(members: Iterable[Member]) -> dict[int, Member]:
+def owners_among(entries: Iterable[OptimizerEntry]) -> dict[int, OptimizerEntry]:
     """By each parameter's `id`, the newest optimizer that has it."""
-    return {id(p): each for each in members for p in each.family.parameters()}
+    return {id(p): each for each in entries for p in each.family.parameters()}
 
 
-def reached_by(call: BackwardCall, owners: dict[int, Member]) -> set[Member]:
-    reached: set[Member] = set()
+def reached_by(call: BackwardCall, owners: dict[int, OptimizerEntry]) -> set[OptimizerEntry]:
+    """The optimizers to whose parameters this backward pass gives a gradient."""
+    reached: set[OptimizerEntry] = set()
     everyone = set(owners.values())
     for leaf in call.inputs or call.leaves():
         if owner := owners.get(id(leaf)):

@@ -58,7 +58,11 @@ class ScriptRanks:
         return collectives
 
     def tally(self, own: Intent) -> Intent:
-        """Horovod lets a rank go on after fewer passes than others, so they have to ask."""
+        """Sum the ranks' intents, and refuse those that cannot go together.
+
+        Horovod lets a rank step after fewer passes than others, so no rank knows by itself which
+        collective comes next.
+        """
         found = Intent() if self.some_have_joined else self._sum(own)
         if sum(found[:4]) < hvd.size():
             self.some_have_joined = True

@@ -99,8 +99,8 @@ class EnclosingRun:
 
     @property
     def _own_host(self) -> ScriptHost | None:
-        """Not one that the script has taken in hand itself, as through Determined's Core API."""
-        return host if (host := current_host()) and not host.is_taken else None
+        """The run, unless the script's own `harness.init()` looks after it."""
+        return host if (host := current_host()) and not host.has_called_init else None
 
 
 enclosing_run = EnclosingRun()

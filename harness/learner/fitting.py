@@ -78,7 +78,7 @@ class Fitting:
         self.script.before_saving.append(self._take_notes)
 
     @property
-    def is_finding_rate(self) -> bool:
+    def is_in_lr_find(self) -> bool:
         return self._has(LRFinder)
 
     # Fits and epochs
@@ -105,20 +105,20 @@ class Fitting:
         self._is_cut_short = bool(script.ending)
         if goes_on or not script.ending:
             equalize_generators(None, self.run.collectives)
-            # The search for a rate undoes its steps at the end, from a file of its own.
-            holding = overriding(script, holds_checkpoints=self.is_finding_rate)
-            with holding, overriding(self, _is_fitting=True):
+            # `lr_find` undoes its steps at the end, from a file of its own.
+            deferring = overriding(script, defers_checkpoints=self.is_in_lr_find)
+            with deferring, overriding(self, _is_fitting=True):
                 run_with_events()
         script.end_loop()
         if not self._is_cut_short:
             self._notes["ended"][self._fits] = history_of(learn)
         script.save()  # only now, since callbacks may load other weights after the fit
-        if script.ending and self.is_finding_rate:
+        if script.ending and self.is_in_lr_find:
             script.leave()  # Too few rates have been tried to suggest one.
 
     @contextmanager
     def epochs(self) -> Iterator[Iterator[int]]:
-        """Those that are left. An open window is stepped at their end, before `after_fit`."""
+        """Yields the epochs that are left. An open window is stepped before `after_fit`."""
         self._log_earlier_epochs()
         self._load_once_reached()
         self._is_cut_short = False
@@ -128,7 +128,7 @@ class Fitting:
             self.script.end_loop()
             raise
         # A fit that the run's length or the searcher has ended may be allowed more later.
-        self.script.end_loop(is_complete=self._is_cut_short and not self.is_finding_rate)
+        self.script.end_loop(can_continue=self._is_cut_short and not self.is_in_lr_find)
 
     def _begun(self, epochs: range) -> Iterator[int]:
         for epoch in epochs:
@@ -156,7 +156,7 @@ class Fitting:
 
     def validate(self, run_with_events: Callable[[], None], is_of_fit: bool) -> None:
         script = self.script
-        if not (is_of_fit and self._is_fitting) or self.is_finding_rate:
+        if not (is_of_fit and self._is_fitting) or self.is_in_lr_find:
             if script.pending and not self._is_fitting:
                 self.run.agreement.tell("too early", _TOO_EARLY)
             with self.with_purpose(Purpose.ALONE):
@@ -170,7 +170,10 @@ class Fitting:
                 script.end_validation(metrics)
 
     def all_batches(self) -> None:
-        self._train() if self.purpose is Purpose.TRAINING else self._evaluate()
+        if self.purpose is Purpose.TRAINING:
+            self._train()
+        else:
+            self._evaluate()
 
     def _train(self) -> None:
         learn, script, run = self._learn, self.script, self.run
@@ -204,7 +207,7 @@ class Fitting:
             for clip in self._clips:
                 stack.enter_context(overriding(clip, run=False))
             learn.one_batch(run.progress.batches_in_epoch, batch)
-        if learn.loss is not None and not self.is_finding_rate:
+        if learn.loss is not None and not self.is_in_lr_find:
             self.script.log({"loss": learn.loss.detach().mean()})
 
     def _evaluate(self) -> None:

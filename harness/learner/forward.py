@@ -16,12 +16,12 @@ from harness.training.data.batches import batch_length, cut, digest
 from harness.training.data.from_fastai import rows_of
 from harness.training.run_state import RunState
 
-_PARTED = (
+_DIVERGED = (
     "the ranks' random generators have parted in batch {batch}, so they would mix and augment it "
     "differently. A callback must draw the same random numbers on every rank; for one rank's own, "
     "use a `torch.Generator`."
 )
-_PARTED_BESIDE_TORCH = (
+_DIVERGED_BESIDE_TORCH = (
     "some ranks have drawn from Python's or numpy's generator and others not, so they may have "
     "augmented a batch differently. All go on from rank 0's state. For one rank's own numbers, use "
     "a `random.Random` or `np.random.default_rng`."
@@ -44,11 +44,11 @@ _OTHER_LOSSES = (
 )
 
 
-class _Outline(NamedTuple):
+class _ForwardInfo(NamedTuple):
     """What one rank's forward pass was given, and what it gave."""
 
     rows: int
-    """With a stand-in, where the rank has none of its own."""
+    """A rank with no samples of its own runs on one repeated sample, which counts here."""
     shapes: list[tuple[int, ...]]
     torch_generator: bytes
     other_generators: tuple[bytes, bytes]
@@ -75,19 +75,19 @@ class SharedForward:
             output = model(*rows_of(args, given, length), **rows_of(options, given, length))
         shapes = [tuple(each.shape) for each in tree_leaves(output) if isinstance(each, Tensor)]
         generators = digest(torch.get_rng_state()), (before, _other_generators())
-        outlines = self._collectives.allgather_object(_Outline(len(given), shapes, *generators))
-        self._keep_generators_equal(outlines)
-        if not shapes or len({len(each.shapes) for each in outlines}) > 1:
-            raise _refusal(outlines)
+        infos = self._collectives.allgather_object(_ForwardInfo(len(given), shapes, *generators))
+        self._keep_generators_equal(infos)
+        if not shapes or len({len(each.shapes) for each in infos}) > 1:
+            raise _refusal(infos)
         if length > 1:
-            outlines = self._unsqueezed(outlines)
+            infos = self._unsqueezed(infos)
         places = iter(range(len(shapes)))
         return tree_map_only(
-            Tensor, lambda part: self._whole(part, next(places), outlines, len(own), length), output
+            Tensor, lambda part: self._whole(part, next(places), infos, len(own), length), output
         )
 
     def agreed_loss(self, loss: Tensor, loss_grad: Tensor) -> Tensor:
-        """The same on all ranks, or callbacks would stop them at different times."""
+        """One loss for all ranks, or callbacks would stop them at different times."""
         own = [each.detach().mean().item() for each in (loss, loss_grad)]
         losses, shares = np.array(self._collectives.allgather_object(own)), np.array(self._shares)
         if not np.allclose(losses, losses[0], rtol=1e-4, equal_nan=True):  # beyond rounding
@@ -96,42 +96,42 @@ class SharedForward:
             return loss
         return torch.full_like(loss, np.average(losses[shares > 0, 0], weights=shares[shares > 0]))
 
-    def _keep_generators_equal(self, outlines: Sequence[_Outline]) -> None:
-        if len({each.torch_generator for each in outlines}) > 1:
-            raise HarnessError(_PARTED.format(batch=self._run.progress.batches))
-        before, after = map(set, zip(*(each.other_generators for each in outlines), strict=True))
+    def _keep_generators_equal(self, infos: Sequence[_ForwardInfo]) -> None:
+        if len({each.torch_generator for each in infos}) > 1:
+            raise HarnessError(_DIVERGED.format(batch=self._run.progress.batches))
+        before, after = map(set, zip(*(each.other_generators for each in infos), strict=True))
         if len(before) > 1:  # It may be harmless: a logger's thread draws these to time a retry.
-            self._run.agreement.tell("parted", _PARTED_BESIDE_TORCH)
+            self._run.agreement.tell("parted", _DIVERGED_BESIDE_TORCH)
         if len(after) > 1:  # as also when the model draws from them for each of its samples
             randomness.set_state(self._collectives.broadcast_object(randomness.get_state()))
 
-    def _unsqueezed(self, outlines: Sequence[_Outline]) -> list[_Outline]:
+    def _unsqueezed(self, infos: Sequence[_ForwardInfo]) -> list[_ForwardInfo]:
         """A model's `squeeze()` takes the samples' dimension from a rank that has only one."""
-        if several := [each for each in outlines if each.rows > 1]:
+        if several := [each for each in infos if each.rows > 1]:
             self._ndims[:] = map(len, several[0].shapes)
 
-        def restored(outline: _Outline) -> _Outline:
-            if outline.rows > 1 or len(outline.shapes) != len(self._ndims):
-                return outline
-            pairs = zip(outline.shapes, self._ndims, strict=True)
+        def restored(info: _ForwardInfo) -> _ForwardInfo:
+            if info.rows > 1 or len(info.shapes) != len(self._ndims):
+                return info
+            pairs = zip(info.shapes, self._ndims, strict=True)
             shapes = [(1, *shape) if len(shape) == ndim - 1 else shape for shape, ndim in pairs]
-            return outline._replace(shapes=shapes)
+            return info._replace(shapes=shapes)
 
-        return [restored(each) for each in outlines]
+        return [restored(each) for each in infos]
 
     def _whole(
-        self, part: Tensor, place: int, outlines: Sequence[_Outline], own: int, length: int
+        self, part: Tensor, place: int, infos: Sequence[_ForwardInfo], own: int, length: int
     ) -> Tensor:
-        shape, engine = outlines[self._collectives.rank].shapes[place], self._run.engine
+        shape, engine = infos[self._collectives.rank].shapes[place], self._run.engine
         plain = part.as_subclass(Tensor).reshape(shape)
-        layouts = {_layout(each.shapes[place], each.rows) for each in outlines}
+        layouts = {_layout(each.shapes[place], each.rows) for each in infos}
         layout = layouts.pop() if len(layouts) == 1 else None
         if not (layout and layout[0] == 1) and self._is_equal_everywhere(plain):
             return part  # It does not depend on the samples, as a learnt temperature does not.
         if layout:
             return engine.all_gather(plain[: own * layout[0]]).as_subclass(type(part))
-        if any(each.shapes[place] for each in outlines):
-            raise _refusal(outlines)
+        if any(each.shapes[place] for each in infos):
+            raise _refusal(infos)
         self._run.agreement.tell("averaged output", _AVERAGED)
         return engine.all_gather(plain.expand(own), of_samples=False).sum() / length
 
@@ -140,7 +140,10 @@ class SharedForward:
 
     @contextmanager
     def _shared_statistics(self, samples: int) -> Iterator[None]:
-        """BatchNorm's, without any stand-in. One with no running ones takes them in validation."""
+        """BatchNorm takes its statistics over all ranks, leaving out any repeated sample.
+
+        A layer without running statistics does so in validation too.
+        """
         libraries, is_training = self._run.libraries, self._run.samples is not None
         on_share = nullcontext() if is_training else libraries.on_share(samples)
         with libraries.sharing_statistics(), on_share:
@@ -173,7 +176,7 @@ def _layout(shape: tuple[int, ...], samples: int) -> tuple[int, ...] | None:
     return None if is_elsewhere else (shape[0] // samples, *shape[1:])
 
 
-def _refusal(outlines: Sequence[_Outline]) -> HarnessError:
-    rows = " and ".join(str(each.rows) for each in outlines[:2])
-    shapes = " and ".join(str([list(shape) for shape in each.shapes[:4]]) for each in outlines[:2])
+def _refusal(infos: Sequence[_ForwardInfo]) -> HarnessError:
+    rows = " and ".join(str(each.rows) for each in infos[:2])
+    shapes = " and ".join(str([list(shape) for shape in each.shapes[:4]]) for each in infos[:2])
     return HarnessError(_NO_ROWS.format(rows=rows, shapes=shapes))

@@ -132,15 +132,15 @@ class LearnerMixin(Learner):
     def _write(self, write: Callable[..., T], *args: Any, **options: Any) -> T:
         """fastai writes on rank 0 only. A resumed script has written the file already."""
         fitting = self._fitting
-        rank = 0 if fitting.is_finding_rate else fitting.rank  # Each has a temporary folder.
-        with _seen_as(1 if fitting.script.pending else rank):
+        rank = 0 if fitting.is_in_lr_find else fitting.rank  # Each has a temporary folder.
+        with _seen_as(1 if fitting.script.pending else rank):  # Rank 1 writes nothing.
             return write(*args, **options)
 
     def _read(self, read: Callable[..., T], file: Any, *args: Any, **options: Any) -> T:
         """Rank 0 reads the file for all: it may have only just written it, or on its own disk."""
         fitting = self._fitting
         is_shared = fitting.run.collectives.size > 1 and not fitting.script.is_over
-        if is_shared and isinstance(file, str | Path) and not fitting.is_finding_rate:
+        if is_shared and isinstance(file, str | Path) and not fitting.is_in_lr_find:
             content: bytes | OSError = b""
             try:
                 if fitting.rank == 0:
@@ -162,14 +162,17 @@ class LearnerMixin(Learner):
 
 @contextmanager
 def _seen_as(rank: int) -> Iterator[None]:
-    """fastai reads these. Were it to see several ranks, it would gather what is whole already."""
+    """Shows fastai this rank in a world of one, or it would gather what is whole already."""
     before = {name: os.environ.get(name) for name in ("RANK", "WORLD_SIZE")}
     os.environ.update(RANK=str(rank), WORLD_SIZE="1")
     try:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 @contextmanager

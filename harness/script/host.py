@@ -27,10 +27,11 @@ class ScriptHost:
     make_loop: Callable[[Session], Loop] = Loop
     """`harness check` and `harness verify` put their own in place of these two."""
     outcome: Outcome | None = None
-    """For whatever trains to set, on all ranks."""
+    """Set on all ranks by the layer that trains, once it has ended."""
     is_managed: bool = True
     """Whether a command of ours has started the script, and not `python` or a launcher."""
-    is_taken: bool = False
+    has_called_init: bool = False
+    """Whether the script has entered `harness.init()`."""
     uses_horovod: bool = False
     """Whether the script has imported `harness.horovod`, and so needs no `harness.init()`."""
 
@@ -44,8 +45,8 @@ class ScriptHost:
         return self.outcome or Outcome("completed", progress.batches, progress.metrics)
 
 
-class Enough(BaseException):
-    """Ends a script that is only being looked at, before it can store anything of its own."""
+class StopInspection(BaseException):
+    """Ends a script under `harness check` or `verify`, before it can store files of its own."""
 
 
 _current: ScriptHost | None = None
@@ -68,9 +69,9 @@ def hosting(host: ScriptHost) -> Iterator[ScriptHost]:
 def run_script(host: ScriptHost) -> None:
     """Run the job's entrypoint, whose `harness.init()` then finds `host`."""
     command = ScriptCommand.parse(host.run.config.entrypoint or "")
-    with settled_threads(host.run), hosting(host), suppress(Enough):
+    with settled_threads(host.run), hosting(host), suppress(StopInspection):
         command.run()
-    if not (host.is_taken or host.uses_horovod):
+    if not (host.has_called_init or host.uses_horovod):
         raise HarnessError(f"entrypoint: {command.argv[0]} ended without calling `harness.init()`.")
 
 

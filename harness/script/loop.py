@@ -21,7 +21,7 @@ from harness.script.memo import KEY, Memo, ScriptPlace
 from harness.script.resuming import MemoKeeper, Resumption
 from harness.script.schedules import ScriptSchedules
 from harness.script.variables import script_variables
-from harness.script.weights import WeightsSeen
+from harness.script.weights import WeightsSummary
 from harness.script.windows import Break, ScriptWindows
 from harness.training.array_metrics import tell_of_pictures
 from harness.training.context import TrialContext
@@ -35,7 +35,7 @@ from harness.training.overriding import overriding
 from harness.training.reducers import Reducer
 from harness.training.script_trial import ScriptTrial
 
-_FOR_GOOD = sys.maxsize  # The epoch of a loop that the script has left by `break`.
+_PAST_ALL_EPOCHS = sys.maxsize  # The place of a loop that is skipped, or was left by `break`.
 
 
 @dataclass
@@ -89,7 +89,7 @@ class ScriptLoop(EngineObserver):
         self.memo = self._resumption.memo
         self.ending: Ending | None = None
         """Set once the experiment file, the searcher or a request has ended the run."""
-        self.holds_checkpoints = False
+        self.defers_checkpoints = False
         """While this is set, checkpoints and signals wait."""
         self.before_saving: list[Callable[[], None]] = []
         """Called on rank 0 at each checkpoint, for a layer to bring `memo.notes` up to date."""
@@ -105,8 +105,8 @@ class ScriptLoop(EngineObserver):
         """The loaders that are in use, as the script gave them."""
         self._announced: list[int | None] = []
         self._early_rows: list[dict[str, Any]] = []
-        self._validated: WeightsSeen | None = None
-        self._after_loop: WeightsSeen | None = None
+        self._validated: WeightsSummary | None = None
+        self._after_loop: WeightsSummary | None = None
         """The weights that more epochs would go on from."""
         self._is_saved = True
         self._may_read_ahead = False
@@ -141,7 +141,7 @@ class ScriptLoop(EngineObserver):
 
     @property
     def pending(self) -> Memo | None:
-        """Of the checkpoint that a resumed script has yet to reach."""
+        """The memo of the checkpoint that a resumed script has yet to reach."""
         return self._resumption.pending
 
     @property
@@ -187,14 +187,14 @@ class ScriptLoop(EngineObserver):
             except GeneratorExit:
                 if self._is_in_loop and self._place.loop == number:
                     generators = randomness.get_state(self._context.device)
-                    self._break = Break(generators, WeightsSeen(self.run.engine))
+                    self._break = Break(generators, WeightsSummary(self.run.engine))
                 raise
             if self._place.loop != number or not self._is_in_loop:
                 raise HarnessError(
                     f"{user_line()}: another loop of `context.epochs` began inside this one. Put "
                     "it after this one, or call `context.batches` again within the epoch."
                 )
-        self.end_loop(is_complete=True)
+        self.end_loop(can_continue=True)
 
     def begin_loop(self, count: int | None) -> range:
         """Returns the epochs that are left to run. Without a `count`, the run's length ends it."""
@@ -203,12 +203,17 @@ class ScriptLoop(EngineObserver):
         self.run.engine.track_parameters()
         self._place, self._is_in_loop = ScriptPlace(self._place.loop + 1), True
         self.trial.lengths.append(count)
-        first, end = 0, _FOR_GOOD if count is None else count
+        first, end = 0, _PAST_ALL_EPOCHS if count is None else count
         if stored := self.pending:
-            first = stored.place.epoch if stored.place.loop == self._place.loop else _FOR_GOOD
+            first = (
+                stored.place.epoch if stored.place.loop == self._place.loop else _PAST_ALL_EPOCHS
+            )
             if stored.place.loop == self._place.loop and stored.is_after_loop:
                 self._restore()
-                self.ending, self._after_loop = loop.earlier_ending(), WeightsSeen(self.run.engine)
+                self.ending, self._after_loop = (
+                    loop.earlier_ending(),
+                    WeightsSummary(self.run.engine),
+                )
         self._place = self._place._replace(epoch=first)
         return range(first, end)
 
@@ -221,8 +226,12 @@ class ScriptLoop(EngineObserver):
         self._resumption.keep_generators("epoch")
         return True
 
-    def end_loop(self, is_complete: bool = False) -> None:
-        """Steps on what is left in the windows. A loop that is not complete was left by `break`."""
+    def end_loop(self, can_continue: bool = False) -> None:
+        """Steps on the gradients of open windows.
+
+        With `can_continue`, a resumed run that asks for more epochs goes on from here. Without it,
+        as after a `break`, a resumed run skips the whole loop.
+        """
         if not self._is_in_loop:
             return
         self._end_epoch()
@@ -237,10 +246,12 @@ class ScriptLoop(EngineObserver):
             return  # The run ended in an earlier loop, from which a longer one would go on.
         self._windows.flush(left)
         self.loop.reporter.report()
-        self.memo.place = self._place if is_complete else ScriptPlace(self._place.loop, _FOR_GOOD)
+        self.memo.place = (
+            self._place if can_continue else ScriptPlace(self._place.loop, _PAST_ALL_EPOCHS)
+        )
         self.memo.is_after_loop = True
-        self._after_loop = WeightsSeen(self.run.engine) if is_complete else None
-        if is_complete:
+        self._after_loop = WeightsSummary(self.run.engine) if can_continue else None
+        if can_continue:
             self.save()
         else:  # The script has gone on since, so this is no place to resume from.
             self.loop.owes_checkpoint |= not self._is_saved
@@ -319,13 +330,13 @@ class ScriptLoop(EngineObserver):
     def next_batch(self) -> Share | None:
         """End the batch that is open, and begin the next. Its `data` is on the device."""
         self.end_batch()
-        loop, state, current = self.loop, self.run, self._pass
+        loop, run, current = self.loop, self.run, self._pass
         if not current or current.is_over or self.ending:
             return None
         current.is_between_batches = False
-        if not self.holds_checkpoints:
+        if not self.defers_checkpoints:
             if self._forget_outdated_validation():
-                notices.tell_of_changed_weights(state)
+                notices.tell_of_changed_weights(run)
             self.ending = loop.do_what_is_due()
         if self.ending == "interrupted":
             loop.checkpoint()
@@ -334,7 +345,7 @@ class ScriptLoop(EngineObserver):
             return None
         current.shares = current.shares or loop.shares()
         if (share := next(current.shares, None)) is None:
-            if state.progress.epoch == current.epoch:
+            if run.progress.epoch == current.epoch:
                 raise loop.missing_batch_error()
             return None
         info = loop.begin_batch(share)
@@ -343,14 +354,14 @@ class ScriptLoop(EngineObserver):
         self._windows.last_batch = info
         share = share._replace(data=loop.session.to_device(share.data))
         with ExitStack() as stack:
-            means = stack.enter_context(state.on_share(share.samples, share.total_samples))
-            stack.enter_context(state.engine.batch(info))
+            means = stack.enter_context(run.on_share(share.samples, share.total_samples))
+            stack.enter_context(run.engine.batch(info))
             stack.enter_context(loop.around_user_code())
             self._batch = _OpenBatch(share, means, stack.pop_all())
         return share
 
     def leave_batch(self) -> None:
-        """Give torch back as it was, without a word to the other ranks: this may be a failure."""
+        """Remove the batch's hooks from torch, with no collective: this rank may be failing."""
         if (batch := self._batch) and not batch.is_left:
             batch.is_left = True
             batch.surroundings.__exit__(GeneratorExit, GeneratorExit(), None)
@@ -374,7 +385,7 @@ class ScriptLoop(EngineObserver):
         self.ending = self.ending or self.loop.after_batch(batch.share.ends_epoch)
 
     def end_pass(self) -> None:
-        """One that is cut short still counts as an epoch."""
+        """A pass that is cut short still counts as an epoch."""
         self.end_batch()
         current, self._pass, progress = self._pass, None, self.run.progress
         if current and current.is_over and not current.has_trained:
@@ -413,7 +424,7 @@ class ScriptLoop(EngineObserver):
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """In a batch they are averaged. Outside one, rank 0's make a row of their own."""
-        if self._batch and not self._batch.is_left:
+        if self._batch and self._is_in_batch:
             self._batch.metrics |= held(metrics, "log")
             return
         tell_of_pictures(metrics, None, self.run.agreement.tell)
@@ -477,14 +488,14 @@ class ScriptLoop(EngineObserver):
         """Record the metrics, which are the same on all ranks, and let the searcher judge them."""
         loop, found = self.loop, {name: plain(value) for name, value in metrics.items()}
         loop.record_validation(dict(found))
-        self._is_saved, self._validated = False, WeightsSeen(self.run.engine)
+        self._is_saved, self._validated = False, WeightsSummary(self.run.engine)
         if loop.agrees_to_stop():
             self.ending = self.ending or "stopped"
         loop.reporter.restart_clock()
         return self._kept(found)
 
     def _forget_outdated_validation(self) -> bool:
-        """Or a checkpoint would get its metric, though the script has pruned or loaded since."""
+        """A checkpoint must not get the metric of weights that the script has since changed."""
         validated, self._validated = self._validated, None
         if is_outdated := bool(validated and validated.have_changed()):
             self.run.progress.validated_at = None
@@ -517,8 +528,8 @@ class ScriptLoop(EngineObserver):
         return self._resumption.remember(self.loop.session.held)
 
     def save(self) -> None:
-        """After a loop, unless nothing has been trained or validated since the last time."""
-        if self._is_training and not (self._is_saved or self.holds_checkpoints):
+        """Checkpoint after a loop, if anything was trained or validated since the last time."""
+        if self._is_training and not (self._is_saved or self.defers_checkpoints):
             self._forget_outdated_validation()
             self.loop.note_ending(self.ending)
             self.loop.checkpoint()
@@ -545,5 +556,5 @@ class ScriptLoop(EngineObserver):
                 run.notify(notices.NO_BATCHES)
         elif not run.job.test and self.ending != "stopped":
             self.loop.session.tell_of_unbuilt()
-            if not (self.ending or self.memo.place.epoch == _FOR_GOOD):
+            if not (self.ending or self.memo.place.epoch == _PAST_ALL_EPOCHS):
                 notices.tell_of_short_run(run)

@@ -23,7 +23,7 @@ class ScriptPlace(NamedTuple):
 
 @dataclass
 class Memo:
-    """Equal on all ranks."""
+    """Where the script was, and what it needs to get back there. Equal on all ranks."""
 
     place: ScriptPlace = field(default_factory=ScriptPlace)
     """Where a resumed script goes on."""
@@ -35,13 +35,13 @@ class Memo:
     """And those of the epoch so far."""
     spans: dict[str, ScheduleSpan] = field(default_factory=dict)
     frozen: list[str] = field(default_factory=list)
-    """Parameters, which an epoch that is not run again may have frozen or thawed."""
+    """The frozen parameters' names. The epoch that froze them may not be run again."""
     untracked: dict[str, float | str | None] = field(default_factory=dict)
     """Enough of the script's variables to see on resuming that they differ."""
     generators: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """Each rank's, at the epoch's start and after each loop: the code there may choose the data."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """A layer's own plain values."""
+    """Plain values of a layer on top, such as `harness.learner`."""
 
     def state_dict(self) -> dict[str, Any]:
         spans = {name: list(span) for name, span in self.spans.items()}

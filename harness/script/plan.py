@@ -7,7 +7,7 @@ from harness.collectives import SingleProcess
 from harness.errors import HarnessError
 from harness.job import Event, Job
 from harness.project import enter_project
-from harness.script.host import Enough, ScriptHost, run_script
+from harness.script.host import ScriptHost, StopInspection, run_script
 from harness.training.loop import Loop
 from harness.training.offline import Plan, plan_of
 from harness.training.run_state import RunState
@@ -24,7 +24,7 @@ def describe_script(job: Job) -> Plan:
         def announce(self, is_again: bool = False) -> NoReturn:
             epochs = cast(ScriptTrial, self.session.trial).lengths[-1]
             plans.append(replace(plan_of(self.session, self.total_batches, events), epochs=epochs))
-            raise Enough
+            raise StopInspection
 
     with enter_project(job.project):
         run_script(

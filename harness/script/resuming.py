@@ -12,7 +12,7 @@ from harness import randomness
 from harness.errors import UsageError
 from harness.runs.checkpoints import Checkpoint
 from harness.script.memo import KEY, Memo
-from harness.script.variables import Untracked
+from harness.script.variables import UntrackedState
 from harness.training.callbacks import Callback
 from harness.training.held import HeldState
 from harness.training.run_state import RunState
@@ -28,8 +28,8 @@ class Resumption:
         self._run = run
         self.memo = Memo()
         self.pending: Memo | None = None
-        """Of the checkpoint that a resumed script has yet to reach."""
-        self.untracked = Untracked(run.agreement.tell)
+        """The memo of the checkpoint that a resumed script has yet to reach."""
+        self.untracked = UntrackedState(run.agreement.tell)
 
     def read(self, checkpoint: Checkpoint | None) -> None:
         """All ranks call this. Only rank 0 has the checkpoint."""
@@ -47,7 +47,7 @@ class Resumption:
             )
 
     def arrive(self, held: HeldState) -> None:
-        """Once the checkpoint has been loaded."""
+        """Once the checkpoint is loaded: freeze what was frozen, and look for lost state."""
         stored, self.pending, run = self.pending, None, self._run
         assert stored
         for name, parameter in run.engine.named_parameters().items():

@@ -60,15 +60,15 @@ def attach(
     """The run of the command that has started this script, or else a run with these settings."""
     if not (host := current_host()):
         with standalone_run(_load(source, overrides), output, resume) as host:
-            host.is_taken = True
+            host.has_called_init = True
             yield host
         return
-    if host.is_taken:
+    if host.has_called_init:
         raise HarnessError(
             "`harness.init()` was called twice, but a run is one trial. Use the first context for "
             "all of the script's loops."
         )
-    host.is_taken = True
+    host.has_called_init = True
     if isinstance(source, Mapping):
         notices.tell_of_unread_settings(host.run, source)
     yield host

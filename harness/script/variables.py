@@ -30,11 +30,11 @@ _NUMBERS = (
 _MOST_NAMED = 4
 
 Number = float | None
-"""With None, which stands for a best loss until there is one."""
+"""None counts too, because scripts begin with `best_loss = None`."""
 
 
 def script_variables() -> dict[str, Any]:
-    """Of the user's functions that are running, with the attributes of a `self` among them."""
+    """The locals and globals of the user's frames on the stack, and the attributes of a `self`."""
     found: dict[str, Any] = {}
     for frame in _users_frames():
         own = dict(frame.f_locals)
@@ -46,8 +46,8 @@ def script_variables() -> dict[str, Any]:
     return {name: value for name, value in found.items() if not name.startswith("_")}
 
 
-class Untracked:
-    """Names what is changing at a checkpoint, and what is lost on resuming. Rank 0 looks."""
+class UntrackedState:
+    """Names what is changing at a checkpoint, and what is lost on resuming. Rank 0 uses it."""
 
     def __init__(self, tell: Callable[[Any, str], None]) -> None:
         self._tell = tell
@@ -55,13 +55,13 @@ class Untracked:
         """Of each object's state when it was first seen."""
         self._numbers: dict[str, Number] | None = None
         self._began = _clocks()
-        self._losses: list[tuple[Any, str]] = []
+        self._notices_due: list[tuple[Any, str]] = []
         """What resuming has lost. It matters only to a script that goes on to train."""
 
     def look(self, held: Callable[[], Walk]) -> None:
-        """Before a pass over the data."""
-        while self._losses:
-            self._tell(*self._losses.pop(0))
+        """Before a pass over the data: give the notices that are due, and note new objects."""
+        while self._notices_due:
+            self._tell(*self._notices_due.pop(0))
         variables = script_variables()
         if self._numbers is None:
             self._numbers = _numbers(variables)
@@ -93,14 +93,14 @@ class Untracked:
         variables = script_variables()
         for name, value in _stateful(variables).items():
             if name in stored and stored[name] != _digest(value, walk):
-                self._losses.append(_notice(name, _DIFFERS))
+                self._notices_due.append(_notice(name, _DIFFERS))
         numbers, lost = _numbers(variables), []
         for name, then in _numbers(stored).items():
             if _differ(numbers[name], then) if name in numbers else is_in_epoch:
                 now = f"is {_shown(numbers[name])} now" if name in numbers else "starts again now"
                 lost.append(f"`{name}` was {_shown(then)} at the checkpoint, and {now}")
         if lost:
-            self._losses.append(("numbers", _NUMBERS.format("; ".join(lost[:_MOST_NAMED]))))
+            self._notices_due.append(("numbers", _NUMBERS.format("; ".join(lost[:_MOST_NAMED]))))
 
     def _is_a_time(self, value: Number) -> bool:
         """As `start = time.time()`, which no run has twice."""

@@ -10,7 +10,7 @@ from harness.optim import Engine
 from harness.training.held.summary import Summary
 
 
-class WeightsSeen:
+class WeightsSummary:
     """A summary of each parameter, as it was when this was made."""
 
     def __init__(self, engine: Engine) -> None:
@@ -34,8 +34,8 @@ class WeightsSeen:
 
 
 @contextmanager
-def kept(parameters: list[Tensor]) -> Iterator[None]:
-    """They leave the block with the values that they entered it with."""
+def values_preserved(parameters: list[Tensor]) -> Iterator[None]:
+    """Undoes whatever the block writes to these parameters."""
     values = [each.detach().clone() for each in parameters]
     yield
     with torch.no_grad():

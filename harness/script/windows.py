@@ -7,25 +7,26 @@ from typing import Any
 
 from harness.optim import BatchInfo
 from harness.script import notices
-from harness.script.weights import WeightsSeen, kept
+from harness.script.weights import WeightsSummary, values_preserved
 from harness.training.session import Session
 
 
 @dataclass
 class Break:
-    """What there was when a script left `epochs` early.
+    """The generators and weights at the moment when a script left `epochs` early.
 
-    The loop is ended only at its next call, since this may be an exception on one rank.
+    A generator cannot tell `break` from an exception on one rank, after which a collective would
+    hang. So the loop is ended only at the script's next call, which all ranks make.
     """
 
     generators: dict[str, Any]
-    weights: WeightsSeen
+    weights: WeightsSummary
     is_last_call: bool = False
     """Whether no call has followed before the end of the `with` block."""
 
 
 class ScriptWindows:
-    """Takes the steps that are not the script's own."""
+    """Takes the optimizer steps that fall due outside the script's own calls of `step()`."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._run = session, session.run
@@ -41,7 +42,7 @@ class ScriptWindows:
             self.is_closing = False
 
     def flush(self, left: Break | None = None) -> None:
-        """Step on what is left in them, now that a loop has no more batches."""
+        """Step on the gradients of open windows, now that a loop has no more batches."""
         engine, batches = self._run.engine, self._run.progress.batches
         is_open = any(
             each.position.start < batches < each.position.end for each in engine.optimizers
@@ -50,7 +51,7 @@ class ScriptWindows:
             return
         # The step was due before the script wrote these, as when it goes back to its best weights.
         written = left.weights.written_since() if left else []
-        with self.closing(), kept(written):
+        with self.closing(), values_preserved(written):
             engine.flush(self.last_batch._replace(index=batches - 1))
         self.step_schedulers()
         if written or (left and left.is_last_call):

@@ -12,7 +12,7 @@ from harness.collectives.agreement import Request
 from harness.job import Ending, Event, Job, Notice
 from harness.optim import BatchInfo, fingerprint
 from harness.project import enter_project
-from harness.script.host import Enough, ScriptHost, run_script
+from harness.script.host import ScriptHost, StopInspection, run_script
 from harness.training.data.batches import Share, digest
 from harness.training.data.cutting import own_data
 from harness.training.loop import Loop
@@ -40,7 +40,7 @@ def train_stretch(job: Job, run: RunSpec, collectives: Collectives) -> Stretch:
                 state = RunState(job, collectives, events.append)
                 run_script(ScriptHost(state, make_loop=make_loop))
         else:
-            with open_session(job, collectives, events.append) as session, suppress(Enough):
+            with open_session(job, collectives, events.append) as session, suppress(StopInspection):
                 make_loop(session).run()
     loop, names = loops[0], Names(loops[0].session)
     tensors = names.parameters() | names.buffers()
@@ -82,8 +82,8 @@ class _ShortLoop(Loop):
             if self._validates:
                 self.metrics = self.validation.run(switch_weights=False)
             self.state.agreement.poll()  # for the other ranks' notices
-            raise Enough
+            raise StopInspection
         self.owes_checkpoint |= self.progress.batches == self._middle
         if super().after_batch(ended_epoch):
-            raise Enough
+            raise StopInspection
         return None

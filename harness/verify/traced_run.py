@@ -29,7 +29,7 @@ from harness.errors import HarnessError
 from harness.job import Ending, Event, Job, Notice
 from harness.optim import BatchInfo, EngineObserver, Phase, ReplicasDiffer
 from harness.project import enter_project
-from harness.script.host import Enough, ScriptHost, run_script
+from harness.script.host import ScriptHost, StopInspection, run_script
 from harness.torch_internals import tree_leaves, tree_map
 from harness.training.context import TrialContext
 from harness.training.data.base import Feed
@@ -157,7 +157,7 @@ class _TracedLoop(Loop, EngineObserver):
         )
 
     def run_briefly(self) -> None:
-        with self.opened(), suppress(Enough):
+        with self.opened(), suppress(StopInspection):
             self.resume()
             with self.training():
                 while not self.train_epoch():
@@ -191,7 +191,7 @@ class _TracedLoop(Loop, EngineObserver):
                 yield
         except ReplicasDiffer as error:
             self._trace.replicas_differ = str(error)
-            raise Enough from None
+            raise StopInspection from None
 
     def shares(self) -> Iterator[Share]:
         session = self.session
@@ -222,7 +222,7 @@ class _TracedLoop(Loop, EngineObserver):
         self._watching.close()
         self._trace.notices, self._is_done = self._take_notices(), True
         if not self._run.validates:
-            raise Enough
+            raise StopInspection
         return "completed"
 
     def evaluate(self) -> dict[str, Any]:
@@ -237,13 +237,13 @@ class _TracedLoop(Loop, EngineObserver):
             return metrics
         self.state.agreement.poll()  # for the other ranks' notices
         trace.metrics, trace.validation_notices = metrics, self._take_notices()
-        raise Enough
+        raise StopInspection
 
     def checkpoint(self) -> None:
         """Stores nothing. Ends the run before the code after a script's loop can save its model."""
         self.owes_checkpoint = False
         if self._is_done:
-            raise Enough
+            raise StopInspection
 
     def _collated(self, share: Share, collate: Callable[[Any], Any]) -> Share:
         self._held += share.data.samples

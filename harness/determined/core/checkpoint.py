@@ -56,7 +56,7 @@ class CheckpointContext:
         folder = ranks.broadcast_local(folder) if shard else folder
         yield Path(folder), storage_id
         if shard:
-            ranks.allgather(None)
+            ranks.allgather(None)  # Here and below, an empty gather is a barrier.
         location = self._store(storage_id, files_in(folder), metadata, shard)
         if not ranks.local_rank:
             shutil.rmtree(folder)

@@ -28,7 +28,7 @@ class TensorboardMode(enum.Enum):
 
 
 class ProfilerContext:
-    """Determined's samples the machine for its web pages."""
+    """Does nothing. Determined's profiler samples the machine for its web pages."""
 
     def __init__(self, master: Master) -> None:
         self._master = master

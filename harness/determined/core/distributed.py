@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class DistributedContext(LocalCollectives):
-    """It opens no connections of its own, so the address and the ports are not used."""
+    """A worker's place. It opens no connections, so the address and the ports are not used."""
 
     rank: int
     size: int

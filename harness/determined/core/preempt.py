@@ -32,7 +32,7 @@ class PreemptContext:
                 f"rank {rank} called should_preempt(), but preempt_mode is ChiefOnly."
             )
         if self._mode is PreemptMode.WorkersAskChief:
-            self._master.synchronise()
+            self._master.synchronize()
             answer = self._distributed.broadcast(not rank and self._master.wants_to_stop())
         else:
             answer = self._master.wants_to_stop()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Unit(enum.Enum):
-    """That of `searcher.max_length`."""
+    """The unit of `searcher.max_length`."""
 
     EPOCHS = "EPOCHS"
     RECORDS = "RECORDS"
