@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,10 @@ _NO_METRICS = (
     "the data set {name!r} gave no metrics. Is it empty, smaller than a batch with `drop_last`, or "
     "a generator that can be read only once?"
 )
+
+
+class _TakesAllSets(Exception):
+    """`evaluate_full_dataset` expects the whole dict of loaders, which earlier releases passed."""
 
 
 @dataclass
@@ -76,24 +80,28 @@ class Validation:
 
     def measure(self, switch_weights: bool = True) -> dict[str, Any]:
         """The metrics of each set in turn."""
+        with self.evaluating(switch_weights):
+            with suppress(_TakesAllSets):
+                return self._each_set()
+            self.change_data({None: {each.name: each.loader for each in self._sets}})
+            return self._each_set()
+
+    def _each_set(self) -> dict[str, Any]:
         run = self._run
         metrics: dict[str, Any] = {}
         from_batches: list[ValidationMetrics] = []
-        with self.evaluating(switch_weights):
-            for each in self._sets:
-                with self._on(each):
-                    if self._is_by_batch:
-                        from_batches.append(self._by_batch(each))
-                        found = from_batches[-1].reduce(run.agreement.tell)
-                    else:
-                        found = self._all_at_once(each)
-                    found |= run.reducers.reduce(for_training=False)
-                    run.reducers.reset()
-                if each.name and not found:
-                    run.agreement.tell(
-                        ("no metrics", each.name), _NO_METRICS.format(name=each.name)
-                    )
-                metrics |= {qualified(each.name, name): plain(v) for name, v in found.items()}
+        for each in self._sets:
+            with self._on(each):
+                if self._is_by_batch:
+                    from_batches.append(self._by_batch(each))
+                    found = from_batches[-1].reduce(run.agreement.tell)
+                else:
+                    found = self._all_at_once(each)
+                found |= run.reducers.reduce(for_training=False)
+                run.reducers.reset()
+            if each.name and not found:
+                run.agreement.tell(("no metrics", each.name), _NO_METRICS.format(name=each.name))
+            metrics |= {qualified(each.name, name): plain(v) for name, v in found.items()}
         check_reduced_names(from_batches)
         return metrics
 
@@ -200,14 +208,31 @@ class Validation:
         return metrics
 
     def _all_at_once(self, data_set: _DataSet) -> dict[str, Any]:
+        collectives = self._run.collectives
+        own = None if collectives.rank else self._evaluate_alone(data_set)
+        if (metrics := collectives.broadcast_object(own)) is None:
+            raise _TakesAllSets
+        return metrics
+
+    def _evaluate_alone(self, data_set: _DataSet) -> dict[str, Any] | None:
+        """None if the trial takes the set's loader for the dict of all of them."""
         session, run = self._session, self._run
-        metrics: dict[str, Any] = {}
-        if run.collectives.rank == 0:
-            loader = data_set.loader
-            loader = loader.loader if isinstance(loader, AsGiven) else loader
-            loader = to_torch(loader) if isinstance(loader, DataLoader) else loader
-            with run.collectives.group.alone(), session.held.loading(("validation", data_set.name)):
+        loader = data_set.loader
+        loader = loader.loader if isinstance(loader, AsGiven) else loader
+        loader = to_torch(loader) if isinstance(loader, DataLoader) else loader
+        with run.collectives.group.alone(), session.held.loading(("validation", data_set.name)):
+            try:
                 returned = session.trial.evaluate_full_dataset(loader)
-            metrics = held(returned, "evaluate_full_dataset")
-            tell_of_pictures(metrics, None, run.agreement.tell)
-        return run.collectives.broadcast_object({k: plain(v) for k, v in metrics.items()})
+            except (AttributeError, TypeError) as error:
+                if data_set.name and _was_used_as_dict(loader, error):
+                    return None
+                raise
+        metrics = held(returned, "evaluate_full_dataset")
+        tell_of_pictures(metrics, None, run.agreement.tell)
+        return {name: plain(value) for name, value in metrics.items()}
+
+
+def _was_used_as_dict(loader: Any, error: Exception) -> bool:
+    if isinstance(error, AttributeError):
+        return error.obj is loader and hasattr(dict, error.name or "")
+    return f"{type(loader).__name__!r} object is not subscriptable" in str(error)

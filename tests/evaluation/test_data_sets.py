@@ -114,6 +114,30 @@ class AllAtOnce(Sets):
         return {"loss": each.mean()} | count
 
 
+class WholeDict(AllAtOnce):
+    """As a trial had to be written before sets had names."""
+
+    def __init__(self, context):  # without the reducer
+        self.context, self.calls = context, []
+        self.model = context.wrap_model(make_model())
+        self.optimizer = context.build_optimizer("main", self.model)
+
+    def sets_in(self, loaders):
+        return loaders.items()
+
+    def evaluate_full_dataset(self, data_loader):
+        found = {"far/count": len(SETS["far"])}
+        for name, loader in self.sets_in(data_loader):
+            each = errors(self.model, torch.cat(list(loader)))
+            found |= {f"{name}/loss": each.mean(), f"{name}/median": each.median()}
+        return found
+
+
+class WholeDictByKey(WholeDict):
+    def sets_in(self, loaders):
+        return [(name, loaders[name]) for name in SETS]
+
+
 class SplitAndInAnyOrder(Sets):
     def build_validation_data_loader(self):
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -169,7 +193,7 @@ def settings(metric="far/loss", schedule=None, **more):
 
 @pytest.fixture(scope="module", params=[(1, "torch"), (2, "torch"), (3, "horovod")], ids=str)
 def results(request):
-    trials = Sets, Hooked, AllAtOnce, SplitAndInAnyOrder
+    trials = Sets, Hooked, AllAtOnce, WholeDict, WholeDictByKey, SplitAndInAnyOrder
     jobs = {each: (each, settings()) for each in trials}
     jobs["in pieces"] = Sets, settings(optimizations={"micro_batch_size": 2})
     if request.param[0] > 1:
@@ -179,7 +203,9 @@ def results(request):
     return launch(works, *request.param)
 
 
-@pytest.mark.parametrize("name", [Sets, AllAtOnce, SplitAndInAnyOrder, "in pieces", "script"])
+@pytest.mark.parametrize(
+    "name", [Sets, AllAtOnce, WholeDict, WholeDictByKey, SplitAndInAnyOrder, "in pieces", "script"]
+)
 def test_each_set_has_the_metrics_of_a_serial_loop(results, name):
     for result in results[name]:
         assert result.outcome.metrics == pytest.approx(serial(), rel=1e-12)
