@@ -15,10 +15,10 @@ from tests.jobs import run_job
 class Group:
     """Runs one function after another. One that fails costs a new launch, and no other's result."""
 
-    def __init__(self, placement, preload=()):
+    def __init__(self, placement, preload=(), env=()):
         self.name = placement.backend if placement.ranks > 1 else "single"
         self.size, self.device = placement.ranks, placement.device
-        self._arguments = placement, preload
+        self._arguments = placement, preload, dict(env)
         self._launch = self._fault = None
 
     def run(self, function):
@@ -61,10 +61,12 @@ class Group:
 
 
 class _Launch:
-    def __init__(self, placement, preload):
+    def __init__(self, placement, preload, env):
         self._functions, self._results = queue.Queue(), queue.Queue()
         pool = ThreadPoolExecutor(1)
-        self._end = pool.submit(launch, _serve, placement, on_event=self._next, preload=preload)
+        self._end = pool.submit(
+            launch, _serve, placement, on_event=self._next, preload=preload, env=env
+        )
         self._end.add_done_callback(lambda _: self._results.put(None))
         pool.shutdown(wait=False)
 
