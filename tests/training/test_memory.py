@@ -219,7 +219,7 @@ CASES = {
     "keeping": case(Keeping),
 }
 STOP, SLACK = 5, TENSOR // 2
-IN_TRANSIT = 2 * TENSOR + SLACK  # A back end's thread may be slow to let go of the one before.
+IN_TRANSIT = 3 * TENSOR + SLACK  # Each of Gloo's two threads may still hold an earlier one.
 MEASURED = {"restore": state, "save": Records, "check": Engine}
 
 
