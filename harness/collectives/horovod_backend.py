@@ -60,7 +60,7 @@ class HorovodCollectives(Collectives):
             cycle_time = (
                 _CPU_CYCLE_MILLISECONDS if device.type == "cpu" else _GPU_CYCLE_MILLISECONDS
             )
-            os.environ["HOROVOD_IDLE_TIME"] = str(_IDLE_MILLISECONDS)
+            wake_on_request()
         if rendezvous:
             if not hvd.is_initialized():
                 _join(rank_info, rendezvous, cycle_time)
@@ -165,6 +165,11 @@ class _RendezvousServer(RendezvousHTTPServer):
 
     daemon_threads = True
     request_queue_size = 1024
+
+
+def wake_on_request() -> None:
+    """Call before Horovod starts. Our build then has no cycle, and other builds are unchanged."""
+    os.environ["HOROVOD_IDLE_TIME"] = str(_IDLE_MILLISECONDS)
 
 
 def _join(rank_info: RankInfo, rendezvous: Rendezvous, cycle_time: float) -> None:

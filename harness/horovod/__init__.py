@@ -10,6 +10,7 @@ collective, and must not wait for an `_async` one before that. A reduction cover
 and `Compression.fp16` applies only if all of them ask for it.
 """
 
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -21,6 +22,7 @@ if _problem := horovod_status().problem:
 
 import horovod.torch
 
+from harness.collectives.horovod_backend import wake_on_request
 from harness.horovod.advice import LACKING, refusal, unsupported
 from harness.horovod.driver import driver
 from harness.horovod.optimizer import DistributedOptimizer, broadcast_optimizer_state
@@ -46,6 +48,8 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         raise unsupported("ProcessSet")
     enclosing_run.join()
     if not horovod.torch.is_initialized():
+        if "HOROVOD_CYCLE_TIME" not in os.environ:  # as from `horovodrun --cycle-time-ms`
+            wake_on_request()
         horovod.torch.init(comm)
     elif comm is not None:
         raise refusal("`comm` once Horovod is running", "Leave it out")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,13 +19,18 @@ OURS = THEIRS.replace("import horovod.torch as hvd", "import harness.horovod as 
 
 # One launch runs both, and then has a rank run out of data.
 ALL_IN_TURN = """
-import runpy, sys
+import resource, runpy, sys, time
+import harness.horovod as hvd
+
+hvd.init()
+wakes = -resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+time.sleep(1)
+print(f"woke {wakes + resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw} times")
 
 for name, epochs in ("theirs", 1), ("theirs", 2), ("ours", 1), ("ours", 2):
     sys.argv = [name, name, f"--epochs={epochs}"]
     runpy.run_path(f"{name}.py")
 
-import harness.horovod as hvd
 from tests.horovod import scripts
 
 model = scripts.network(hvd)
@@ -86,6 +92,12 @@ def test_under_horovodrun_the_script_trains_and_resumes_as_it_did(under_horovodr
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
     assert output.count("epoch 1 on 2 ranks") == 2
     assert "harness.horovod:" not in output
+
+
+def test_horovods_thread_sleeps_while_there_is_nothing_to_send(under_horovodrun):
+    wakes = [int(count) for count in re.findall(r"woke (\d+) times", under_horovodrun[1])]
+    assert len(wakes) == 2
+    assert max(wakes) < 1000  # It is about 200, and over 3,000 with Horovod's own cycle.
 
 
 def test_a_join_during_training_is_refused(under_horovodrun):
