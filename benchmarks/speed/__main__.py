@@ -16,19 +16,22 @@ from benchmarks.speed.contenders import (
     BARE,
     CONTENDERS,
     DDP,
+    DROP_IN,
     HOROVOD,
     IN_PIECES,
     LIMIT,
     OURS_DEFAULT,
     OURS_HOROVOD,
     OURS_TORCH,
+    OWN_LOOP,
 )
 from benchmarks.speed.ranks import LOOPBACK, Link, race, slow_link
 from benchmarks.speed.workloads import Case
 
 Options = argparse.Namespace
 OURS = (OURS_DEFAULT, OURS_HOROVOD, OURS_TORCH)
-ON_TWO_RANKS = tuple(name for name in CONTENDERS if name not in (BARE, IN_PIECES))
+SCRIPTS = (OWN_LOOP, DROP_IN)
+ON_TWO_RANKS = tuple(name for name in CONTENDERS if name not in (BARE, IN_PIECES, *SCRIPTS))
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -51,7 +54,7 @@ def compare(
     rivals: Sequence[str],
     link: Link = LOOPBACK,
 ) -> None:
-    pairs = [(ours, rival) for rival in rivals for ours in OURS if ours in names]
+    pairs = [(ours, rival) for rival in rivals for ours in (*OURS, *SCRIPTS) if ours in names]
     pairs = [pair for pair in pairs if pair != (OURS_TORCH, HOROVOD)]
 
     def row(label: str, case: Case) -> list[str]:
@@ -151,6 +154,7 @@ def scaling(options: Options) -> None:
 
 SECTIONS: dict[str, Callable[[Options], None]] = {
     "steps": steps,
+    "scripts": partial(steps, names=(OURS_DEFAULT, *SCRIPTS, HOROVOD, DDP)),
     "alone": alone,
     "memory": memory,
     "pieces": pieces,

@@ -2,14 +2,15 @@
 
 import tempfile
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat
+from types import ModuleType
 from typing import Any
 
 import accelerate
-import horovod.torch as hvd
+import horovod.torch
 import lightning
 import torch
 import torch.distributed as dist
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import harness
 import harness.api
+import harness.horovod
 import harness.training.loop
 from benchmarks.speed.meter import Meter
 from benchmarks.speed.workloads import Case
@@ -85,7 +87,7 @@ def ddp(case: Case, rank: int, referee: str) -> None:
     dist.barrier()
 
 
-def horovod_wrapper(case: Case, rank: int, referee: str) -> None:
+def horovod_script(hvd: ModuleType, case: Case, rank: int, referee: str) -> None:
     meter = Meter(case, referee)
     hvd.init()
     model = case.model().to(device_of(case, rank))
@@ -172,18 +174,43 @@ class TimedTrial(harness.Trial):
         return {"loss": 0.0}
 
 
-def with_harness(backend: str, case: Case, rank: int, referee: str) -> None:
-    """`harness run`'s whole loop, with its loader, its metrics and its check of the loss."""
-    config = {
+def experiment_for(case: Case, backend: str) -> dict[str, Any]:
+    return {
         "optimizers": {"main": {"recipe": "torch.AdamW", "args": {"lr": 1e-4}}},
         "optimizations": {"aggregation_frequency": case.accumulation, **dict(case.settings)},
         "resources": {"slots_per_trial": case.ranks, "device": case.device, "share_gpus": True},
         "distributed": {"backend": backend},
         "searcher": {"max_length": {"batches": -(-case.length // case.pieces)}},
     }
+
+
+def with_harness(backend: str, case: Case, rank: int, referee: str) -> None:
+    """`harness run`'s whole loop, with its loader, its metrics and its check of the loss."""
     with tempfile.TemporaryDirectory() as folder:
         trial = partial(TimedTrial, case, referee)
-        harness.run(config, trial=trial, output=f"{folder}/run", quiet=True)
+        harness.run(experiment_for(case, backend), trial=trial, output=f"{folder}/run", quiet=True)
+
+
+def own_loop(case: Case, rank: int, referee: str) -> None:
+    meter = Meter(case, referee)
+    # Unlike a trial, a script would take a checkpoint after each of these tiny epochs.
+    experiment = experiment_for(case, "auto") | {"min_checkpoint_period": {"batches": case.length}}
+    with (
+        redirect_stdout(None),
+        redirect_stderr(None),
+        tempfile.TemporaryDirectory() as folder,
+        harness.init(experiment, output=f"{folder}/run") as context,
+    ):
+        model = context.wrap_model(case.model())
+        optimizer = context.wrap_optimizer(case.optimizer(model))
+        loader = harness.DataLoader(TensorDataset(*case.data()), case.batch_size * case.ranks)
+        for _ in context.epochs():
+            for inputs, labels in context.batches(loader):
+                meter.tick()
+                assert len(inputs) == case.batch_size
+                cross_entropy(model(inputs), labels).backward()
+                optimizer.step()
+                optimizer.zero_grad()
 
 
 def in_pieces(case: Case, rank: int, referee: str) -> None:
@@ -194,6 +221,7 @@ def in_pieces(case: Case, rank: int, referee: str) -> None:
 
 
 IN_PIECES = "harness, micro-batches"
+OWN_LOOP, DROP_IN = "harness.init()", "harness.horovod"
 OURS_DEFAULT, OURS_HOROVOD, OURS_TORCH = "harness", "harness, Horovod", "harness, torch"
 HOROVOD, DDP, LIMIT = "hvd.DistributedOptimizer", "DDP", "no synchronisation"
 BARE = "loop with torch's DataLoader"
@@ -203,7 +231,9 @@ CONTENDERS: dict[str, Contender] = {
     OURS_HOROVOD: partial(with_harness, "horovod"),
     OURS_TORCH: partial(with_harness, "torch"),
     IN_PIECES: in_pieces,
-    HOROVOD: horovod_wrapper,
+    OWN_LOOP: own_loop,
+    DROP_IN: partial(horovod_script, harness.horovod),
+    HOROVOD: partial(horovod_script, horovod.torch),
     DDP: ddp,
     "Accelerate": with_accelerate,
     "Lightning": with_lightning,

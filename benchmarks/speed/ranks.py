@@ -17,7 +17,7 @@ from multiprocessing.connection import Listener
 import torch
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
-from benchmarks.speed.contenders import CONTENDERS, HOROVOD
+from benchmarks.speed.contenders import CONTENDERS, DROP_IN, HOROVOD
 from benchmarks.speed.meter import Reading
 from benchmarks.speed.workloads import Case
 
@@ -130,7 +130,7 @@ def _be_rank(name: str, case: Case, link: Link, port: int, rank: int, referee: s
     }
     if case.device == "cuda" and torch.cuda.device_count() < case.ranks:
         variables["NCCL_HOSTID"] = f"rank{rank}"  # or NCCL refuses to share a GPU
-    if name == HOROVOD:
+    if name in (HOROVOD, DROP_IN):
         variables |= _as_horovodrun_would(case, link, port, rank)
     os.environ.update({key: str(value) for key, value in variables.items()})
     CONTENDERS[name](case, rank, referee)
