@@ -83,7 +83,8 @@ class Validation:
         with self.evaluating(switch_weights):
             with suppress(_TakesAllSets):
                 return self._each_set()
-            self.change_data({None: {each.name: each.loader for each in self._sets}})
+            self._run.reducers.reset()
+            self.change_data({None: {each.name: _unwrapped(each.loader) for each in self._sets}})
             return self._each_set()
 
     def _each_set(self) -> dict[str, Any]:
@@ -217,8 +218,7 @@ class Validation:
     def _evaluate_alone(self, data_set: _DataSet) -> dict[str, Any] | None:
         """None if the trial takes the set's loader for the dict of all of them."""
         session, run = self._session, self._run
-        loader = data_set.loader
-        loader = loader.loader if isinstance(loader, AsGiven) else loader
+        loader = _unwrapped(data_set.loader)
         loader = to_torch(loader) if isinstance(loader, DataLoader) else loader
         with run.collectives.group.alone(), session.held.loading(("validation", data_set.name)):
             try:
@@ -232,7 +232,12 @@ class Validation:
         return {name: plain(value) for name, value in metrics.items()}
 
 
+def _unwrapped(loader: Any) -> Any:
+    return loader.loader if isinstance(loader, AsGiven) else loader
+
+
 def _was_used_as_dict(loader: Any, error: Exception) -> bool:
     if isinstance(error, AttributeError):
         return error.obj is loader and hasattr(dict, error.name or "")
-    return f"{type(loader).__name__!r} object is not subscriptable" in str(error)
+    kind = type(loader).__name__
+    return str(error).startswith((f"{kind!r} object is not subscriptable", f"{kind} indices must"))

@@ -11,6 +11,7 @@ import harness
 from harness.collectives import SingleProcess
 from harness.runs import open_checkpoint
 from harness.runs.summary import read
+from harness.training.data.feed import AsGiven
 from tests.jobs import run_job
 from tests.script.support import launch, run_script
 from tests.training.trials import train_here
@@ -138,6 +139,26 @@ class WholeDictByKey(WholeDict):
         return [(name, loaders[name]) for name in SETS]
 
 
+class WholeDictOfLists(WholeDictByKey):
+    """Its reducer is updated before the dict is used."""
+
+    def __init__(self, context):
+        super().__init__(context)
+        self.count = context.wrap_reducer(sum, "far/count", for_training=False)
+
+    def build_validation_data_loader(self):
+        return {name: AsGiven(list(x.split(4))) for name, x in SETS.items()}
+
+    def evaluate_full_dataset(self, data_loader):
+        self.count.update(len(SETS["far"]))
+        found = super().evaluate_full_dataset(data_loader)
+        del found["far/count"]
+        return found
+
+
+WHOLE_DICTS = WholeDict, WholeDictByKey, WholeDictOfLists
+
+
 class SplitAndInAnyOrder(Sets):
     def build_validation_data_loader(self):
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -193,7 +214,7 @@ def settings(metric="far/loss", schedule=None, **more):
 
 @pytest.fixture(scope="module", params=[(1, "torch"), (2, "torch"), (3, "horovod")], ids=str)
 def results(request):
-    trials = Sets, Hooked, AllAtOnce, WholeDict, WholeDictByKey, SplitAndInAnyOrder
+    trials = Sets, Hooked, AllAtOnce, *WHOLE_DICTS, SplitAndInAnyOrder
     jobs = {each: (each, settings()) for each in trials}
     jobs["in pieces"] = Sets, settings(optimizations={"micro_batch_size": 2})
     if request.param[0] > 1:
@@ -204,7 +225,7 @@ def results(request):
 
 
 @pytest.mark.parametrize(
-    "name", [Sets, AllAtOnce, WholeDict, WholeDictByKey, SplitAndInAnyOrder, "in pieces", "script"]
+    "name", [Sets, AllAtOnce, *WHOLE_DICTS, SplitAndInAnyOrder, "in pieces", "script"]
 )
 def test_each_set_has_the_metrics_of_a_serial_loop(results, name):
     for result in results[name]:
