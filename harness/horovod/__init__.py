@@ -48,7 +48,8 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         raise unsupported("ProcessSet")
     enclosing_run.join()
     if not horovod.torch.is_initialized():
-        if "HOROVOD_CYCLE_TIME" not in os.environ:  # as from `horovodrun --cycle-time-ms`
+        # horovodrun's `--cycle-time-ms` and `--autotune` ask for a cycle.
+        if "HOROVOD_CYCLE_TIME" not in os.environ and os.getenv("HOROVOD_AUTOTUNE", "0") == "0":
             wake_on_request()
         horovod.torch.init(comm)
     elif comm is not None:
