@@ -14,7 +14,7 @@ from harness.training.array_metrics import tell_of_pictures
 from harness.training.buffers import OwnBuffers
 from harness.training.callbacks import overrides
 from harness.training.data.batches import Share
-from harness.training.data.feed import AsGiven, Feed
+from harness.training.data.feed import Feed, unmarked
 from harness.training.data.loader import DataLoader, to_torch
 from harness.training.data_sets import Loaders, mean_over_sets, qualified
 from harness.training.metrics import ValidationMetrics, check_reduced_names, held, plain
@@ -84,7 +84,7 @@ class Validation:
             with suppress(_TakesAllSets):
                 return self._each_set()
             self._run.reducers.reset()
-            self.change_data({None: {each.name: _unwrapped(each.loader) for each in self._sets}})
+            self.change_data({None: {each.name: unmarked(each.loader) for each in self._sets}})
             return self._each_set()
 
     def _each_set(self) -> dict[str, Any]:
@@ -218,7 +218,7 @@ class Validation:
     def _evaluate_alone(self, data_set: _DataSet) -> dict[str, Any] | None:
         """None if the trial takes the set's loader for the dict of all of them."""
         session, run = self._session, self._run
-        loader = _unwrapped(data_set.loader)
+        loader = unmarked(data_set.loader)
         loader = to_torch(loader) if isinstance(loader, DataLoader) else loader
         with run.collectives.group.alone(), session.held.loading(("validation", data_set.name)):
             try:
@@ -230,10 +230,6 @@ class Validation:
         metrics = held(returned, "evaluate_full_dataset")
         tell_of_pictures(metrics, None, run.agreement.tell)
         return {name: plain(value) for name, value in metrics.items()}
-
-
-def _unwrapped(loader: Any) -> Any:
-    return loader.loader if isinstance(loader, AsGiven) else loader
 
 
 def _was_used_as_dict(loader: Any, error: Exception) -> bool:

@@ -21,6 +21,11 @@ class AsGiven:
     loader: Iterable[Any]
 
 
+def unmarked(loader: Any) -> Any:
+    """The loader itself, whether or not it is marked `AsGiven`."""
+    return loader.loader if isinstance(loader, AsGiven) else loader
+
+
 def described(loader: Any) -> Any:
     """A plain torch loader as one of ours, and fastai's with global batches."""
     if is_fastai(loader):

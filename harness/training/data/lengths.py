@@ -9,7 +9,7 @@ from torch.utils import data
 from harness.collectives import Collectives
 from harness.errors import HarnessError, UsageError
 from harness.training.data.batches import length_of
-from harness.training.data.feed import AsGiven, described
+from harness.training.data.feed import described, unmarked
 from harness.training.data.loader import DataLoader, DealingLoader, batch_size_of, to_torch
 
 
@@ -44,7 +44,7 @@ def foresee(loader: Any, collectives: Collectives) -> Extent:
         size = loader.whole_batch_size or own * ranks
         with collectives.group.alone():
             return Extent(size, _length(loader, to_torch(loader, batch_size=size)))
-    loader = loader.loader if isinstance(loader, AsGiven) else loader
+    loader = unmarked(loader)
     found = collectives.allgather_object(
         (getattr(loader, "batch_size", 0), _length(loader, loader))
     )
